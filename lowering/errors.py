@@ -1,0 +1,78 @@
+"""The errors that a user can act on. Each maps to one exit status of the command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, NamedTuple
+
+
+class Site(NamedTuple):
+    """Where a node is, in the graph and in the user's source."""
+
+    node: str
+    op: str
+    module: str = ""
+    line: str = ""
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"node {self.node}, in {self.module}" if self.module else f"node {self.node}"
+
+
+class Problem(NamedTuple):
+    """One reason that something was refused or left as it was."""
+
+    reason: str
+    site: Site | None = None
+
+    def __str__(self) -> str:
+        if self.site is None:
+            return self.reason
+        source = f"\n  at {self.site.line}   {self.site.code}".rstrip() if self.site.line else ""
+        return f"{self.reason} ({self.site}){source}"
+
+
+class LoweringError(Exception):
+    """Base of every error that is not a bug in this package."""
+
+    status: ClassVar[int] = 2
+
+    def __init__(self, message: str, *, problems: Sequence[Problem] = (), hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.problems = tuple(problems)
+        self.hint = hint
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        lines += ["  " + str(problem).replace("\n", "\n  ") for problem in self.problems]
+        if self.hint:
+            lines.append(f"  hint: {self.hint}")
+        return "\n".join(lines)
+
+
+class Mismatch(LoweringError):
+    """Two programs that should agree do not."""
+
+    status = 1
+
+
+class BadInput(LoweringError):
+    """A file, option or argument is malformed, or cannot be read or written."""
+
+    status = 2
+
+
+class CannotLower(LoweringError):
+    """The program is well formed, but the work cannot be done with its meaning kept."""
+
+    status = 3
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return a hint that names the choices nearest to a misspelt word, or an empty string."""
+    from difflib import get_close_matches
+
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(word.lower(), by_lower, n=3, cutoff=0.6)
+    return f"did you mean {' or '.join(by_lower[name] for name in near)}?" if near else ""
