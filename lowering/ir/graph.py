@@ -53,6 +53,19 @@ class Value:
     def is_used(self) -> bool:
         return bool(self.uses) or any(node is not self.producer for node in self.mentions or ())
 
+    @property
+    def latest(self) -> Value:
+        """What stands for this value now, after any number of `replace_uses`."""
+        value = self
+        while value.replacement is not None:
+            value = value.replacement
+        return value
+
+    @property
+    def is_defined(self) -> bool:
+        """False once the node or input that defined it has been removed."""
+        return self in self.graph.inputs if self.producer is None else self.producer.graph is not None
+
     def replace_uses(self, new: Arg, *, keep: Iterable[Node] = ()) -> None:
         """Make every user but those in `keep` take `new`, a value or a literal. Annotations follow too."""
         kept = set(keep)
@@ -408,7 +421,7 @@ class Graph:
         outputs = (Value(self, name, returns),) if isinstance(returns, Type) else define(returns)
         node = Node(target_of(op), arguments, outputs, like.inherited_metadata() if like else None, name)
         if op.startswith("higher_order."):
-            node.unknown = {"is_hop_single_tensor_return": isinstance(returns, Type)}
+            node.unknown = {"is_hop_single_tensor_return": isinstance(returns, Type), "name": name}
         return self.insert(node, before)
 
     def _unlink(self, node: Node) -> None:
@@ -457,13 +470,14 @@ class Graph:
     def copy(self, name: str | None = None, mapping: dict[Value, Arg] | None = None) -> Graph:
         """A deep copy with the same names. `mapping` gains an entry for each value."""
         graph, mapping = Graph(self.name if name is None else name), {} if mapping is None else mapping
-        graph.unknown = dict(self.unknown)
+        graph.unknown, graph.sink.metadata = dict(self.unknown), self.sink.metadata
         for value in self.inputs:
             mapping[value] = Value(graph, value.name, value.type)
             graph.inputs.append(mapping[value])
             graph.names.add(value.name)
         pairs = [(node, graph.copy_node(node, mapping)) for node in self]
         graph.outputs = map_values(self.outputs, mapping.__getitem__)
+        graph.names |= self.names
         for node, copy in [*pairs, (self.sink, graph.sink)]:
             copy_annotations(node, copy, mapping)
         return graph

@@ -1,0 +1,69 @@
+"""Which values may share memory, and which of those are written in place."""
+
+from __future__ import annotations
+
+from lowering.ir import effects
+from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.subgraphs import WRAPPERS, bindings
+
+
+class Aliases:
+    """Groups of values that may share memory, across a graph and its subgraphs, as the graph is now.
+
+    Custom ops are taken to write to their operands unless `trust_custom_ops` is set.
+    """
+
+    def __init__(self, graph: Graph, *, trust_custom_ops: bool = False) -> None:
+        self._parent: dict[Value, Value] = {}
+        writes: list[tuple[Value, Node]] = []
+        layout_reads: list[Value] = []
+        for node in graph.walk():
+            if node.op.startswith("higher_order."):
+                self._join_subgraphs(node)
+                continue
+            if trust_custom_ops and not effects.is_known(node) and node.results and not effects.is_in_place(node):
+                continue
+            for source in effects.aliased_by(node):
+                for result in node.results:
+                    self._join(source, result)
+            writes += ((value, node) for value in effects.written_by(node))
+            if effects.reads_layout(node):
+                layout_reads += node.operands[:1]
+        self._writers: dict[Value, list[Node]] = {}
+        for value, node in writes:
+            self._writers.setdefault(self.group(value), []).append(node)
+        self._layout_read = {self.group(value) for value in layout_reads}
+
+    def _join_subgraphs(self, node: Node) -> None:
+        for inner, outer in bindings(node):
+            self._join(outer, inner)
+        if node.op in WRAPPERS:
+            for subgraph in node.subgraphs:
+                for inner, result in zip(subgraph.outputs, node.outputs, strict=False):
+                    if type(inner) is type(result) is Value:
+                        self._join(inner, result)
+
+    def _join(self, first: Value, second: Value) -> None:
+        first, second = self.group(first), self.group(second)
+        if first is not second:
+            self._parent[second] = first
+
+    def group(self, value: Value) -> Value:
+        """One member that stands for the value's whole group."""
+        parent = self._parent
+        while value in parent:
+            parent[value] = parent.get(parent[value], parent[value])
+            value = parent[value]
+        return value
+
+    def writers(self, value: Value) -> list[Node]:
+        """The nodes that may write to the value's memory."""
+        return self._writers.get(self.group(value), [])
+
+    def is_mutated(self, value: Value) -> bool:
+        return self.group(value) in self._writers
+
+    def is_pinned(self, value: Value) -> bool:
+        """Whether the program's meaning can depend on how the value lies in memory."""
+        group = self.group(value)
+        return group in self._writers or group in self._layout_read

@@ -1,0 +1,168 @@
+"""Shape guards: Python expressions over the inputs, such as `L['x'].size()[0] >= 7`.
+
+Stock PyTorch executes them. Here they are parsed against an allow-list, and computed by walking the tree.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from lowering.archive import limits
+from lowering.errors import BadInput
+from lowering.ir.expressions import FUNCTIONS
+from lowering.ir.trees import Path
+from lowering.ir.types import TensorType
+
+_MATH = "floor ceil trunc sqrt isnan isinf isfinite cos cosh sin sinh tan tanh asin acos atan exp log log2 gcd".split()
+_CALLS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in (min, max, abs, round, int, float, bool)},
+    **{prefix + name: getattr(math, name) for name in _MATH for prefix in ("math.", "torch._sym_")},
+    **{"torch.sym_float": float, "torch.sym_int": int, "torch.sym_max": max, "torch.sym_min": min},
+    **{"torch.sym_not": operator.not_, "torch.sym_sqrt": math.sqrt, "torch.sym_ite": FUNCTIONS["Where"]},
+    "cast_symbool_to_symint_guardless": int,
+    "IsNonOverlappingAndDenseIndicator": FUNCTIONS["IsNonOverlappingAndDenseIndicator"],
+}
+_NUMBERS = {"inf": math.inf, "math.inf": math.inf, "math.nan": math.nan}
+_METHODS: dict[str, Callable[[TensorType], Any]] = {
+    "size": lambda tensor: tensor.shape,
+    "stride": lambda tensor: tensor.strides,
+    "storage_offset": lambda tensor: tensor.offset,
+    "dim": lambda tensor: tensor.rank,
+    "numel": lambda tensor: tensor.numel,
+}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: FUNCTIONS["Mul"], ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: FUNCTIONS["Pow"], ast.USub: operator.neg,
+    ast.UAdd: operator.pos, ast.Not: operator.not_, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor, ast.LShift: FUNCTIONS["LShift"], ast.RShift: operator.rshift, ast.Eq: operator.eq,
+    ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+}  # fmt: skip
+# PyTorch also pastes each guard into a string literal, which these could close.
+_UNSAFE_TEXT = re.compile(r'["\\#]|[^ -~\w]')
+
+
+@cache
+def parse(guard: str) -> ast.expr:
+    try:
+        if len(guard) > limits.EXPRESSION_CHARS or _UNSAFE_TEXT.search(guard):
+            raise ValueError("it is too long, or holds a quote, an escape or a comment")
+        tree = ast.parse(guard.strip(), mode="eval").body
+        _check(tree)
+        return tree
+    except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
+        cause = error if isinstance(error, ValueError) else "it is not an expression"
+        raise BadInput(f"the guard {guard[:80]!r} is not allowed: {cause}") from error
+
+
+def _path_of(node: ast.expr) -> Path | None:
+    """The keys of a reference to an input, such as `L['x'][0].field`."""
+    match node:
+        case ast.Name(id="L"):
+            return ()
+        case ast.Subscript(value=inner, slice=ast.Constant(value=int() | str() as key)):
+            return None if (path := _path_of(inner)) is None else (*path, key)
+        case ast.Attribute(value=inner, attr=name) if not name.startswith("_"):
+            return None if (path := _path_of(inner)) is None else (*path, name)
+    return None
+
+
+def _query(node: ast.expr) -> tuple[Path, str, int | None] | None:
+    """What a node asks of an input: its path, a method or "" for the value itself, and an index."""
+    match node:
+        case ast.Subscript(value=ast.Call() as call, slice=ast.Constant(value=int(index))):
+            return (query[0], query[1], index) if (query := _query(call)) else None
+        case ast.Call(func=ast.Attribute(value=inner, attr=method), args=[], keywords=[]) if method in _METHODS:
+            return (path, method, None) if (path := _path_of(inner)) else None
+    return (path, "", None) if (path := _path_of(node)) else None
+
+
+def _operands(node: ast.expr) -> list[ast.expr]:
+    match node:
+        case ast.BinOp(op=op) | ast.UnaryOp(op=op) if type(op) in _OPERATORS:
+            return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
+            return [left, *rest]
+        case ast.BoolOp(values=values):
+            return values
+        case ast.IfExp(test=test, body=body, orelse=orelse):
+            return [test, body, orelse]
+        case ast.Call(func=function, args=args, keywords=[]) if ast.unparse(function) in _CALLS:
+            return args
+        case ast.Constant(value=int() | float()):
+            return []
+        case ast.Name() | ast.Attribute() if ast.unparse(node) in _NUMBERS:
+            return []
+    raise ValueError("it holds something other than sizes of inputs, numbers and known functions")
+
+
+def _check(node: ast.expr) -> None:
+    if not _query(node):
+        for operand in _operands(node):
+            _check(operand)
+
+
+def paths_in(guard: str) -> list[Path]:
+    def search(node: ast.expr) -> list[Path]:
+        return [query[0]] if (query := _query(node)) else [it for child in _operands(node) for it in search(child)]
+
+    return search(parse(guard))
+
+
+def _answer(found: Any, method: str, index: int | None) -> Any:
+    answer = _METHODS[method](found) if method else found
+    return answer if index is None else answer[index]
+
+
+def holds(guard: str, lookup: Callable[[Path], Any]) -> bool:
+    """Compute a guard. `lookup` gives an input's static `TensorType`, or its value if it is a number."""
+
+    def compute(node: ast.expr) -> Any:
+        if query := _query(node):
+            return _answer(lookup(query[0]), *query[1:])
+        operands = _operands(node)
+        match node:
+            case ast.BoolOp(op=op):
+                return (all if isinstance(op, ast.And) else any)(map(compute, operands))
+            case ast.IfExp():
+                return compute(operands[1] if compute(operands[0]) else operands[2])
+            case ast.Compare(ops=ops):
+                sides = [compute(operand) for operand in operands]
+                return all(_OPERATORS[type(op)](*sides[at : at + 2]) for at, op in enumerate(ops))
+            case ast.BinOp(op=sign) | ast.UnaryOp(op=sign):
+                return _OPERATORS[type(sign)](*map(compute, operands))
+            case ast.Call(func=function):
+                return _CALLS[ast.unparse(function)](*map(compute, operands))
+        return node.value if isinstance(node, ast.Constant) else _NUMBERS[ast.unparse(node)]
+
+    try:
+        return bool(compute(parse(guard)))
+    except ArithmeticError:
+        return False
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise BadInput(f"the guard {guard[:80]!r} does not fit the program's inputs") from error
+
+
+def rewrite(guard: str, change: Callable[[Path], Any]) -> str:
+    """`change` maps an input's path to None (no change), its new flat position as a `range`, or its value."""
+
+    class Rewriter(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> Any:
+            if not isinstance(node, ast.expr) or not (query := _query(node)):
+                return self.generic_visit(node)
+            path, method, index = query
+            if (new := change(path)) is None:
+                return node
+            if not isinstance(new, range):
+                return ast.parse(repr(_answer(new, method, index)), mode="eval").body
+            suffix = (f".{method}()" if method else "") + ("" if index is None else f"[{index}]")
+            return ast.parse(f"L['flat_args'][{new.start}]{suffix}", mode="eval").body
+
+    if all(change(path) is None for path in paths_in(guard)):
+        return guard
+    return ast.unparse(Rewriter().visit(ast.parse(guard.strip(), mode="eval")))

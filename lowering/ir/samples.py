@@ -1,0 +1,165 @@
+"""The archive's sample inputs, read and edited as inert records, leaf by leaf."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from lowering.archive.blobs import Blob, MemoryBlob
+from lowering.archive.pickles import Call, Global, Storage, read_saved, write_saved
+from lowering.errors import BadInput, CannotLower
+from lowering.ir.graph import Value
+from lowering.ir.program import Data, Program
+from lowering.ir.trees import MAPPINGS, SEQUENCES, Tree, is_emptied
+from lowering.ir.types import REAL_OF, Device, DType, TensorType
+
+Leaf = Data | int | float | str | None
+
+_STORAGES = {
+    DType.uint8: "Byte", DType.int8: "Char", DType.int16: "Short", DType.int32: "Int", DType.int64: "Long",
+    DType.float16: "Half", DType.float32: "Float", DType.float64: "Double", DType.bool: "Bool",
+    DType.complex64: "ComplexFloat", DType.complex128: "ComplexDouble", DType.bfloat16: "BFloat16",
+}  # fmt: skip
+_DTYPES = {f"{name}Storage": dtype for dtype, name in _STORAGES.items()}
+_FLIP_SIGN = bytes(byte ^ 0x80 for byte in range(256))
+
+
+def read(program: Program) -> dict[Value, Leaf]:
+    """The sample of each user input that has a readable one."""
+    if not program.samples.size:
+        return {}
+    found: dict[int, Any] = {}
+    _collect(_root(program), program.in_tree, 0, found)
+    values = program.user_inputs
+    leaves = {values[position]: decode_leaf(item) for position, item in found.items()}
+    return {value: leaf for value, leaf in leaves.items() if leaf is not NotImplemented}
+
+
+def of_leaves(leaves: Collection[Leaf]) -> Blob:
+    """Sample inputs for a call with these positional arguments."""
+    return write_saved((tuple(map(encode_leaf, leaves)), {}))
+
+
+def edit(program: Program, changed: Mapping[int, Leaf], removed: Collection[int] = ()) -> Blob:
+    """The sample inputs with leaves changed or removed, by position. The rest is written as it was read."""
+    if not program.samples.size:
+        return program.samples
+
+    def rebuild(item: Any, tree: Tree, start: int) -> Any:
+        if not any(position in changed or position in removed for position in range(start, start + tree.size)):
+            return item
+        if tree.type is None:
+            return encode_leaf(changed[start])
+        children = _children(item, tree)
+        if children is None:
+            raise CannotLower(
+                f"the sample inputs hold a {tree.type}, which cannot be rebuilt for a changed signature",
+                hint="export the model with plain tensors, tuples or dicts as its inputs",
+            )
+        kept = {
+            key: rebuild(child, subtree, span.start)
+            for child, (key, subtree, span) in zip(children, tree.spans(start), strict=True)
+            if tree is program.in_tree or not is_emptied(span, removed)
+        }
+        return _with_children(item, tree, kept)
+
+    return write_saved(rebuild(_root(program), program.in_tree, 0))
+
+
+def _root(program: Program) -> Any:
+    return read_saved(program.samples, f"{program.label}: the sample inputs").root
+
+
+def _fields(item: Any) -> Any:
+    if isinstance(item, Call):
+        return item.items or (item.args if item.new and item.args else item.state)
+    return item
+
+
+def _children(item: Any, tree: Tree) -> list[Any] | None:
+    fields = _fields(item)
+    if isinstance(fields, tuple | list) and len(fields) == len(tree.children):
+        return list(fields)
+    if isinstance(fields, dict) and all(key in fields for key in tree.keys):
+        return [fields[key] for key in tree.keys]
+    return None
+
+
+def _with_children(item: Any, tree: Tree, kept: dict[Any, Any]) -> Any:
+    if not isinstance(item, Call):
+        return kept if isinstance(item, dict) else type(item)(kept.values())
+    if tree.type in (*SEQUENCES, *MAPPINGS):
+        return replace(item, items=kept)
+    if _fields(item) is item.args:
+        return replace(item, args=tuple(kept.values()))
+    state = item.state | kept if isinstance(item.state, dict) else item.state
+    return replace(item, items=item.items and item.items | kept, state=state)
+
+
+def _collect(item: Any, tree: Tree, start: int, found: dict[int, Any]) -> None:
+    if tree.type is None:
+        found[start] = item
+    elif children := _children(item, tree):
+        for child, (_, subtree, span) in zip(children, tree.spans(start), strict=True):
+            _collect(child, subtree, span.start, found)
+
+
+def decode_leaf(item: Any) -> Any:
+    """A tensor's `Data`, a plain value, or NotImplemented for anything else."""
+    if isinstance(item, int | float | str | None):
+        return item
+    match item:
+        case Call(
+            function=Global("torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state"),
+            args=(Call(args=(Storage(), *_)) as tensor, *_),
+        ):
+            return decode_leaf(tensor)
+        case Call(  # a tensor with attributes, such as the marks of its dynamic dimensions
+            function=Global("torch._tensor", "_rebuild_from_type_v2"),
+            args=(function, Global("torch", "Tensor"), (Storage(), *_) as args, _),
+        ):
+            return decode_leaf(Call(function, tuple(args)))
+        case Call(
+            function=Global("torch._utils", "_rebuild_tensor_v2" | "_rebuild_tensor_v3"),
+            args=(Storage() as storage, int(offset), tuple(shape), tuple(strides), _, _, *rest),
+        ):
+            named = [DType.__members__.get(entry.name) for entry in rest if isinstance(entry, Global)]
+            dtype = named[0] if named else _DTYPES.get(storage.kind.name)
+            numbers = (offset, *shape, *strides)
+            if dtype is None or len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in numbers):
+                return NotImplemented
+            kind, _, ordinal = storage.device.partition(":")
+            device = Device(kind, int(ordinal) if ordinal.isdecimal() else None)
+            tensor_type = TensorType(dtype, shape, strides, offset, device)
+            if tensor_type.extent > storage.blob.size:
+                raise BadInput("a sample input is shorter than its shape")
+            flags = next((entry for entry in rest if isinstance(entry, dict)), {})
+            return _resolved(Data(tensor_type, storage.blob), bool(flags.get("conj")), bool(flags.get("neg")))
+    return NotImplemented
+
+
+def _resolved(data: Data, conj: bool, neg: bool) -> Data:
+    """Apply the lazy conjugation and negation that PyTorch saves as flags."""
+    if not (conj or neg):
+        return data
+    memory, size = data.blob.read(), data.type.dtype.itemsize
+    signs = {size - 1: conj != neg, size // 2 - 1: neg} if data.type.dtype in REAL_OF else {size - 1: neg}
+    for at in (at for at, flips in signs.items() if flips):
+        memory[at::size] = memory[at::size].translate(_FLIP_SIGN)
+    return Data(data.type, MemoryBlob(memory))
+
+
+def encode_leaf(leaf: Leaf) -> Any:
+    if not isinstance(leaf, Data):
+        return leaf
+    kind, blob = leaf
+    rest = (kind.offset, kind.shape, kind.strides, False, Call(Global("collections", "OrderedDict"), ()))
+    if kind.dtype in _STORAGES:
+        # PyTorch refuses one storage under two dtypes, and the writer shares storages by their blob.
+        own = MemoryBlob(blob.read())
+        typed = Global("torch", f"{_STORAGES[kind.dtype]}Storage")
+        storage = Storage(typed, str(kind.device), blob.size // kind.dtype.itemsize, own)
+        return Call(Global("torch._utils", "_rebuild_tensor_v2"), (storage, *rest))
+    storage = Storage(Global("torch.storage", "UntypedStorage"), str(kind.device), blob.size, blob)
+    return Call(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *rest, Global("torch", kind.dtype.name)))

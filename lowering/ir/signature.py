@@ -1,0 +1,123 @@
+"""Change what the caller passes. The call spec, argument names, guards and sample inputs follow together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lowering.archive.pickles import read_saved, write_saved
+from lowering.errors import BadInput, CannotLower
+from lowering.ir import guards, samples
+from lowering.ir.graph import Value
+from lowering.ir.program import Data, Program
+from lowering.ir.samples import Leaf
+from lowering.ir.trees import Path, Tree, is_emptied
+
+
+def arguments(program: Program) -> list[tuple[str, Tree, range]]:
+    """Each argument of the call: its name, its structure, and the positions of its leaves."""
+    positional, keywords = program.in_tree.children
+    spans = [*positional.spans(), *keywords.spans(positional.size)]
+    names = program.argument_names or [key if isinstance(key, str) else f"arg_{key}" for key, _, _ in spans]
+    return [(name, tree, span) for name, (_, tree, span) in zip(names, spans, strict=True)]
+
+
+def input_paths(program: Program) -> list[Path]:
+    """For each user input, the argument that holds it and the keys that lead to it."""
+    return [(name, *path) for name, tree, _ in arguments(program) for path in tree.paths()]
+
+
+def _positions(program: Program) -> dict[Path, int]:
+    """Every way in which a guard can spell an input."""
+    positions: dict[Path, int] = {}
+    fields = program.fields["graph_module"].get("treespec_namedtuple_fields", {})
+
+    def visit(tree: Tree, start: int, path: Path) -> None:
+        if tree.type is None:
+            positions[path] = positions["flat_args", start] = start
+        known = fields.get(tree.context, {}) if isinstance(tree.context, str) else {}
+        names = dict(enumerate(known.get("field_names", ())))
+        for key, child, span in tree.spans(start):
+            visit(child, span.start, (*path, names.get(key, key)))
+
+    for name, tree, span in arguments(program):
+        stem, _, index = name.rpartition("_")
+        if index.isdecimal():  # export names the items of `*rest` rest_0, rest_1, ...
+            visit(tree, span.start, (stem, int(index)))
+        visit(tree, span.start, (name,))
+    return positions
+
+
+def failed_guards(program: Program, given: Mapping[Value, Any]) -> list[str]:
+    """The guards that do not hold for inputs of these static types or values. Others are not judged."""
+    positions, values = _positions(program), program.user_inputs
+    known = {path: given[values[position]] for path, position in positions.items() if values[position] in given}
+    judged = [guard for guard in program.guards if all(path in known for path in guards.paths_in(guard))]
+    return [guard for guard in judged if not guards.holds(guard, known.__getitem__)]
+
+
+def set_samples(program: Program, leaves: Mapping[Value, Leaf]) -> None:
+    """Replace the samples of user inputs, as a pass must when it changes their types."""
+    changed = {position: leaves[value] for position, value in enumerate(program.user_inputs) if value in leaves}
+    if changed:
+        program.samples = samples.edit(program, changed)
+
+
+def remove_inputs(program: Program, bound: Mapping[Value, Leaf]) -> None:
+    """Remove user inputs that nothing uses any more. The program is now valid only for the values in `bound`.
+
+    Those values are kept in the archive, so that `verify` can give them to the original.
+    """
+    values = program.user_inputs
+    removed = {position for position, value in enumerate(values) if value in bound}
+    if not removed:
+        return
+    known = {value: leaf.type if isinstance(leaf, Data) else leaf for value, leaf in bound.items()}
+    if failed := failed_guards(program, known):
+        raise CannotLower(f"the bound inputs break the program's guard {failed[0]}")
+    positional, keywords = program.in_tree.children
+    trees = (positional.without(removed), keywords.without(removed, positional.size))
+    new_guards = _guards_without(program, known)
+    program.samples = samples.edit(program, {}, removed)
+    if program.argument_names is not None:
+        program.argument_names = [name for name, _, span in arguments(program) if not is_emptied(span, removed)]
+    program.in_tree, program.guards = replace(program.in_tree, children=trees), new_guards
+    program.graph.inputs[:] = [value for value in program.graph.inputs if value not in bound]
+    for value in bound:
+        del program.inputs[value]
+    record = bound_inputs(program) | {value.name: leaf for value, leaf in bound.items()}
+    leaves = {name: samples.encode_leaf(leaf) for name, leaf in record.items()}
+    program.members[_bound_member(program)] = write_saved({"version": 1, "inputs": leaves})
+
+
+def _guards_without(program: Program, known: Mapping[Value, Any]) -> list[str]:
+    positions, values = _positions(program), program.user_inputs
+    moved = {value: range(at, at + 1) for at, value in enumerate(it for it in values if it not in known)}
+    touched = {name for name, _, span in arguments(program) if any(values[at] in known for at in span)}
+    intact = {name for name, _, _ in arguments(program)} - touched
+
+    def change(path: Path) -> Any:
+        if path[0] in intact:
+            return None
+        if path not in positions:
+            raise CannotLower(f"a guard reads {path}, which cannot be matched to an input")
+        value = values[positions[path]]
+        return known[value] if value in known else moved[value]
+
+    return [guard for guard in (guards.rewrite(it, change) for it in program.guards) if guards.paths_in(guard)]
+
+
+def _bound_member(program: Program) -> str:
+    return f"lower_model/bound/{program.name}.pt"
+
+
+def bound_inputs(program: Program) -> dict[str, Leaf]:
+    """The inputs that passes removed from this program, by name, with the values that they were bound to."""
+    if (blob := program.members.get(_bound_member(program))) is None:
+        return {}
+    match read_saved(blob, f"{program.label}: the bound inputs").root:
+        case {"version": 1, "inputs": dict(inputs)}:
+            leaves = {name: samples.decode_leaf(item) for name, item in inputs.items()}
+            return {name: leaf for name, leaf in leaves.items() if leaf is not NotImplemented}
+    raise BadInput(f"{program.label}: the bound inputs are damaged, or were written by a newer lower-model")

@@ -1,0 +1,151 @@
+"""A `.pt2` archive to a `Program` and back. Weights stay on disk, and are copied from zip to zip."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from itertools import count
+from typing import Any, BinaryIO
+
+from lowering.archive.blobs import Blob, MemoryBlob
+from lowering.archive.reader import Source, below_root, read_members
+from lowering.archive.staging import staged_file
+from lowering.archive.writer import write_zip
+from lowering.errors import BadInput
+from lowering.ir.codec import text
+from lowering.ir.codec.programs import decode_program, encode_program
+from lowering.ir.codec.types import TensorCodec
+from lowering.ir.program import Program, Weight
+from lowering.ir.validation import Invalid, check_signature
+
+# By `Weight.is_constant`: the folder, and the prefix that stock PyTorch expects of a tensor's file.
+_STORES = {False: ("weights", "weight_"), True: ("constants", "tensor_")}
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    return read(Source.open(path))
+
+
+def read(source: Source) -> Program:
+    found = below_root(read_members(source), "archive_format")
+    members: dict[str, Blob] = dict(found or {})
+    names = [name[7:-5] for name in members if name.startswith("models/") and name.endswith(".json")]
+    if not names:
+        raise BadInput(f"{source.label}: not a .pt2 file: it holds no exported program")
+    taken: set[str] = set()
+    with text.without_collection():
+        ordered = sorted(names, key=lambda name: name != "model")
+        first, *others = [_read_model(source.label, name, members, taken) for name in ordered]
+    first.others = others
+    first.members |= {name: blob for name, blob in members.items() if name not in taken}
+    for other in others:
+        if (bound := f"lower_model/bound/{other.name}.pt") in first.members:
+            other.members[bound] = first.members.pop(bound)
+    return first
+
+
+def _config_name(folder: str, model: str) -> str:
+    return f"data/{folder}/{model}_{folder}_config.json"
+
+
+def _read_model(label: str, name: str, members: Mapping[str, Blob], taken: set[str]) -> Program:
+    def take(member: str) -> Blob:
+        if member not in members:
+            raise BadInput(f"{label}: member {member} is missing")
+        taken.add(member)
+        return members[member]
+
+    tensors = TensorCodec()
+    with text.reading(f"{label}: models/{name}.json"):
+        program = decode_program(text.loads(take(f"models/{name}.json")), tensors)
+    program.name, program.label = name, label
+    if (samples := f"data/sample_inputs/{name}.pt") in members:
+        program.samples = take(samples)
+    for is_constant, (folder, _) in _STORES.items():
+        with text.reading(f"{label}: {_config_name(folder, name)}"):
+            for target, raw in text.loads(take(_config_name(folder, name)))["config"].items():
+                weight = program.weights[target] = Weight(
+                    tensors.decode(raw["tensor_meta"]) if raw["tensor_meta"] else None,
+                    take(f"data/{folder}/{raw['path_name']}"),
+                    text.checked(raw["is_param"], bool),
+                    is_constant,
+                    text.checked(raw["use_pickle"], bool),
+                    text.checked(raw["path_name"], str),
+                    text.without(raw, "path_name", "is_param", "use_pickle", "tensor_meta"),
+                )
+                _check_length(label, target, weight)
+    try:
+        check_signature(program)
+    except Invalid as error:
+        raise BadInput(f"{label}: {error}") from error
+    return program
+
+
+def _check_length(label: str, target: str, weight: Weight) -> None:
+    kind = weight.type
+    if weight.is_pickled:
+        return
+    if kind is None or not all(type(number) is int for number in (*kind.shape, *kind.strides, kind.offset)):
+        raise BadInput(f"{label}: the weight {target} has no static shape")
+    if weight.blob.size < kind.extent and (weight.blob.size or kind.device.kind != "meta"):
+        raise BadInput(f"{label}: the weight {target} has {weight.blob.size} bytes, but {kind} needs {kind.extent}")
+
+
+def save(program: Program, path: str | os.PathLike[str]) -> None:
+    with staged_file(path) as draft, draft.open("wb") as file:
+        write(program, file)
+
+
+def write(program: Program, file: BinaryIO) -> None:
+    with text.without_collection():
+        members = members_of(program)
+    write_zip(file, members)
+
+
+def members_of(program: Program) -> dict[str, Blob]:
+    """Every file of the archive, by its name below the root."""
+    models = [program, *program.others]
+    rest = {name: blob for model in models for name, blob in model.members.items()}
+    files = _FileNames(models, rest)
+    members: dict[str, Blob] = {}
+    for model in models:
+        tensors = TensorCodec()
+        for is_constant, (folder, _) in _STORES.items():
+            config: dict[str, Any] = {}
+            for target, weight in model.weights.items():
+                if weight.is_constant == is_constant:
+                    file_name = files.of(weight)
+                    members[f"data/{folder}/{file_name}"] = weight.blob
+                    config[target] = {
+                        "path_name": file_name,
+                        "is_param": weight.is_parameter,
+                        "use_pickle": weight.is_pickled,
+                        "tensor_meta": weight.type and tensors.encode(weight.type),
+                        **weight.unknown,
+                    }
+            members[_config_name(folder, model.name)] = MemoryBlob(text.dumps({"config": config}))
+        members[f"models/{model.name}.json"] = MemoryBlob(text.dumps(encode_program(model, tensors)))
+        members[f"data/sample_inputs/{model.name}.pt"] = model.samples
+    return members | rest
+
+
+class _FileNames:
+    """Weights keep their files' names. Stock PyTorch reads a file as one dtype, so each dtype gets its own."""
+
+    def __init__(self, models: list[Program], others: Mapping[str, Blob]) -> None:
+        self._names: dict[tuple[Any, ...], str] = {}
+        self._given: set[str] = set()
+        self._reserved = {weight.file_name for model in models for weight in model.weights.values()}
+        self._reserved |= {name.rpartition("/")[2] for name in others}
+        self._numbers = count()
+
+    def of(self, weight: Weight) -> str:
+        key = (weight.is_constant, weight.blob, weight.type and weight.type.dtype)
+        if key not in self._names:
+            name = weight.file_name
+            if not name or name in self._given:
+                fresh = (f"{_STORES[weight.is_constant][1]}{number}" for number in self._numbers)
+                name = next(name for name in fresh if name not in self._reserved)
+            self._names[key] = name
+            self._given.add(name)
+        return self._names[key]
