@@ -1,0 +1,35 @@
+"""Lower `torch.export` programs. The names in `__all__` are the public API; every submodule is private."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Each name is imported when first used, so that the command starts without torch.
+_HOME = {
+    "load": "api",
+    "lower": "api",
+    "save": "api",
+    "verify": "api",
+    "Program": "ir.program",
+    "LoweringError": "errors",
+    "BadInput": "errors",
+    "CannotLower": "errors",
+}
+__all__ = ["BadInput", "CannotLower", "LoweringError", "Program", "load", "lower", "runtime", "save", "verify"]
+
+if TYPE_CHECKING:
+    from lowering import runtime
+    from lowering.api import load, lower, save, verify
+    from lowering.errors import BadInput, CannotLower, LoweringError
+    from lowering.ir.program import Program
+
+
+def __getattr__(name: str) -> Any:
+    if name == "runtime":
+        return import_module("lowering.runtime")
+    if name not in _HOME:
+        raise AttributeError(f"module 'lowering' has no attribute {name!r}")
+    return getattr(import_module(f"lowering.{_HOME[name]}"), name)

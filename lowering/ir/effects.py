@@ -47,7 +47,9 @@ _RANDOM_IN_TRAINING = _aten("""
     rrelu_with_noise_functional gru lstm rnn_relu rnn_tanh
 """)
 _STATISTICS = ("running_mean", "running_var", "running_min", "running_max", "noise")
-_READ_ONLY_KEYWORDS = frozenset("weight bias attn_mask window sorter prepend append correction fweights aweights".split())
+_READ_ONLY_KEYWORDS = frozenset(
+    "weight bias attn_mask window sorter prepend append correction fweights aweights".split()
+)
 
 
 def is_known(node: Node) -> bool:

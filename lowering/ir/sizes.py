@@ -1,8 +1,8 @@
-"""Turn a symbolic size into nodes that compute it."""
+"""Symbolic sizes and the values that carry them: read symbols off shapes, and emit nodes that compute a size."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,7 +10,7 @@ from lowering.errors import BadInput, CannotLower
 from lowering.ir.expressions import Apply, Expr, Number, Sym, Symbol, evaluate, show, source, symbols_of
 from lowering.ir.graph import Arg, Graph, Node, Value
 from lowering.ir.subgraphs import capture
-from lowering.ir.types import ScalarType, TensorType
+from lowering.ir.types import ScalarType, TensorType, Type
 
 # The function of an expression: the op that computes it, and the kind of its result ("" for the operands').
 _OPS = {
@@ -101,14 +101,34 @@ def _offered_by(values: Sequence[Value]) -> dict[str, tuple[Value, int | None]]:
     return offered
 
 
+def bind_sizes(pairs: Iterable[tuple[Type, Sequence[int] | None]]) -> dict[str, int]:
+    """Read symbols off types, each with its actual shape (one entry for a number), or None for the sample's."""
+    bindings: dict[str, int] = {}
+    for kind, actual in pairs:
+        declared = kind.shape if isinstance(kind, TensorType) else [kind.value] if isinstance(kind, ScalarType) else []
+        for position, size in enumerate(declared):
+            if isinstance(size, Sym) and (line := _as_line(size)):
+                name, slope, offset = line
+                if (number := size.hint if actual is None else actual[position]) is not None:
+                    bindings.setdefault(name, (int(number) - offset) // slope)
+    return bindings
+
+
+def _as_line(size: Sym) -> tuple[str, int, int] | None:
+    """The symbol, slope and offset of a size that is `a*s + b`, the only form that an input's can have."""
+    if len(size.symbols) != 1 or not _is_linear(size.tree):
+        return None
+    (name,) = size.symbols
+    offset = int(size.evaluate({name: 0}))
+    slope = int(size.evaluate({name: 1})) - offset
+    return (name, slope, offset) if slope and size.evaluate({name: 2}) == 2 * slope + offset else None
+
+
 def _solve(symbol: Symbol, offered: dict[str, tuple[Value, int | None]]) -> Expr | None:
-    """A dimension declared as `a*s + b` offers only that, and so `s` is `(size - b) // a`."""
     for value, dim in offered.values():
         size = None if dim is None else value.tensor.shape[dim]
-        if isinstance(size, Sym) and size.symbols == {symbol.name} and _is_linear(size.tree):
-            offset = int(size.evaluate({symbol.name: 0}))
-            if slope := int(size.evaluate({symbol.name: 1})) - offset:
-                return Apply("FloorDiv", (Apply("Add", (size.tree, -offset)), slope))
+        if isinstance(size, Sym) and (line := _as_line(size)) and line[0] == symbol.name:
+            return Apply("FloorDiv", (Apply("Add", (size.tree, -line[2])), line[1]))
     return None
 
 

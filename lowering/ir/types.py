@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cache
 from math import prod
 from typing import Literal, NamedTuple
+from zlib import crc32
 
 from lowering.ir.expressions import Dim, Number, Sym, multiply
 
@@ -51,9 +53,7 @@ class MemoryFormat(_Code):
     contiguous_format, channels_last, channels_last_3d, preserve_format = range(1, 5)
 
 
-_ITEMSIZE = {
-    dtype: bits // 8 for dtype in DType for bits in (16, 32, 64, 128) if dtype.name.endswith(str(bits))
-}
+_ITEMSIZE = {dtype: bits // 8 for dtype in DType for bits in (16, 32, 64, 128) if dtype.name.endswith(str(bits))}
 REAL_OF = {DType.complex32: DType.float16, DType.complex64: DType.float32, DType.complex128: DType.float64}
 FLOATING = frozenset(dtype for dtype in DType if "float" in dtype.name)
 
@@ -126,6 +126,18 @@ class TensorType:
         dense = TensorType.dense(self.dtype, self.sizes).strides
         return all(n == 1 or _example(a) == b for n, a, b in zip(self.sizes, self.strides, dense, strict=True))
 
+    @property
+    def axis_order(self) -> tuple[int, ...]:
+        """The axes from the outermost in memory to the innermost."""
+        return tuple(sorted(range(self.rank), key=lambda axis: -_generic(self.strides[axis])))
+
+    def lies_like(self, other: TensorType) -> bool:
+        """Whether two types of one shape have the same strides, where strides matter, and offset."""
+        if self.strides == other.strides and self.offset == other.offset:
+            return True
+        pairs = [(a, b) for size, a, b in zip(self.shape, self.strides, other.strides, strict=True) if size != 1]
+        return all(a == b or _generic(a) == _generic(b) for a, b in (*pairs, (self.offset, other.offset)))
+
     def as_pairs(self) -> TensorType:
         """The real type with a last axis of 2 that has this complex type's bytes."""
         strides = (*(multiply(stride, 2) for stride in self.strides), 1)
@@ -134,6 +146,14 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@cache
+def _generic(size: Dim) -> int:
+    """A size's value when each symbol is some large number of its own, so that equal spellings agree."""
+    if not isinstance(size, Sym):
+        return size
+    return int(size.evaluate({name: 720 * (3 + crc32(name.encode()) % 97) for name in size.symbols}))
 
 
 def _example(size: Dim) -> int:

@@ -1,0 +1,64 @@
+"""The public functions. Each takes a `Program`, a path, or a live `ExportedProgram`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from lowering import pipeline
+from lowering.errors import BadInput
+from lowering.ir import storage
+from lowering.ir.program import Program
+from lowering.passes import registry
+
+if TYPE_CHECKING:
+    from lowering.verification.results import Verification
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """Open a `.pt2` file. Weights stay on disk, and nothing in the file is executed."""
+    return storage.load(path)
+
+
+def _as_program(source: Any) -> Program:
+    if isinstance(source, Program):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return load(source)
+    from lowering.bridge import exported
+
+    if not isinstance(source, exported.ExportedProgram):
+        raise TypeError(f"expected a Program, a path or an ExportedProgram, not {type(source).__name__}")
+    return exported.from_exported(source)
+
+
+def lower(program: Any, *passes: str) -> Any:
+    """Apply passes, spelt as on the command line, and return the result. The argument is left as it was.
+
+    An `ExportedProgram` gives an `ExportedProgram`; a `Program` or a path gives a `Program`.
+    """
+    steps = [registry.parse(step) if isinstance(step, str) else step for step in passes]
+    if splitter := next((step for step in steps if step.writes_folder), None):
+        raise BadInput(f"{splitter.name} writes a folder of programs", hint="use `lower-model run -o DIR`")
+    result = program.copy() if isinstance(program, Program) else _as_program(program)
+    pipeline.apply(result, steps)
+    if isinstance(program, Program | str | os.PathLike):
+        return result
+    from lowering.bridge.exported import to_exported
+
+    return to_exported(result)
+
+
+def save(program: Any, path: str | os.PathLike[str]) -> None:
+    """Write a `.pt2` file. An earlier file at `path` stays whole unless the new one is."""
+    storage.save(_as_program(program), path)
+
+
+def verify(
+    a: Any, b: Any, *, inputs: Mapping[str, Any] | None = None, atol: float | None = None, rtol: float | None = None
+) -> Verification:
+    """Run both programs and compare `b` with `a`. The result is true if they agree; `str` of it says how well."""
+    from lowering.verification import compare
+
+    return compare.verify(_as_program(a), _as_program(b), inputs=inputs, atol=atol, rtol=rtol)

@@ -1,0 +1,90 @@
+"""Fake tensors: a type that torch's ops accept, with no data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from lowering.bridge import operators, tensors
+from lowering.bridge.shapes import Shapes
+from lowering.errors import CannotLower
+from lowering.ir.expressions import Sym
+from lowering.ir.graph import Opaque, Operator
+from lowering.ir.program import Program
+from lowering.ir.types import CPU, Device, DType, Layout, LiteralType, MemoryFormat, ScalarType, TensorType, Type
+
+SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+
+
+class Fakes:
+    """Converts types and literals both ways. An accelerator stands as "meta", so that no driver is needed."""
+
+    def __init__(self, program: Program) -> None:
+        self.shapes = Shapes(program)
+        self.mode = FakeTensorMode(shape_env=self.shapes, allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        self.accelerator: Device | None = None
+
+    def _device(self, device: Device) -> torch.device:
+        if device.kind == "cpu":
+            return torch.device("cpu")
+        seen = self.accelerator
+        if seen and (seen.kind != device.kind or None not in (seen.ordinal, device.ordinal) and seen != device):
+            raise CannotLower(f"it spans the devices {seen} and {device}")
+        if seen is None or seen.ordinal is None:
+            self.accelerator = device
+        return torch.device("meta")
+
+    def device_of(self, device: torch.device) -> Device:
+        return CPU if device.type == "cpu" else self.accelerator or Device(device.type, device.index)
+
+    def of_type(self, kind: Type) -> Any:
+        """Call it under `mode`."""
+        if isinstance(kind, TensorType):
+            if kind.layout is not Layout.strided:
+                raise CannotLower(f"it has an operand with the layout {kind.layout}")
+            shape, strides = ([self.shapes.to_torch(size) for size in sizes] for sizes in (kind.shape, kind.strides))
+            with self.shapes.trusted():
+                dtype, device = tensors.to_torch(kind.dtype), self._device(kind.device)
+                fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                return fake if kind.offset == 0 else fake.as_strided(shape, strides, self.shapes.to_torch(kind.offset))
+        if isinstance(kind, ScalarType):
+            return self.shapes.to_torch(kind.value, kind.kind)
+        if isinstance(kind, LiteralType):
+            return kind.value
+        raise CannotLower(f"it has an operand that is an object of the class {kind}")
+
+    def type_of(self, fake: Any) -> Type:
+        if not isinstance(fake, torch.Tensor):
+            kind: Any = SYMBOLIC.get(type(fake)) or type(fake).__name__
+            return ScalarType(kind, self.shapes.from_torch(fake))
+        if fake.layout != torch.strided:
+            raise CannotLower(f"it makes a tensor with the layout {fake.layout}")
+        size: Any = self.shapes.from_torch
+        shape, strides = tuple(map(size, fake.shape)), tuple(map(size, fake.stride()))
+        dtype, device = tensors.from_torch(fake.dtype), self.device_of(fake.device)
+        return TensorType(dtype, shape, strides, size(fake.storage_offset()), device)
+
+    def of_literal(self, literal: Any) -> Any:
+        if isinstance(literal, DType | Layout | MemoryFormat):
+            return tensors.to_torch(literal)
+        if isinstance(literal, Opaque):
+            raise CannotLower("it has an argument of a kind from a newer PyTorch")
+        if isinstance(literal, Sym):
+            return self.shapes.to_torch(literal)
+        if isinstance(literal, Operator):
+            return operators.resolve(literal.target.removeprefix("torch.ops."))
+        return self._device(literal) if isinstance(literal, Device) else literal
+
+    def literal_of(self, literal: Any) -> Any:
+        """A symbolic number becomes a `Sym`."""
+        if isinstance(literal, torch.dtype | torch.layout | torch.memory_format):
+            return tensors.from_torch(literal)
+        if type(literal) in SYMBOLIC:
+            return self.shapes.from_torch(literal)
+        if isinstance(literal, torch.device):
+            return self.device_of(literal)
+        if isinstance(literal, int | float | complex | str | None):
+            return literal
+        raise CannotLower(f"an argument of the type {type(literal).__name__} cannot be stored in a .pt2 file")

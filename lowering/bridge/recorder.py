@@ -1,0 +1,212 @@
+"""Run a plain torch function on fake tensors, and record the ops that it calls as a template.
+
+Inference mode turns off the layer that splits composite ops, so `matmul` is recorded as `matmul`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from lowering.bridge import tensors
+from lowering.bridge.fakes import SYMBOLIC, Fakes
+from lowering.ir.graph import Argument
+from lowering.ir.program import Data
+from lowering.ir.types import Device, Type
+
+aten = torch.ops.aten
+_QUERIES = frozenset(["prim", "profiler"])
+_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset, aten.is_same_size)
+_DEFINE_SIZES = ("aten.item.", "aten._local_scalar_dense.", "aten.nonzero.")  # used by symbol, not by slot
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A template's value: one of its operands, a constant, or a result of one of its steps."""
+
+    index: int
+    type: Type
+
+
+class Step(NamedTuple):
+    op: str
+    arguments: tuple[Argument, ...]  # with a Slot or a Sym in place of each value
+    returns: tuple[Any, ...]  # for each return: a Slot, a tuple of them, or None
+    is_pure: bool
+
+
+class Template(NamedTuple):
+    constants: list[tuple[Slot, str, Data]]
+    steps: list[Step]
+    result: Any
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild tuples, named ones too, lists and dicts."""
+    kind = type(tree)
+    if kind is dict:
+        return {key: map_leaves(item, change) for key, item in tree.items()}
+    if kind is Device or not isinstance(tree, tuple | list):
+        return change(tree)
+    items = [map_leaves(item, change) for item in tree]
+    return kind(*items) if hasattr(kind, "_fields") else items if kind is list else tuple(items)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(tree, leaves.append)
+    return leaves
+
+
+_active: ContextVar[Recorder] = ContextVar("recorder")
+
+
+def constant(name: str, make: Callable[..., torch.Tensor], *args: Hashable, device: Any = "cpu") -> torch.Tensor:
+    """In a rule, a tensor that `make(*args)` computes now. It becomes one weight, shared by all equal uses."""
+    recorder = _active.get(None)
+    return make(*args).to(device) if recorder is None else recorder.constant(name, make, args, torch.device(device))
+
+
+@contextlib.contextmanager
+def trusted() -> Iterator[None]:
+    """In a rule, run PyTorch's own definition of the op, whose conditions on sizes export has already guarded."""
+    recorder = _active.get(None)
+    with recorder.fakes.shapes.trusted() if recorder else contextlib.nullcontext():
+        yield
+
+
+def is_certain(condition: bool | torch.SymBool) -> bool:
+    """In a rule, whether a condition on sizes holds for every valid input."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Fake tensors log a traceback for each error before they raise it."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    before, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = before
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, fakes: Fakes, tables: dict[Any, Data]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.fakes = fakes
+        self._tables = tables
+        self._slots: dict[int, tuple[Slot, Any]] = {}  # by id; holding the fake keeps its id taken
+        self._count = 0
+        self._constants: list[tuple[Slot, str, Data]] = []
+        self._steps: list[Step] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def record(self, function: Callable[..., Any], operands: Sequence[Slot], args: Any, kwargs: Any) -> Template:
+        """`args` and `kwargs` hold the slots of `operands`, and literals of the IR."""
+        fakes = self.fakes
+        fakes.accelerator, self._count = None, len(operands)
+        token = _active.set(self)
+        try:
+            with torch.inference_mode(), fakes.mode, enable_python_dispatcher(), _quiet():
+                given = [fakes.of_type(slot.type) for slot in operands]
+                self._slots = {id(fake): (slot, fake) for slot, fake in zip(operands, given, strict=True)}
+                args, kwargs = map_leaves(
+                    (args, kwargs), lambda leaf: given[leaf.index] if type(leaf) is Slot else fakes.of_literal(leaf)
+                )
+                with self:
+                    result = function(*args, **kwargs)
+                result = map_leaves(result, self._describe)
+        finally:
+            _active.reset(token)
+            fakes.shapes.pending_fresh_unbacked_symbols.clear()
+        return self._pruned(result)
+
+    def constant(self, name: str, make: Callable[..., Any], args: tuple[Any, ...], device: torch.device) -> Any:
+        with _disable_current_modes():
+            if (make, args) not in self._tables:
+                self._tables[make, args] = tensors.to_data(make(*args))
+        return self._add_constant(name, self._tables[make, args], device)
+
+    def _add_constant(self, name: str, data: Data, device: torch.device) -> Any:
+        kind = data.type.dense(data.type.dtype, data.type.shape, self.fakes.device_of(device))
+        with _disable_current_modes(), self.fakes.mode:
+            fake = self.fakes.of_type(kind)
+        self._constants.append((self._define(fake), name, Data(kind, data.blob)))
+        return fake
+
+    def _define(self, fake: Any) -> Any:
+        if fake is None:
+            return None
+        slot = Slot(self._count, self.fakes.type_of(fake))
+        self._count += 1
+        self._slots[id(fake)] = slot, fake
+        return slot
+
+    def _describe(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) or type(leaf) in SYMBOLIC:
+            if id(leaf) in self._slots:
+                return self._slots[id(leaf)][0]
+            if isinstance(leaf, torch.Tensor):  # made from Python numbers, as by `torch.tensor`
+                return self._describe(self._lift(leaf))
+        return self.fakes.literal_of(leaf)
+
+    def _lift(self, tensor: torch.Tensor) -> Any:
+        with _disable_current_modes():
+            real = getattr(tensor, "constant", tensor)
+            assert real is not None, "a rule used a tensor that it was not given"
+            data = tensors.to_data(real)
+        return self._add_constant("constant", data, tensor.device)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is aten.lift_fresh.default and id(args[0]) not in self._slots:
+            return self._lift(args[0])
+        with self.fakes.shapes.trusted():
+            result = func(*args, **kwargs)
+        schema = func._schema
+        if func.namespace in _QUERIES or func.overloadpacket in _SIZE_QUERIES:
+            return result
+        if isinstance(result, torch.Tensor) and not schema.is_mutable and args and result is args[0]:
+            return result
+
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, tuple | list) else self._describe(value)
+
+        arguments = [Argument(formal.name, frozen(arg)) for formal, arg in zip(schema.arguments, args, strict=False)]
+        arguments += (Argument(name, frozen(arg), keyword=True) for name, arg in kwargs.items())
+        returns = result if len(schema.returns) > 1 else (result,)[: len(schema.returns)]
+        slots = tuple(
+            tuple(map(self._define, it)) if isinstance(it, list | tuple) else self._define(it) for it in returns
+        )
+        is_pure = bool(slots) and not schema.is_mutable and torch.Tag.nondeterministic_seeded not in func.tags
+        self._steps.append(Step(str(func), tuple(arguments), slots, is_pure))
+        return result
+
+    def _pruned(self, result: Any) -> Template:
+        """Drop the steps whose results are never read."""
+        needed = {leaf for leaf in leaves_of(result) if type(leaf) is Slot}
+        steps = []
+        for step in reversed(self._steps):
+            made = [slot for slot in leaves_of(step.returns) if slot]
+            if not step.is_pure or step.op.startswith(_DEFINE_SIZES) or not needed.isdisjoint(made):
+                steps.append(step)
+                needed.update(leaf for it in step.arguments for leaf in leaves_of(it.value) if type(leaf) is Slot)
+        return Template([entry for entry in self._constants if entry[0] in needed], steps[::-1], result)

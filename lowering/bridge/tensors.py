@@ -1,0 +1,62 @@
+"""Real tensors and torch's literals, to and from the IR's. Tensors are always on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import torch
+
+from lowering.archive.blobs import MemoryBlob
+from lowering.errors import CannotLower
+from lowering.ir.program import Data
+from lowering.ir.types import CPU, Device, DType, Layout, MemoryFormat, TensorType
+
+_TO_TORCH: dict[Any, Any] = {
+    member: getattr(torch, member.name)
+    for kind in (DType, Layout, MemoryFormat)
+    for member in kind
+    if hasattr(torch, member.name)
+}
+_FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+
+
+def to_torch(code: DType | Layout | MemoryFormat) -> Any:
+    if code not in _TO_TORCH:
+        raise CannotLower(f"this PyTorch does not know the {type(code).__name__} {code}")
+    return _TO_TORCH[code]
+
+
+def from_torch(code: torch.dtype | torch.layout | torch.memory_format) -> Any:
+    if code not in _FROM_TORCH:
+        raise CannotLower(f"{code} cannot be stored in a .pt2 file")
+    return _FROM_TORCH[code]
+
+
+def to_tensor(data: Data, memory: Any = None) -> torch.Tensor:
+    """A tensor over the data, mapped from disk where possible. Writes to it do not reach the file.
+
+    Tensors made over one `memory`, from `data.blob.map()`, alias each other.
+    """
+    kind = data.type
+    dtype = to_torch(kind.dtype)
+    if not kind.numel:
+        return torch.empty(kind.sizes, dtype=dtype)
+    memory = data.blob.map() if memory is None else memory
+    flat = torch.frombuffer(memory, dtype=dtype, count=len(memory) // dtype.itemsize)
+    return flat.as_strided(kind.shape, kind.strides, kind.offset)  # type: ignore[arg-type]
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    """A tensor's elements in row-major order."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return bytes((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.numel() else b""
+
+
+def type_of(tensor: torch.Tensor, device: Device = CPU) -> TensorType:
+    return TensorType(from_torch(tensor.dtype), tuple(tensor.shape), tensor.stride(), 0, device)
+
+
+def to_data(tensor: torch.Tensor, device: Device = CPU) -> Data:
+    """A contiguous copy, labelled as living on `device`."""
+    return Data(TensorType.dense(from_torch(tensor.dtype), tuple(tensor.shape), device), MemoryBlob(bytes_of(tensor)))

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowering.ir import liveness
+from lowering.ir.program import Program
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass
+from lowering.sections import plural, size_text
+
+
+@dataclass(frozen=True)
+class Prune(Pass):
+    """Drop nodes and weights that no output depends on.
+
+    Asserts, random ops, custom ops and writes to inputs and buffers stay, and so does what an annotation
+    refers to. Inputs stay even if they are unused.
+    """
+
+    name = "prune"
+    fidelity = Fidelity.EXACT
+
+    def apply(self, program: Program) -> Changes:
+        nodes = liveness.remove_dead_nodes(program)
+        targets, size = _unused(program)
+        program.remove_weights(liveness.unused_weights(program))
+        program.weights = {target: weight for target, weight in program.weights.items() if target not in targets}
+        return Changes(
+            f"dropped {plural(len(nodes), 'dead node')} and {plural(len(targets), 'unused weight')} ({size_text(size)})",
+            counts={"nodes": len(nodes), "weights": len(targets), "bytes": size},
+        )
+
+    @classmethod
+    def obstacles(cls, program: Program) -> list[Obstacle]:
+        targets, size = _unused(program)
+        return [Obstacle(f"{plural(len(targets), 'unused weight')} ({size_text(size)})", cls.name)] if size else []
+
+
+def _unused(program: Program) -> tuple[set[str], int]:
+    """The unused weights, and the bytes that only they hold."""
+    unused = set(liveness.unused_weights(program))
+    used = {program.inputs[value].target for value in program.weight_inputs if value not in unused}
+    targets = program.weights.keys() - used
+    freed = {program.weights[it].blob for it in targets} - {program.weights[it].blob for it in used}
+    return targets, sum(blob.size for blob in freed)

@@ -1,0 +1,26 @@
+"""Run a folder that `partition` or `offload` wrote. Only `load` is public.
+
+Each kind of folder has a module here with `load(folder, manifest, **options)`, which returns the callable,
+and `interpret(folder, manifest, inputs)`, which runs it all in this process for `verify`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from lowering.bundle import read_manifest
+
+__all__ = ["load"]
+
+
+def load(folder: str | os.PathLike[str], **options: Any) -> Callable[..., Any]:
+    """Return a callable that takes the original program's inputs and returns its outputs."""
+    manifest = read_manifest(Path(folder))
+    runner: Callable[..., Any] = import_module(f"lowering.runtime.{manifest['kind']}").load(
+        Path(folder), manifest, **options
+    )
+    return runner

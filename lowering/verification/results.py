@@ -1,0 +1,75 @@
+"""What a verification found."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lowering.sections import plural
+
+VERSION = 1
+
+
+class Comparison(NamedTuple):
+    """One output, or mutated buffer or input, on one set of inputs."""
+
+    case: str
+    name: str
+    ok: bool
+    max_error: float = 0
+    relative_error: float = 0  # the norm of the difference over the norm of the expected value
+    tolerance: str = ""
+    problem: str = ""
+
+    def __str__(self) -> str:
+        errors = f"is off by up to {self.max_error:.3g} (relative error {self.relative_error:.3g}; {self.tolerance})"
+        return f"{self.name} {self.problem or errors} on {self.case}"
+
+
+@dataclass
+class Verification:
+    """True if the programs agree. Public: `ok`, `max_error`, `to_json` and `str`."""
+
+    comparisons: list[Comparison] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    error_bound: float = 0
+
+    @property
+    def ok(self) -> bool:
+        return all(comparison.ok for comparison in self.comparisons)
+
+    @property
+    def max_error(self) -> float:
+        return max((comparison.max_error for comparison in self.comparisons), default=0)
+
+    @property
+    def cases(self) -> list[str]:
+        return list(dict.fromkeys(comparison.case for comparison in self.comparisons))
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        if failures := [comparison for comparison in self.comparisons if not comparison.ok]:
+            return str(failures[0]) + (f", and {len(failures) - 1} more" if failures[1:] else "")
+        count = len({comparison.name for comparison in self.comparisons})
+        error = f"largest error {self.max_error:.2g}" if self.max_error else "bit for bit"
+        if self.error_bound:
+            relative = max((comparison.relative_error for comparison in self.comparisons), default=0)
+            error = f"relative error {relative:.2g}, within the bound of {self.error_bound:g}"
+        return f"{plural(count, 'output')} {'matches' if count == 1 else 'match'} on {', '.join(self.cases)} ({error})"
+
+    def to_json(self) -> dict[str, Any]:
+        def finite(entry: Any) -> Any:
+            return None if isinstance(entry, float) and not math.isfinite(entry) else entry
+
+        return {
+            "version": VERSION,
+            "ok": self.ok,
+            "summary": str(self),
+            "max_error": finite(self.max_error),
+            "error_bound": self.error_bound or None,
+            "comparisons": [{key: finite(it) for key, it in row._asdict().items()} for row in self.comparisons],
+            "notes": self.notes,
+        }
