@@ -26,9 +26,11 @@ def _as_program(source: Any) -> Program:
         return source
     if isinstance(source, str | os.PathLike):
         return load(source)
+    from torch.export import ExportedProgram
+
     from lowering.bridge import exported
 
-    if not isinstance(source, exported.ExportedProgram):
+    if not isinstance(source, ExportedProgram):
         raise TypeError(f"expected a Program, a path or an ExportedProgram, not {type(source).__name__}")
     return exported.from_exported(source)
 

@@ -114,7 +114,7 @@ class Member(Blob):
                 while not inflater.eof and (chunk := inflater.decompress(pending, CHUNK_BYTES)):
                     yield chunk
                     pending = inflater.unconsumed_tail
-        except zlib_ng.error as error:
+        except zlib_ng.error as error:  # type: ignore[misc]
             raise self._damaged("it cannot be inflated") from error
 
     def chunks(self) -> Iterator[Bytes]:

@@ -22,7 +22,7 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{f"math.{name}": getattr(math, name) for name in ("trunc", "floor", "ceil")},
     **{f"torch.sym_{name}": getattr(torch, f"sym_{name}") for name in "not int float ite max min sqrt".split()},
-    "torch._sym_sqrt": torch.sym_sqrt,  # type: ignore[attr-defined]
+    "torch._sym_sqrt": torch.sym_sqrt,
 }
 # These reach files, the network, devices or the Python interpreter.
 _NEVER_RUN = (

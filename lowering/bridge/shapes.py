@@ -53,7 +53,7 @@ class Shapes(ShapeEnv):
         finally:
             self._trusting = before
 
-    def evaluate_expr(  # type: ignore[override]
+    def evaluate_expr(
         self,
         orig_expr: Any,
         hint: Any = None,

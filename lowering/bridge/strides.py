@@ -16,8 +16,11 @@ from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.types import TensorType
 
-_FORGIVING = {"aten.view.default": ("aten.reshape.default", "shape"), "aten.view_as.default": ("aten.reshape_as.default", "other")}  # fmt: skip
-_FORGIVING["aten._unsafe_view.default"] = _FORGIVING["aten.view.default"]
+_FORGIVING = {
+    "aten.view.default": ("aten.reshape.default", "shape"),
+    "aten._unsafe_view.default": ("aten.reshape.default", "shape"),
+    "aten.view_as.default": ("aten.reshape_as.default", "other"),
+}
 _EXACTING = ("aten.view_as_complex.default", "aten.view.dtype")
 
 

@@ -191,7 +191,9 @@ class Tracer:
             return earlier
 
         def kind(slot: Slot | None) -> Type | None:
-            return slot and (map_expressions(slot.type, lambda size: size.substitute(names)) if names else slot.type)
+            if slot is None:
+                return None
+            return map_expressions(slot.type, lambda size: size.substitute(names)) if names else slot.type
 
         returns = map_leaves(step.returns, kind)
         single = len(returns) == 1 and isinstance(returns[0], Type)

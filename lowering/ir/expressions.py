@@ -98,7 +98,7 @@ def _all_of(names: str, function: Callable[..., Any]) -> dict[str, Callable[...,
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
-    "Mul": lambda *factors: reduce(lambda a, b: _bounded(a * b), factors, 1),
+    "Mul": lambda *factors: reduce(lambda a, b: _bounded(a * b), (1, *factors)),
     "Max": max,
     "Min": min,
     "Abs": abs,

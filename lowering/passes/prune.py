@@ -24,8 +24,9 @@ class Prune(Pass):
         targets, size = _unused(program)
         program.remove_weights(liveness.unused_weights(program))
         program.weights = {target: weight for target, weight in program.weights.items() if target not in targets}
+        weights = f"{plural(len(targets), 'unused weight')} ({size_text(size)})"
         return Changes(
-            f"dropped {plural(len(nodes), 'dead node')} and {plural(len(targets), 'unused weight')} ({size_text(size)})",
+            f"dropped {plural(len(nodes), 'dead node')} and {weights}",
             counts={"nodes": len(nodes), "weights": len(targets), "bytes": size},
         )
 

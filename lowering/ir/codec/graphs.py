@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowering.archive import limits
-from lowering.ir.codec import annotations, arguments
+from lowering.ir.codec import arguments, custom
 from lowering.ir.codec.text import checked, identifier, variant, without
 from lowering.ir.codec.types import TensorCodec, decode_number, encode_number
 from lowering.ir.graph import Arg, Argument, Graph, Node, Value
@@ -48,8 +48,8 @@ class GraphDecoder:
         outputs = map(variant, checked(raw["outputs"], list))
         graph.sink.arguments = [Argument("", arguments.decode(tag, it, self.use), tag=tag) for tag, it in outputs]
         for node in graph.nodes():
-            if annotations.are_in(node.metadata):
-                annotations.decode(node, self.values)
+            if custom.are_in(node.metadata):
+                custom.decode(node, self.values)
         graph.unknown = without(raw, "inputs", "outputs", "nodes", *_TABLES)
         for table in (table for table in _TABLES if table in raw):  # keep the entries that describe no value
             graph.unknown[table] = {name: it for name, it in raw[table].items() if name not in self.values}
@@ -157,7 +157,7 @@ def _encode_node(node: Node, tensors: TensorCodec) -> dict[str, Any]:
         "target": node.target,
         "inputs": [_encode_argument(argument, tensors) for argument in node.arguments],
         "outputs": [arguments.encode(output, "as_tensors" if output == () else None) for output in node.outputs],
-        "metadata": annotations.encode(node),
+        "metadata": custom.encode(node),
         **(node.unknown or {"is_hop_single_tensor_return": None, "name": node.name}),
     }
     if raw.get("name"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from lowering.errors import BadInput
 from lowering.ir import guards
-from lowering.ir.codec import annotations, arguments
+from lowering.ir.codec import arguments, custom
 from lowering.ir.codec.graphs import GraphDecoder, encode_graph
 from lowering.ir.codec.text import checked, identifier, variant, without
 from lowering.ir.codec.types import TensorCodec
@@ -38,8 +38,8 @@ def decode_program(raw: Any, tensors: TensorCodec) -> Program:
     if (len(inputs), len(outputs)) != (len(graph.inputs), len(graph.outputs)):
         raise ValueError("the signature does not match the graph's inputs and outputs")
     graph.sink.metadata = {key: checked(text, str) for key, text in module.get("metadata", {}).items()}
-    if annotations.are_in(graph.sink.metadata):
-        annotations.decode(graph.sink, decoder.values)
+    if custom.are_in(graph.sink.metadata):
+        custom.decode(graph.sink, decoder.values)
 
     root, *submodules = checked(module["module_call_graph"], list)
     call = root["signature"]
@@ -149,7 +149,7 @@ def encode_program(program: Program, tensors: TensorCodec) -> dict[str, Any]:
         **module,
         "signature": _encode_signature(program) | _rest_of_signature(module),
         "module_call_graph": [root | {"signature": call}, *map(_encode_call, program.calls)],
-        "metadata": annotations.encode(program.graph.sink),
+        "metadata": custom.encode(program.graph.sink),
     }
     ranges = {key: {"min_val": low, "max_val": high} for key, (low, high) in program.ranges.items()}
     raw = {**program.fields, "graph_module": module, "range_constraints": ranges}
