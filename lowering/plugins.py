@@ -1,0 +1,87 @@
+"""Load the user's own code: modules named by `--import`, and entry points of installed packages.
+
+Nothing here is ever reached by a name that came from a `.pt2` file or a recipe.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from lowering.errors import BadInput
+
+
+def import_modules(names: Iterable[str] | None) -> list[Path]:
+    """Import each module name or `.py` file, once, and return the files that they were read from."""
+    files = []
+    for name in names or ():
+        try:
+            file = _import_file(Path(name)) if _is_path(name) else _import_name(name)
+        except (Exception, SystemExit) as error:
+            raise BadInput(f"cannot import {name}: {describe(error)}") from error
+        files += [file] if file else []
+    return files
+
+
+def describe(error: BaseException) -> str:
+    """An exception of the user's code in one line, with the innermost place outside this package and torch."""
+    import traceback
+
+    text = str(error) if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
+    folders = (str(Path(__file__).parent) + os.sep, "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [it for it in frames if not it.filename.startswith(folders) and not _is_library(it.filename)]
+    return text + (f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else "")
+
+
+def _is_library(file: str) -> bool:
+    return "torch" in Path(file).parts or Path(file).is_relative_to(Path(importlib.__file__).parent)
+
+
+def _is_path(name: str) -> bool:
+    return name.endswith(".py") or os.sep in name
+
+
+def _import_name(name: str) -> Path | None:
+    # The current folder comes last, so that a file there cannot stand in for an installed module.
+    if (here := os.getcwd()) not in sys.path and name.partition(".")[0] not in sys.modules:
+        if importlib.util.find_spec(name.partition(".")[0]) is None:
+            sys.path.append(here)
+    file = getattr(importlib.import_module(name), "__file__", None)
+    return Path(file) if file else None
+
+
+def _import_file(path: Path) -> Path:
+    if not path.is_file():
+        raise BadInput("there is no such file")
+    real = path.resolve()
+    name = path.stem
+    # The file keeps its own name as a module unless another module has it.
+    while (known := _file_of(name)) is not None and known != real:
+        name += "_"
+    if name in sys.modules:
+        return path
+    spec = importlib.util.spec_from_file_location(name, real)
+    if spec is None or spec.loader is None:
+        raise BadInput("it is not a Python file")
+    if str(real.parent) not in sys.path:
+        sys.path.append(str(real.parent))  # for the modules beside it
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return path
+
+
+def _file_of(name: str) -> Path | None:
+    """Where the module of this name is, imported or not; None if the name is free."""
+    if name in sys.modules:
+        return Path(getattr(sys.modules[name], "__file__", None) or "").resolve()
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    return Path(spec.origin or "").resolve() if spec else None

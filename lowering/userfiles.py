@@ -1,0 +1,125 @@
+"""Read recipes, plans and configs as people save them: with a BOM, CRLF, or in UTF-16."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+from typing import Any
+
+from lowering.errors import BadInput
+
+MAX_BYTES = 16 << 20
+# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_TOML_PLACE = re.compile(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", re.DOTALL)
+# What a line that does not parse may hold, and what to do about it.
+_SLIPS = (
+    (r"[\u2018\u2019\u201c\u201d]", 'use straight quotes ("), not curly ones'),
+    (r"[\u00a0\u200b\u2009\u202f\u3000\ufeff]", "the line holds an invisible or no-break space: type it again"),
+    (r'"[^"]*\\', "write / in paths, or double each backslash"),
+    (r"=\s*(True|False|TRUE|FALSE)\b|:\s*(True|False)\b", "write true and false in lower case"),
+    (r"=\s*(?!true\b|false\b)[\w.@*/+-]*[A-Za-z]", "put text in quotes"),
+)
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The file's text, with no byte order mark and with "\\n" at the end of each line."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = "is a folder" if isinstance(error, IsADirectoryError) else getattr(error, "strerror", error)
+        raise BadInput(f"{path}: {cause}") from error
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"{path}: is over {MAX_BYTES >> 20} MiB, too long for a recipe, plan or config")
+    encoding = _encoding_of(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding == "utf-8" and b"\0" in data:
+            raise BadInput(f"{path}: is not a text file") from error
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise BadInput(f"{path}:{line}: is not valid {encoding.upper()}", hint="save the file as UTF-8") from error
+    if "\0" in text:
+        raise BadInput(f"{path}: is not a text file")
+    return re.sub(r"\r+\n?", lambda ends: "\n" * (1 if ends[0][-1] == "\n" else len(ends[0])), text.lstrip("\ufeff"))
+
+
+def _encoding_of(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows in the first character, which is ASCII in both TOML and JSON.
+    if len(data) > 1 and bool(data[0]) != bool(data[1]):
+        return "utf-16-le" if data[0] else "utf-16-be"
+    return "utf-8"
+
+
+def read_table(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A TOML or JSON file. One that is named `.json`, or starts with a brace, is JSON."""
+    text = read_text(path)
+    is_json = os.fspath(path).lower().endswith(".json") or text.lstrip().startswith("{")
+    try:
+        table = _parse_json(path, text) if is_json else _parse_toml(path, text)
+    except RecursionError as error:
+        raise BadInput(f"{path}: is nested too deeply") from error
+    except ValueError as error:  # a number of thousands of digits
+        raise BadInput(f"{path}: {error}") from error
+    if not isinstance(table, dict):
+        raise BadInput(f"{path}:1: expected a JSON object, {{...}}, at the top")
+    return table
+
+
+def locate(path: str | os.PathLike[str], *words: str) -> str:
+    """Return "FILE:LINE" for a message: the line of the last word, with each word sought after the one before."""
+    text = re.sub(r"(?m)^[ \t]*#.*", "", read_text(path)) if os.path.isfile(path) else ""
+    position = 0
+    for word in words:
+        if not (found := re.compile(rf"(?<![\w.-]){re.escape(word)}(?![\w-])").search(text, position)):
+            return os.fspath(path)
+        position = found.end()
+    line = text.count("\n", 0, position) + 1
+    return f"{path}:{line}"
+
+
+def _parse_json(path: str | os.PathLike[str], text: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        table: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in table and table[key] != value:
+                raise BadInput(f"{locate(path, key, key)}: {key!r} is given twice, with different values")
+            table[key] = value
+        return table
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        if text[: error.pos].rstrip().endswith(",") and text[error.pos : error.pos + 1] in ("]", "}"):
+            cause = "JSON allows no comma before a closing bracket"
+        raise _syntax_error(path, text, error.lineno, "JSON", cause if text.strip() else "it is empty") from error
+
+
+def _parse_toml(path: str | os.PathLike[str], text: str) -> Any:
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = _TOML_PLACE.fullmatch(str(error))
+        line = int(place[2]) if place and place[2] else text.rstrip().count("\n") + 1
+        raise _syntax_error(path, text, line, "TOML", place[1] if place else str(error)) from error
+
+
+def _syntax_error(path: str | os.PathLike[str], text: str, line: int, language: str, cause: str) -> BadInput:
+    code = "".join(text.split("\n")[line - 1 : line])[:200]
+    hint = next((advice for pattern, advice in _SLIPS if re.search(pattern, code)), "")
+    cause = cause if cause.startswith("JSON") else cause[:1].lower() + cause[1:]
+    return BadInput(f"{path}:{line}: not valid {language}: {cause}", hint=hint)
