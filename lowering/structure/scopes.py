@@ -1,0 +1,98 @@
+"""The tree of modules, rebuilt from the nodes' module stacks and the weights' names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from lowering.ir.graph import Node, Value
+from lowering.ir.origins import Module
+from lowering.ir.program import Program
+
+# Strict export spells a block of `self.layers[2:]` as `layers.slice(2, None, None).0`.
+_SLICE = re.compile(r"slice\((\d+|None), (?:-?\d+|None), (\d+|None)\)\.(?:_modules\.)?(\d+)")
+
+
+@dataclass(eq=False, repr=False)
+class Scope:
+    """A module. One that is never called, such as a `ModuleList`, has no class name."""
+
+    path: str
+    parent: Scope | None = None
+    class_name: str = ""  # without its package
+    children: dict[str, Scope] = field(default_factory=dict)  # by attribute name, in the order of first call
+    nodes: list[Node] = field(default_factory=list)  # those that its own `forward` made
+    weights: list[Value] = field(default_factory=list)  # those that it holds itself
+    kinds: set[str] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    def lineage(self) -> Iterator[Scope]:
+        """This module, then each that holds it."""
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+    def walk(self) -> Iterator[Scope]:
+        """This module and all below it, each before its children."""
+        pending = [self]
+        while pending:
+            yield (scope := pending.pop())
+            pending += reversed(scope.children.values())
+
+    def holds(self, kind: str) -> bool:
+        """Whether a module below this one is of the kind."""
+        return any(kind in scope.kinds for scope in self.walk() if scope is not self)
+
+    def __repr__(self) -> str:
+        return f"<{self.path}: {self.class_name}>"
+
+
+class Scopes:
+    """The modules of a program as it is now. It can still be asked about nodes that are added later."""
+
+    def __init__(self, program: Program) -> None:
+        self.root = Scope("")
+        self.by_path = {"": self.root}
+        self._callers: dict[tuple[Module, ...], tuple[Scope, ...]] = {}
+        for node in program.graph.walk():
+            self.of(node).nodes.append(node)
+        for value in program.weight_inputs:
+            self._at(program.inputs[value].target.rpartition(".")[0]).weights.append(value)
+
+    def callers(self, node: Node) -> tuple[Scope, ...]:
+        """The modules whose `forward` was running, outermost first."""
+        modules = node.modules
+        if (found := self._callers.get(modules)) is None:
+            found = self._callers[modules] = tuple(self._at(plain_path(module.path)) for module in modules)
+            for scope, module in zip(found, modules, strict=True):
+                scope.class_name = scope.class_name or module.class_name.rpartition(".")[2]
+        return found
+
+    def of(self, node: Node) -> Scope:
+        return callers[-1] if (callers := self.callers(node)) else self.root
+
+    def _at(self, path: str) -> Scope:
+        if path in self.by_path:
+            return self.by_path[path]
+        scope = self.root
+        for name in path.split("."):
+            if name not in scope.children:
+                child = scope.children[name] = Scope(f"{scope.path}.{name}" if scope.path else name, scope)
+                self.by_path.setdefault(child.path, child)
+            scope = scope.children[name]
+        return scope
+
+
+def plain_path(path: str) -> str:
+    """A module's path as `named_modules` spells it."""
+
+    def index(match: re.Match[str]) -> str:
+        start, step = (default if text == "None" else int(text) for text, default in ((match[1], 0), (match[2], 1)))
+        return str(start + step * int(match[3]))
+
+    return _SLICE.sub(index, path) if "slice(" in path else path
