@@ -2,44 +2,134 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import functools
 import importlib
-import pkgutil
+import os
 import sys
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from lowering.errors import LoweringError
+import lowering
+from lowering.errors import BadInput
+from lowering.failures import Failure
+from lowering.interrupts import Interrupted, raise_on_signals
 
-from . import commands
-from .views.terminal import print_error
+from . import process
+from .views.terminal import print_error, print_json
 
-BUG = 70
+PROGRAM = "lower-model"
+_COMMANDS = ("run", "inspect", "diff", "verify", "passes", "grid", "weights")
+_HELP = """Apply lowering passes to torch.export programs: .pt2 in, .pt2 out.
+
+Examples:
+  lower-model inspect model.pt2
+  lower-model run model.pt2 -o real.pt2 -p complex --verify
+  lower-model diff model.pt2 real.pt2
+
+Exit status: 0 done; 1 the programs differ; 2 bad usage or input; 3 the program cannot be lowered; 70 a bug.
+"""
 
 
-def build() -> typer.Typer:
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(PROGRAM, lowering.__version__)
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", "-V", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks, and warnings from torch.")] = False,
+) -> None:
+    pass
+
+
+def _help(text: str) -> dict[str, Any]:
+    """A docstring's examples, and all after them, go below the options. Indented lines are not rewrapped."""
+    from inspect import cleandoc
+
+    paragraphs = cleandoc(text).split("\n\n")
+    split = next((n for n, it in enumerate(paragraphs) if it.lstrip("\b\n").startswith("Example")), len(paragraphs))
+    kept = ["\b\n" + it if "\n  " in it and not it.startswith("\b") else it for it in paragraphs]
+    return {"help": "\n\n".join(kept[:split]), "epilog": "\n\n".join(kept[split:]) or None}
+
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer would give a closed pipe status 1, which here means that two programs differ."""
+
+    @functools.wraps(command)
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        try:
+            command(*args, **kwargs)
+        except BrokenPipeError:
+            raise Interrupted(process.CLOSED_PIPE) from None
+
+    return guarded
+
+
+def build(only: str | None = None) -> typer.Typer:
     """Each module of `commands` defines the command of its name, as its function `command`."""
     app = typer.Typer(
-        help="Apply lowering passes to torch.export programs: .pt2 in, .pt2 out.",
-        no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+    app.callback(**_help(_HELP))(_root)
+    for name in [only] if only in _COMMANDS else _COMMANDS:
+        if not os.path.exists(os.path.join(os.path.dirname(__file__), "commands", f"{name}.py")):
+            continue
+        command = importlib.import_module(f"{__package__}.commands.{name}").command
+        app.command(name, **_help(command.__doc__ or ""))(_guarded(command))
     return app
 
 
-def main() -> None:
-    debug = "--debug" in sys.argv[1:]
-    try:
-        build()([arg for arg in sys.argv[1:] if arg != "--debug"], prog_name="lower-model")
-    except Exception as error:
-        if debug:
-            import traceback
+def _usage_error(error: typer.TyperException) -> BadInput:
+    message = getattr(error, "format_message", error.__str__)().rstrip(".")
+    context = getattr(error, "ctx", None)
+    command = context.command_path if context else PROGRAM
+    return BadInput(message[:1].lower() + message[1:], hint=f"`{command} --help` shows the usage")
 
-            traceback.print_exc()
-        if isinstance(error, LoweringError):
-            print_error(str(error))
-            sys.exit(error.status)
-        print_error(f"a bug in lower-model: {type(error).__name__}: {error}\n  hint: --debug shows the traceback")
-        sys.exit(BUG)
+
+def execute(arguments: Sequence[str]) -> int:
+    """Run a command line, and return its exit status."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    flags, debug = [it for it in arguments[:end] if it != "--debug"], "--debug" in arguments[:end]
+    process.prepare(debug=debug)
+    try:
+        try:
+            app = typer.main.get_command(build(flags[0] if flags else None))
+            status = app.main([*flags, *arguments[end:]] or ["--help"], PROGRAM, standalone_mode=False)
+            sys.stdout.flush()
+            return int(status or 0) if arguments else BadInput.status
+        except typer.TyperException as error:
+            raise _usage_error(error) from error
+        except typer.Abort as error:  # Typer takes any EOFError for the user's Ctrl-D
+            raise error.__cause__ or error from None
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise BadInput(f"cannot write {error.filename or 'the output'}: {error.strerror}") from error
+            raise
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        failure = Failure.of(error)
+    print_error(failure.text, failure.traceback if debug else "")
+    if "--json" in flags:
+        with contextlib.suppress(OSError):
+            print_json({"version": 1, "status": failure.status, "error": failure.to_json()})
+    return failure.status
+
+
+def main() -> NoReturn:
+    try:
+        raise_on_signals()
+        process.leave(execute(sys.argv[1:]))
+    except BrokenPipeError:
+        process.die_of(process.CLOSED_PIPE)
+    except Interrupted as interruption:
+        process.die_of(interruption.signal)

@@ -1,19 +1,39 @@
-"""Print text, tables and JSON."""
+"""Print text, tables and JSON. A terminal gets colour and wrapped lines; a pipe gets plain, whole lines."""
 
 from __future__ import annotations
 
 import json
+import math
+import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from lowering.sections import Section, Table
+
+from . import layout
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _PIPE_WIDTH = 200
+_INDENT = "  "
+_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+# A line that starts with one of these words and a colon shows the word in colour.
+_LABELS = {
+    "error": "bold red",
+    "warning": "yellow",
+    "left": "yellow",
+    "hint": "cyan",
+    "note": "cyan",
+    "verified": "green",
+    "not verified": "yellow",
+    "mismatch": "bold red",
+}
+_LABEL = re.compile(rf"^( *)({'|'.join(_LABELS)}):")
+_NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?( ?(%|[kMGT]?B|m?s))?")
 
 
 def plain(text: object) -> str:
@@ -22,47 +42,134 @@ def plain(text: object) -> str:
     return text if text.isprintable() else "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
+def is_coloured(stream: TextIO | None = None) -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    if os.environ.get("FORCE_COLOR", "0") not in ("", "0"):
+        return True
+    return (stream or sys.stdout).isatty() and os.environ.get("TERM") != "dumb"
+
+
+def columns(stream: TextIO | None = None) -> int | None:
+    """The width to fit: that of COLUMNS or of the terminal. A pipe has none."""
+    if (asked := os.environ.get("COLUMNS", "")).isdecimal() and int(asked):
+        return max(int(asked), 30)
+    try:
+        return max(os.get_terminal_size((stream or sys.stdout).fileno()).columns or 80, 30)
+    except (OSError, ValueError):
+        return None
+
+
+def styled(text: str, style: str, stream: TextIO | None = None) -> str:
+    """`text`, which is already `plain`, in a style such as "bold red" if the stream takes colour."""
+    if not (style and text and is_coloured(stream)):
+        return text
+    return f"\x1b[{';'.join(str(_CODES[word]) for word in style.split())}m{text}\x1b[0m"
+
+
 @cache
 def console() -> Console:
     from rich.console import Console
 
-    width = None if sys.stdout.isatty() else _PIPE_WIDTH
-    return Console(markup=False, highlight=False, emoji=False, width=width)
+    class Output(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError
+
+    coloured = is_coloured()
+    return Output(
+        markup=False,
+        highlight=False,
+        emoji=False,
+        width=columns() or _PIPE_WIDTH,
+        force_terminal=coloured,
+        color_system="standard" if coloured else None,
+    )
+
+
+def json_text(document: Any) -> str:
+    try:
+        return json.dumps(document, indent=2, allow_nan=False)
+    except ValueError:
+        return json.dumps(_finite(document), indent=2)
+
+
+def _finite(item: Any) -> Any:
+    """JSON has no infinity and no NaN."""
+    if isinstance(item, dict):
+        return {key: _finite(entry) for key, entry in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(_finite, item))
+    return None if isinstance(item, float) and not math.isfinite(item) else item
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    print(json_text(document))
 
 
-def print_error(message: str) -> None:
-    print("error: " + "\n".join(map(plain, message.split("\n"))), file=sys.stderr)
+def print_error(message: str, traceback: str = "") -> None:
+    _print_diagnostic(f"{traceback}error: {message}")
+
+
+def print_warning(message: str) -> None:
+    _print_diagnostic(f"warning: {message}")
+
+
+def _print_diagnostic(text: str) -> None:
+    print(*(_labelled(plain(line), sys.stderr) for line in text.split("\n")), sep="\n", file=sys.stderr)
+
+
+def _labelled(line: str, stream: TextIO | None = None) -> str:
+    return _LABEL.sub(lambda found: found[1] + styled(found[2] + ":", _LABELS[found[2]], stream), line)
+
+
+def print_line(line: str, indent: str = _INDENT) -> None:
+    """Print one line of prose. Where it wraps, the rest hangs below it."""
+    text = plain(line).lstrip(" ")
+    indent += " " * (len(line) - len(line.lstrip(" ")))
+    width = columns()
+    # A command stays on one line, so that it can be copied.
+    if width is None or layout.width_of(indent + text) <= width or text.startswith(("lower-model ", "$ ")):
+        print((indent + _labelled(text)).rstrip())
+        return
+    first, *rest = layout.wrap(text, max(width - len(indent + _INDENT), 10))
+    print(indent + _labelled(first), *(indent + _INDENT + it for it in rest), sep="\n")
+
+
+def cell_text(cell: object) -> str:
+    return f"{cell:,}" if type(cell) is int else plain(cell)
+
+
+def numeric_columns(rows: Sequence[Sequence[object]]) -> list[bool]:
+    """Which columns hold numbers, sizes or times, and so are aligned to the right."""
+    filled = ([text for text in map(cell_text, column) if text not in ("", "-")] for column in zip(*rows, strict=True))
+    return [bool(texts) and all(map(_NUMBER.fullmatch, texts)) for texts in filled]
 
 
 def print_table(table: Table) -> None:
-    from rich.padding import Padding
-    from rich.table import Table as Grid
-
     if not table.rows:
         return
     if table.title:
-        console().print("  " + plain(table.title), style="italic")
-    grid = Grid(box=None, pad_edge=False, header_style="dim")
-    for column, first in zip(table.columns, table.rows[0], strict=True):
-        grid.add_column(plain(column), justify="right" if isinstance(first, int) else "left", overflow="fold")
-    shown = table.rows[: table.limit]
-    for row in shown:
-        grid.add_row(*(f"{cell:,}" if isinstance(cell, int) else plain(cell) for cell in row))
-    console().print(Padding(grid, (0, 0, 0, 2), expand=False))
+        print_line(table.title)
+    indent = _INDENT * (2 if table.title else 1)
+    # To say that one row is hidden takes as much room as the row.
+    shown = table.rows if table.limit is None or len(table.rows) <= table.limit + 1 else table.rows[: table.limit]
+    rows = [list(map(cell_text, row)) for row in (table.columns, *shown)]
+    width = columns()
+    header, *body = layout.table_lines(rows, numeric_columns(shown), width and width - len(indent))
+    lines = [styled(line, "dim") for line in header if line] + [line for row in body for line in row]
     if hidden := len(table.rows) - len(shown):
-        console().print(f"  ... and {hidden:,} more (--json has all)", style="dim")
+        lines.append(styled(f"... and {hidden:,} more (--json has all)", "dim"))
+    print(*(indent + line for line in lines), sep="\n")
 
 
 def print_sections(sections: Iterable[Section]) -> None:
     for position, section in enumerate(sections):
         if position:
-            console().print()
-        console().print(plain(section.title), style="bold")
+            print()
+        print(styled(plain(section.title), "bold"))
         for line in section.lines:
-            console().print("  " + plain(line), soft_wrap=True)
-        for table in section.tables:
+            print_line(line)
+        for count, table in enumerate(it for it in section.tables if it.rows):
+            if count or section.lines:
+                print()
             print_table(table)

@@ -1,0 +1,62 @@
+"""Fit text and tables to a width. Rich would do it, but importing it takes as long as a small `inspect`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+GAP = "  "
+_NARROWEST = 12
+# A line breaks after a space; within a word that is too long, after a dot, comma or the like.
+_WORDS = re.compile(r"(?:[^ \[]|\[[^\[\]]{0,40}\]|\[)+ *| +")
+_PIECES = re.compile(r"[^ .,/+_]*[ .,/+_]* *")
+
+
+def width_of(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def wrap(text: str, width: int) -> list[str]:
+    if width_of(text) <= width:
+        return [text]
+    lines = [""]
+    for piece in _unbroken(text, width):
+        if lines[-1].strip() and width_of((lines[-1] + piece).rstrip()) > width:
+            lines.append("")
+        lines[-1] += piece
+    return [line.rstrip() for line in lines]
+
+
+def _unbroken(text: str, width: int) -> Iterator[str]:
+    for word in _WORDS.findall(text):
+        for piece in [word] if width_of(word.rstrip()) <= width else _PIECES.findall(word):
+            yield from [piece] if width_of(piece.rstrip()) <= width else piece
+
+
+def table_lines(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int | None) -> list[list[str]]:
+    """The lines of each row. The widest columns of text wrap until the table fits."""
+    widths = [max(map(width_of, column)) for column in zip(*rows, strict=True)]
+    if width is not None:
+        widths = _squeezed(widths, right, width - len(GAP) * (len(widths) - 1))
+
+    def padded(text: str, column: int) -> str:
+        space = " " * (widths[column] - width_of(text))
+        return space + text if right[column] else text + space
+
+    def lines(row: Sequence[str]) -> list[str]:
+        cells = (wrap(text, room) for text, room in zip(row, widths, strict=True))
+        return [GAP.join(map(padded, line, range(len(row)))).rstrip() for line in zip_longest(*cells, fillvalue="")]
+
+    return [lines(row) for row in rows]
+
+
+def _squeezed(widths: list[int], right: Sequence[bool], room: int) -> list[int]:
+    def capped(cap: int) -> list[int]:
+        return [it if is_number else min(it, cap) for it, is_number in zip(widths, right, strict=True)]
+
+    return capped(next((cap for cap in range(room, _NARROWEST, -1) if sum(capped(cap)) <= room), _NARROWEST))
