@@ -29,6 +29,12 @@ class Blob(ABC):
             data += chunk
         return data
 
+    def check(self) -> None:
+        """Raise if the bytes are damaged."""
+        if self.crc is not None:
+            for _ in self.chunks():
+                pass
+
     def map(self) -> bytearray | mmap | memoryview:
         """Return a private, writable buffer; where possible, it is paged in on demand."""
         return self.read()

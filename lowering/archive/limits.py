@@ -1,9 +1,11 @@
-"""Bounds on what a file may ask of the reader. Each is well above any real model."""
+"""Bounds on what a file may ask of the reader. Each is well above any real model; docs/files.md lists them."""
 
 JSON_BYTES = 1 << 30
-SMALL_MEMBER_BYTES = 1 << 20
 PICKLE_BYTES = 16 << 20
+NAME_BYTES = 4096
+# A member may inflate further than this only by the allowance, and by what the shapes of its tensors need.
+INFLATION = 300
+INFLATION_ALLOWANCE = 16 << 20
 NESTING = 64
 EXPRESSION_CHARS = 100_000
-EXPONENT = 64
 INTEGER_BITS = 4096

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 from lowering.archive import limits
 from lowering.archive.blobs import Blob, MemoryBlob
-from lowering.archive.reader import Source, below_root, read_members
+from lowering.archive.reader import below_root, read_members
+from lowering.archive.source import Source
 from lowering.archive.writer import write_zip
 from lowering.errors import BadInput
 
@@ -72,9 +73,15 @@ _CONSTANTS: dict[str, Any] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, 
 
 
 def read_saved(blob: Blob, label: str) -> Saved:
-    members = below_root(read_members(Source(label, blob.map()[:])), "data.pkl")
-    if members is None or members["data.pkl"].size > limits.PICKLE_BYTES:
-        raise BadInput(f"{label}: holds no pickle, or one of over {limits.PICKLE_BYTES} bytes")
+    memory = memoryview(blob.map())
+    members = below_root(read_members(Source(label, memory)), "data.pkl", label)
+    # PyTorch takes these for a bare pickle and for TorchScript, and would not read `data.pkl` as this does.
+    if not members or memory[:4] != b"PK\x03\x04" or "constants.pkl" in members:
+        raise BadInput(f"{label}: it is not what torch.save writes")
+    if members["data.pkl"].size > limits.PICKLE_BYTES:
+        raise BadInput(f"{label}: the pickle is over the limit of {limits.PICKLE_BYTES} bytes")
+    for member in members.values():
+        member.check_inflation()
     reader = _Reader(dict(members))
     try:
         for opcode, argument, _ in pickletools.genops(bytes(members["data.pkl"].read())):
@@ -131,7 +138,9 @@ class _Reader:
             self.globals.add(stack[-1])
         elif name in ("REDUCE", "NEWOBJ"):
             function, args = self._pop(2)
-            stack.append(Call(function, tuple(args), new=name == "NEWOBJ"))
+            if type(args) is not tuple:
+                raise ValueError("a call has no arguments")
+            stack.append(Call(function, args, new=name == "NEWOBJ"))
         elif name == "BUILD":
             (state,) = self._pop(1)
             stack[-1].state = state

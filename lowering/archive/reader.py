@@ -2,86 +2,26 @@
 
 from __future__ import annotations
 
-import io
-import mmap
-import os
-import stat
 import struct
-import weakref
 import zipfile
 from collections.abc import Iterator
 
 from zlib_ng import zlib_ng
 
+from lowering.archive import limits, lookalikes
 from lowering.archive.blobs import CHUNK_BYTES, Blob, Bytes
+from lowering.archive.source import Source as Source
 from lowering.errors import BadInput
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-
-
-class Source:
-    """Random access to a zip's bytes: an open file, or a buffer.
-
-    The descriptor stays open for as long as any member is in use, so the output may replace the input.
-    """
-
-    def __init__(self, label: str, origin: int | Bytes) -> None:
-        self.label = label
-        self._origin = origin
-        if isinstance(origin, int):
-            self.size = os.fstat(origin).st_size
-            weakref.finalize(self, os.close, origin)
-        else:
-            self.size = len(origin)
-
-    @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Source:
-        label = os.fspath(path)
-        try:
-            source = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except OSError as error:
-            raise BadInput(f"{label}: {error.strerror}") from error
-        mode = os.fstat(source).st_mode
-        if not stat.S_ISREG(mode):
-            os.close(source)
-            raise BadInput(f"{label}: is {'a folder' if stat.S_ISDIR(mode) else 'not a regular file'}")
-        return cls(label, source)
-
-    def read(self, start: int, size: int) -> bytes:
-        buffer = bytearray(size)
-        self.read_into(memoryview(buffer), start)
-        return bytes(buffer)
-
-    def read_into(self, buffer: memoryview, start: int) -> None:
-        if start < 0 or start + len(buffer) > self.size:
-            raise BadInput(f"{self.label}: the file is truncated")
-        if not isinstance(self._origin, int):
-            buffer[:] = memoryview(self._origin)[start : start + len(buffer)]
-            return
-        while len(buffer):
-            count = os.preadv(self._origin, [buffer], start)
-            if not count:
-                raise BadInput(f"{self.label}: the file was cut short while it was being read")
-            buffer, start = buffer[count:], start + count
-
-    def map(self, start: int, size: int) -> memoryview | None:
-        if not isinstance(self._origin, int):
-            return None
-        skip = start % mmap.ALLOCATIONGRANULARITY
-        pages = mmap.mmap(self._origin, size + skip, access=mmap.ACCESS_COPY, offset=start - skip)
-        return memoryview(pages)[skip:]
-
-    def stream(self) -> io.BufferedIOBase:
-        if isinstance(self._origin, int):
-            return open(self._origin, "rb", closefd=False)
-        return io.BytesIO(self._origin)
+_ENCRYPTED, _UTF8 = 0x1, 0x800
+_DESKTOP_LITTER = frozenset(["__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"])
 
 
 class Member(Blob):
     """One file of a zip."""
 
-    # Each mapping holds a descriptor, and a small member is cheaper to read than to map.
-    _MAP_FROM = 1 << 20
+    _MAP_FROM = 1 << 20  # a smaller member is cheaper to read than to map
 
     def __init__(self, source: Source, info: zipfile.ZipInfo) -> None:
         self._source, self._info = source, info
@@ -92,11 +32,12 @@ class Member(Blob):
         return BadInput(f"{self._source.label}: member {self._info.filename} is damaged: {cause}")
 
     def _start(self) -> int:
-        offset = self._info.header_offset
-        magic, name, extra = _LOCAL_HEADER.unpack(self._source.read(offset, _LOCAL_HEADER.size))
-        if magic != b"PK\x03\x04":
-            raise self._damaged("its header is missing")
-        return int(offset + _LOCAL_HEADER.size + name + extra)
+        offset, name = self._info.header_offset, _spelling(self._info)
+        header = self._source.read(offset, _LOCAL_HEADER.size + len(name))
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
+        if (magic, name_length, header[_LOCAL_HEADER.size :]) != (b"PK\x03\x04", len(name), name):
+            raise self._damaged("its header does not match the zip directory")
+        return int(offset + len(header) + extra_length)
 
     def _stored(self) -> Iterator[Bytes]:
         start, size = self._start(), self._info.compress_size
@@ -129,10 +70,27 @@ class Member(Blob):
             raise self._damaged("its bytes do not match their CRC")
         self._checked = True
 
+    def read(self) -> bytearray:
+        if self._info.compress_type:
+            return super().read()
+        data = bytearray(self.size)
+        self._source.read_into(memoryview(data), self._start())
+        if zlib_ng.crc32(data) != self.crc:
+            raise self._damaged("its bytes do not match their CRC")
+        self._checked = True
+        return data
+
     def check(self) -> None:
         if not self._checked:
-            for _ in self.chunks():
-                pass
+            super().check()
+
+    def check_inflation(self, needed: int = 0) -> None:
+        """`needed` is what the shapes of its tensors account for: zeros deflate a thousandfold, and are no bomb."""
+        if self.size > max(self._info.compress_size * limits.INFLATION, needed + limits.INFLATION_ALLOWANCE):
+            raise BadInput(
+                f"{self._source.label}: member {self._info.filename} inflates to {self.size} bytes, "
+                f"over the limit of {limits.INFLATION} times its stored size"
+            )
 
     def map(self) -> bytearray | memoryview:
         if self._info.compress_type or self.size < self._MAP_FROM or self._start() % 16:
@@ -141,32 +99,68 @@ class Member(Blob):
         return self._source.map(self._start(), self.size) or self.read()
 
 
+def _spelling(info: zipfile.ZipInfo) -> bytes:
+    return info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8 else "cp437")
+
+
+def _name(info: zipfile.ZipInfo) -> str:
+    """Some tools write UTF-8 without saying so, and some on Windows write backslashes."""
+    try:
+        name = _spelling(info).decode()
+    except UnicodeDecodeError:
+        name = info.orig_filename
+    return name if "/" in name else name.replace("\\", "/")
+
+
+def _fault(info: zipfile.ZipInfo, name: str, source: Source) -> str | None:
+    if len(name.encode()) > limits.NAME_BYTES or "\0" in name or ".." in name.split("/"):
+        return "has a name that is too long, or leads out of the archive"
+    if info.flag_bits & _ENCRYPTED:
+        return "is encrypted"
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        return "is compressed with a method other than deflate"
+    if not 0 <= info.header_offset <= source.size - info.compress_size:
+        return "lies outside the file, which is truncated or damaged"
+    if not info.compress_type and info.compress_size != info.file_size:
+        return "is damaged: the zip directory gives it two sizes"
+    return None
+
+
 def read_members(source: Source) -> dict[str, Member]:
     """List a zip's files by their full names."""
     try:
-        with source.stream() as stream, zipfile.ZipFile(stream) as container:
+        with zipfile.ZipFile(source.stream()) as container:
             infos = container.infolist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error, OSError) as error:
-        raise BadInput(f"{source.label}: not a .pt2 file: it is not a whole zip archive") from error
+        head = source.read(0, min(source.size, lookalikes.HEAD_BYTES))
+        raise BadInput(f"{source.label}: {lookalikes.of_head(head)}") from error
     members: dict[str, Member] = {}
     for info in infos:
-        name = info.filename
-        if name.endswith("/") or name.startswith("__MACOSX/"):
+        name = _name(info)
+        if name.endswith("/") or not _DESKTOP_LITTER.isdisjoint(name.split("/")):
             continue
         if name in members:
             raise BadInput(f"{source.label}: duplicate member {name}")
-        if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise BadInput(f"{source.label}: member {name} is encrypted, or compressed with other than deflate")
-        if info.header_offset + info.compress_size > source.size:
-            raise BadInput(f"{source.label}: the file is truncated at member {name}")
+        if fault := _fault(info, name, source):
+            raise BadInput(f"{source.label}: member {name[:200]} {fault}")
         members[name] = Member(source, info)
+    if sum(info.compress_size for info in infos) > source.size:
+        raise BadInput(f"{source.label}: the file is damaged: its members overlap")
     return members
 
 
-def below_root(members: dict[str, Member], landmark: str) -> dict[str, Member] | None:
-    """Rename members relative to the folder that holds `landmark`; None if no folder does."""
+def below_root(members: dict[str, Member], landmark: str, label: str) -> dict[str, Member]:
+    """Rename members relative to the folder that holds `landmark`; empty if no folder does."""
     roots = [name[: -len(landmark)] for name in members if name == landmark or name.endswith("/" + landmark)]
     if not roots:
-        return None
+        return {}
     root = min(roots, key=len)
-    return {name[len(root) :]: member for name, member in members.items() if name.startswith(root)}
+    if other := next((it for it in roots if not it.startswith(root)), None):
+        raise BadInput(f"{label}: the zip holds two archives, in {root} and {other}")
+    below = {name[len(root) :]: member for name, member in members.items() if name.startswith(root)}
+    seen: set[str] = set()
+    for name in below:  # PyTorch ignores case, and so might read a member other than the one checked here
+        if name.lower() in seen and not name.startswith("extra/"):
+            raise BadInput(f"{label}: duplicate member {name}, but for its case")
+        seen.add(name.lower())
+    return below

@@ -4,33 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import math
 import operator
+import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket, _OpNamespace
 
 from lowering.errors import CannotLower
+from lowering.ir import targets
 
 Overload = OpOverload
 Packet = OpOverloadPacket
 
-_ARITHMETIC = "eq ne le ge lt gt neg pos mul add sub floordiv mod pow truediv and_ or_ xor lshift rshift"
-_ON_NUMBERS: dict[str, Callable[..., Any]] = {
-    **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
-    **{f"math.{name}": getattr(math, name) for name in ("trunc", "floor", "ceil")},
-    **{f"torch.sym_{name}": getattr(torch, f"sym_{name}") for name in "not int float ite max min sqrt".split()},
-    "torch._sym_sqrt": torch.sym_sqrt,
-}
-# These reach files, the network, devices or the Python interpreter.
-_NEVER_RUN = (
-    "aten.from_file.", "aten.save.", "aten.load.", "debugprims.", "c10d", "_c10d", "_dtensor.", "symm_mem.",
-    "profiler.", "prim.", "inductor.", "streams.", "cuda.", "export.", "higher_order.",
-)  # fmt: skip
+_MODULES = {"_operator": operator, "math": math, "torch": torch}
 _REGISTERED_BY = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed", "torchao": "torchao"}
-_resolved: dict[str, Callable[..., Any]] = dict(_ON_NUMBERS)
+_resolved: dict[str, Callable[..., Any]] = {
+    name: getattr(_MODULES[name.partition(".")[0]], name.partition(".")[2].lstrip("_")) for name in targets.ON_NUMBERS
+}
 
 
 class Unavailable(CannotLower):
@@ -45,19 +40,30 @@ def resolve(op: str) -> Any:
 
 
 def _look_up(op: str) -> OpOverload:
-    if op.startswith(_NEVER_RUN):
+    if targets.reaches_outside(op):
         raise Unavailable(f"{op} is never run: it can reach outside the program")
     parts = op.split(".")
     if len(parts) == 3 and not parts[0].startswith("__"):
         namespace, name, overload = parts
         if namespace in _REGISTERED_BY:
-            with contextlib.suppress(ImportError):
-                importlib.import_module(_REGISTERED_BY[namespace])
+            _import_quietly(_REGISTERED_BY[namespace])
         space = getattr(torch.ops, namespace, None)
         packet = getattr(space, name, None) if isinstance(space, _OpNamespace) else None
         if isinstance(packet, OpOverloadPacket) and overload in packet.overloads():
             return getattr(packet, overload)  # type: ignore[no-any-return]
     raise Unavailable(f"{op} is not a registered operator", hint="--import MODULE loads the module that defines it")
+
+
+@cache
+def _import_quietly(module: str) -> None:
+    """torchao reports on its optional extensions as it loads, which says nothing about the user's program."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.suppress(ImportError), warnings.catch_warnings(action="ignore"):
+            importlib.import_module(module)
+    finally:
+        logging.disable(level)
 
 
 def schema_of(op: OpOverload) -> Any:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from itertools import count
 from typing import Any, BinaryIO
 
+from lowering.archive import lookalikes
 from lowering.archive.blobs import Blob, MemoryBlob
-from lowering.archive.reader import Source, below_root, read_members
+from lowering.archive.reader import Member, below_root, read_members
+from lowering.archive.source import Source
 from lowering.archive.staging import staged_file
 from lowering.archive.writer import write_zip
 from lowering.errors import BadInput
@@ -20,6 +23,11 @@ from lowering.ir.validation import Invalid, check_signature
 
 # By `Weight.is_constant`: the folder, and the prefix that stock PyTorch expects of a tensor's file.
 _STORES = {False: ("weights", "weight_"), True: ("constants", "tensor_")}
+_MARKS = {
+    "archive_format": (b"pt2", "not a .pt2 file: its member archive_format names another format"),
+    "archive_version": (b"0", "the archive's layout is a newer version than 0: upgrade lower-model"),
+    "byteorder": (b"little", "its weights are not little-endian"),
+}
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -27,31 +35,54 @@ def load(path: str | os.PathLike[str]) -> Program:
 
 
 def read(source: Source) -> Program:
-    found = below_root(read_members(source), "archive_format")
-    members: dict[str, Blob] = dict(found or {})
-    names = [name[7:-5] for name in members if name.startswith("models/") and name.endswith(".json")]
-    if not names:
-        raise BadInput(f"{source.label}: not a .pt2 file: it holds no exported program")
+    members, names = _open(source)
     taken: set[str] = set()
     with text.without_collection():
-        ordered = sorted(names, key=lambda name: name != "model")
-        first, *others = [_read_model(source.label, name, members, taken) for name in ordered]
+        first, *others = [_read_model(source.label, name, members, taken) for name in names]
     first.others = others
-    first.members |= {name: blob for name, blob in members.items() if name not in taken}
+    for name, member in members.items():
+        if name not in taken:
+            member.check_inflation()
+            first.members[name] = member
+    first.members.setdefault(".data/version", MemoryBlob(b"6\n"))  # `zip -r out.pt2 *` leaves it out
     for other in others:
         if (bound := f"lower_model/bound/{other.name}.pt") in first.members:
             other.members[bound] = first.members.pop(bound)
     return first
 
 
+def _open(source: Source) -> tuple[dict[str, Member], list[str]]:
+    """The archive's members by their names below the root, and the names of its models."""
+
+    def refusal(cause: str) -> BadInput:
+        return BadInput(f"{source.label}: {cause}")
+
+    everything = read_members(source)
+    members = below_root(everything, "archive_format", source.label)
+    names = [name[7:-5] for name in members if name.startswith("models/") and name.endswith(".json")]
+    # Stock PyTorch opens the members of an older layout even where they lie beside today's.
+    if not names or lookalikes.FLAT_PROGRAM in everything:
+        raise refusal(lookalikes.of_members(everything))
+    if any(f"data/{folder}/{name}.pt" in members for name in names for folder, _ in _STORES.values()):
+        raise refusal(lookalikes.PICKLED_LAYOUT)
+    if "archive_version" not in members:
+        raise refusal("member archive_version is missing")
+    for name, (expected, cause) in _MARKS.items():
+        if name in members and (members[name].size != len(expected) or members[name].read() != expected):
+            raise refusal(cause)
+    return members, sorted(names, key=lambda name: name != "model")
+
+
 def _config_name(folder: str, model: str) -> str:
     return f"data/{folder}/{model}_{folder}_config.json"
 
 
-def _read_model(label: str, name: str, members: Mapping[str, Blob], taken: set[str]) -> Program:
-    def take(member: str) -> Blob:
+def _read_model(label: str, name: str, members: Mapping[str, Member], taken: set[str]) -> Program:
+    def take(member: str, needed: int = 0) -> Blob:
         if member not in members:
             raise BadInput(f"{label}: member {member} is missing")
+        if member not in taken:
+            members[member].check_inflation(needed)
         taken.add(member)
         return members[member]
 
@@ -60,13 +91,20 @@ def _read_model(label: str, name: str, members: Mapping[str, Blob], taken: set[s
         program = decode_program(text.loads(take(f"models/{name}.json")), tensors)
     program.name, program.label = name, label
     if (samples := f"data/sample_inputs/{name}.pt") in members:
-        program.samples = take(samples)
+        program.samples = take(samples, sum(value.tensor.extent for value in program.user_inputs if value.is_tensor))
     for is_constant, (folder, _) in _STORES.items():
         with text.reading(f"{label}: {_config_name(folder, name)}"):
-            for target, raw in text.loads(take(_config_name(folder, name)))["config"].items():
+            config = text.loads(take(_config_name(folder, name)))["config"]
+            kinds = {target: tensors.decode(it["tensor_meta"]) for target, it in config.items() if it["tensor_meta"]}
+            needed: Counter[str] = Counter()
+            for target, kind in kinds.items():
+                needed[config[target]["path_name"]] += kind.extent
+            for target, raw in config.items():
+                if text.quotable(target) in program.weights:
+                    raise ValueError(f"{target} is both a weight and a constant")
                 weight = program.weights[target] = Weight(
-                    tensors.decode(raw["tensor_meta"]) if raw["tensor_meta"] else None,
-                    take(f"data/{folder}/{raw['path_name']}"),
+                    kinds.get(target),
+                    take(f"data/{folder}/{raw['path_name']}", needed[raw["path_name"]]),
                     text.checked(raw["is_param"], bool),
                     is_constant,
                     text.checked(raw["use_pickle"], bool),

@@ -55,6 +55,8 @@ def decode(tag: str, raw: Any, lookup: Lookup) -> Arg:
             return Operator(decode_target(raw))
         case "as_string_to_argument":
             return {key: decode(*variant(item), lookup) for key, item in raw.items()}
+        case "as_graph":
+            raise ValueError("a subgraph is not the argument of a node")
     return Opaque({tag: raw}, tuple(_named_in(raw, lookup)))
 
 

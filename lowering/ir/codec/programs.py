@@ -9,7 +9,7 @@ from lowering.errors import BadInput
 from lowering.ir import guards
 from lowering.ir.codec import arguments, custom
 from lowering.ir.codec.graphs import GraphDecoder, encode_graph
-from lowering.ir.codec.text import checked, identifier, variant, without
+from lowering.ir.codec.text import checked, identifier, quotable, variant, without
 from lowering.ir.codec.types import TensorCodec
 from lowering.ir.expressions import parse
 from lowering.ir.graph import Arg, Value, map_values
@@ -56,6 +56,9 @@ def decode_program(raw: Any, tensors: TensorCodec) -> Program:
         calls=[_decode_call(entry, decoder) for entry in submodules],
         fields=without(raw, "range_constraints") | {"graph_module": without(module, "graph")},
     )
+    for keywords in program.in_tree.children[1:]:
+        for key in keywords.keys:
+            _argument_name(key)
     for guard in program.guards:
         guards.parse(guard)
     if _encode_signature(program) != without(module["signature"], *_rest_of_signature(module)):
@@ -74,7 +77,7 @@ def _argument_name(raw: Any) -> str:
 
 
 def _target(kind: str, spec: Any) -> str:
-    return checked(spec[_TARGET_FIELD[kind]], str) if kind in _TARGET_FIELD else ""
+    return quotable(spec[_TARGET_FIELD[kind]]) if kind in _TARGET_FIELD else ""
 
 
 def _rest(kind: str, spec: Any) -> dict[str, Any]:
@@ -93,6 +96,8 @@ def _decode_range(key: str, raw: Any) -> tuple[int | None, int | None]:
 
 def _decode_call(raw: Any, decoder: GraphDecoder) -> ModuleCall:
     checked(raw["fqn"], str)
+    for side in ("in_spec", "out_spec") if raw.get("signature") else ():
+        Tree.loads(raw["signature"][side])
     signature = raw.get("signature") or {"inputs": [], "outputs": []}
     inputs, outputs = (
         tuple(arguments.decode(*variant(entry), decoder.use) for entry in signature[side])

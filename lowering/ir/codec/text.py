@@ -6,6 +6,7 @@ import contextlib
 import gc
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -17,6 +18,8 @@ from lowering.errors import BadInput
 
 T = TypeVar("T")
 _NOT_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
+# What can end a string literal in the Python source that PyTorch generates from a program.
+BREAKS_OUT = re.compile(r"""["'\\\n\r\0]""")
 
 dumps = msgspec.json.Encoder().encode
 
@@ -66,6 +69,13 @@ def identifier(raw: Any) -> str:
     """PyTorch pastes these names into Python source, so each must be nothing but a name."""
     if not checked(raw, str).isidentifier():
         raise ValueError(f"the name {raw[:80]!r} is not an identifier")
+    return str(raw)
+
+
+def quotable(raw: Any) -> str:
+    """PyTorch pastes these names between double quotes, with no escapes."""
+    if BREAKS_OUT.search(checked(raw, str).replace("'", "")):
+        raise ValueError(f"the name {raw[:80]!r} holds a quote, a backslash or a line break")
     return str(raw)
 
 
