@@ -88,14 +88,14 @@ def _read_model(label: str, name: str, members: Mapping[str, Member], taken: set
 
     tensors = TensorCodec()
     with text.reading(f"{label}: models/{name}.json"):
-        program = decode_program(text.loads(take(f"models/{name}.json")), tensors)
+        program = decode_program(text.loads(take(f"models/{name}.json"), text.split_object), tensors)
     program.name, program.label = name, label
     if (samples := f"data/sample_inputs/{name}.pt") in members:
         program.samples = take(samples, sum(value.tensor.extent for value in program.user_inputs if value.is_tensor))
     for is_constant, (folder, _) in _STORES.items():
         with text.reading(f"{label}: {_config_name(folder, name)}"):
             config = text.loads(take(_config_name(folder, name)))["config"]
-            kinds = {target: tensors.decode(it["tensor_meta"]) for target, it in config.items() if it["tensor_meta"]}
+            kinds = {key: tensors.decode(text.dumps(meta)) for key, it in config.items() if (meta := it["tensor_meta"])}
             needed: Counter[str] = Counter()
             for target, kind in kinds.items():
                 needed[config[target]["path_name"]] += kind.extent
@@ -135,8 +135,11 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
 
 
 def write(program: Program, file: BinaryIO) -> None:
-    with text.without_collection():
-        members = members_of(program)
+    try:
+        with text.without_collection():
+            members = members_of(program)
+    except RecursionError as error:  # of a field that was passed through unread
+        raise BadInput(f"{program.label} is nested too deeply") from error
     write_zip(file, members)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from lowering.ir.codec.text import checked, decode_float, encode_float, identifier, variant
+from lowering.ir.codec.text import checked, decode_float, encode_float, identifier, shallow, variant
 from lowering.ir.codec.types import decode_device, encode_device
 from lowering.ir.graph import Arg, Opaque, Operator, Value
 from lowering.ir.types import Device, DType, Layout, LiteralType, MemoryFormat, ObjectType, ScalarType, TensorType
@@ -54,10 +54,10 @@ def decode(tag: str, raw: Any, lookup: Lookup) -> Arg:
         case "as_operator":
             return Operator(decode_target(raw))
         case "as_string_to_argument":
-            return {key: decode(*variant(item), lookup) for key, item in raw.items()}
+            return {key: decode(*variant(item), lookup) for key, item in shallow(raw).items()}
         case "as_graph":
             raise ValueError("a subgraph is not the argument of a node")
-    return Opaque({tag: raw}, tuple(_named_in(raw, lookup)))
+    return Opaque({tag: shallow(raw)}, tuple(_named_in(raw, lookup)))
 
 
 def decode_target(raw: Any) -> str:
@@ -102,6 +102,8 @@ def tag_of(arg: Arg) -> str:
 
 
 def encode(arg: Arg, tag: str | None = None) -> dict[str, Any]:
+    if type(arg) is Value and type(arg.type) is TensorType and tag is None:
+        return {"as_tensor": {"name": arg.name}}
     if type(arg) is Opaque:
         return dict(arg.raw)
     tag = tag or tag_of(arg)

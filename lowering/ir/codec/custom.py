@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lowering.errors import BadInput
-from lowering.ir.codec.text import checked, without
+from lowering.errors import BadInput, CannotLower, Problem
+from lowering.ir.codec.text import checked, shallow, without
 from lowering.ir.graph import Node, Value, map_values
 
 KEY = "lower_model"
@@ -15,13 +15,9 @@ VERSION = 1
 _REFERENCE = "$value"
 
 
-def are_in(metadata: Mapping[str, str]) -> bool:
-    return KEY in metadata.get("custom", "")
-
-
 def decode(node: Node, values: Mapping[str, Value]) -> None:
     """Move annotations from a node's metadata to the node. A name that no value has stays as it is spelt."""
-    custom = json.loads(node.metadata["custom"])
+    custom = shallow(json.loads(node.metadata["custom"] or "{}"))
     if not isinstance(custom, dict) or KEY not in custom:
         return
     if checked(custom[KEY]["version"], int) > VERSION:
@@ -45,6 +41,10 @@ def encode(node: Node) -> Mapping[str, str]:
     """A node's metadata, with its annotations."""
     if not node.annotations:
         return node.metadata
-    custom = json.loads(node.metadata.get("custom", "{}"))
+    custom = json.loads(node.metadata.get("custom") or "{}")
+    if not isinstance(custom, dict):
+        raise CannotLower(
+            "a node cannot be annotated", problems=[Problem("its custom metadata is not a dictionary", node.site)]
+        )
     custom[KEY] = {"version": VERSION} | map_values(node.annotations, lambda value: {_REFERENCE: value.name})
     return {**node.metadata, "custom": json.dumps(custom)}

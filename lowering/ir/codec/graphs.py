@@ -5,9 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from lowering.archive import limits
 from lowering.ir.codec import arguments, custom
-from lowering.ir.codec.text import checked, identifier, variant, without
+from lowering.ir.codec.text import (
+    checked,
+    dumps,
+    identifier,
+    parse,
+    parsed,
+    split_array,
+    split_object,
+    variant,
+    without,
+)
 from lowering.ir.codec.types import TensorCodec, decode_number, encode_number
 from lowering.ir.graph import Arg, Argument, Graph, Node, Value
 from lowering.ir.types import LiteralType, ObjectType, ScalarType, TensorType, Type
@@ -15,6 +27,7 @@ from lowering.ir.types import LiteralType, ObjectType, ScalarType, TensorType, T
 _SCALAR_TABLES: dict[str, Any] = {"sym_int_values": "int", "sym_bool_values": "bool", "sym_float_values": "float"}
 _TABLES = ("tensor_values", *_SCALAR_TABLES, "custom_obj_values")
 _KEYWORD = {1: False, 2: True}
+_LITERALS = frozenset("as_int as_ints as_float as_bool as_none as_string as_scalar_type as_layout as_device".split())
 _KIND = {False: 1, True: 2}
 _WRAPPER = "$wrapper"  # in `Graph.unknown`: the other fields of the argument that holds a subgraph
 
@@ -27,12 +40,17 @@ class GraphDecoder:
         self.values: dict[str, Value] = {}
         self._tensors, self._depth = tensors, depth
         self._types: dict[str, Type] = {}
+        # What repeats from node to node is checked once, and then shared.
         self._targets: dict[str, str] = {}
         self._texts: dict[str, str] = {}
+        self._argument_names = {"": ""}
+        self._literals: dict[bytes, Argument] = {}
 
-    def decode(self, raw: Any, input_names: Sequence[str] = ()) -> Graph:
+    def decode(self, text: bytes | msgspec.Raw, input_names: Sequence[str] = ()) -> Graph:
         """`input_names` names the inputs that are literals, which the graph itself leaves unnamed."""
         graph = self.graph
+        parts = split_object(text)
+        raw = parsed(parts, "nodes", "tensor_values") | {"tensor_values": split_object(parts["tensor_values"])}
         self._read_types(raw)
         for position, entry in enumerate(checked(raw["inputs"], list)):
             value = arguments.decode(*variant(entry), self._define)
@@ -43,16 +61,17 @@ class GraphDecoder:
                 self._types[name] = LiteralType(value)
                 value = self._define(name)
             graph.inputs.append(value)
-        for entry in checked(raw["nodes"], list):
-            graph.insert(self._node(entry))
+        for part in split_array(parts["nodes"]):
+            graph.insert(self._node(parse(part)))
         outputs = map(variant, checked(raw["outputs"], list))
         graph.sink.arguments = [Argument("", arguments.decode(tag, it, self.use), tag=tag) for tag, it in outputs]
         for node in graph.nodes():
-            if custom.are_in(node.metadata):
+            if "custom" in node.metadata:
                 custom.decode(node, self.values)
         graph.unknown = without(raw, "inputs", "outputs", "nodes", *_TABLES)
         for table in (table for table in _TABLES if table in raw):  # keep the entries that describe no value
             graph.unknown[table] = {name: it for name, it in raw[table].items() if name not in self.values}
+        graph.unknown["tensor_values"] = parsed(graph.unknown["tensor_values"])
         graph.names.update(self._types)
         return graph
 
@@ -83,37 +102,53 @@ class GraphDecoder:
             raise ValueError(f"the graph uses the value {name} where it is not defined") from None
 
     def _argument(self, raw: Any) -> Argument:
-        tag, content = variant(raw["arg"])
+        content = raw["arg"]
+        if "as_tensor" in content and len(content) == 1:  # most arguments, so it takes no detour
+            return self._named(raw, self.use(content["as_tensor"]["name"]), "as_tensor")
+        tag, content = variant(content)
         if tag == "as_graph":
-            value: Arg = GraphDecoder(self._tensors, identifier(content["name"]), self._depth + 1)
-            value = value.decode(content["graph"])
-            value.unknown[_WRAPPER] = without(content, "name", "graph")
-            self.graph.names.add(value.name)
-        else:
-            value = arguments.decode(tag, content, self.use)
+            graph = GraphDecoder(self._tensors, identifier(content["name"]), self._depth + 1).decode(
+                dumps(content["graph"])
+            )
+            graph.unknown[_WRAPPER] = without(content, "name", "graph")
+            self.graph.names.add(graph.name)
+            return self._named(raw, graph, tag)
+        if tag not in _LITERALS:
+            return self._named(raw, arguments.decode(tag, content, self.use), tag)
+        if (key := dumps(raw)) not in self._literals:
+            self._literals[key] = self._named(raw, arguments.decode(tag, content, self.use), tag)
+        return self._literals[key]
+
+    def _named(self, raw: Any, value: Arg, tag: str) -> Argument:
+        if (name := self._argument_names.get(raw["name"])) is None:
+            name = self._argument_names[raw["name"]] = identifier(raw["name"])
         keyword = _KEYWORD.get(raw.get("kind"))
-        unknown = None
-        if keyword is None or len(raw) > 3:
-            unknown = without(raw, "name", "arg")
-        name = raw["name"]
-        return Argument(name if name == "" else identifier(name), value, keyword, tag, unknown)
+        unknown = without(raw, "name", "arg") if keyword is None or len(raw) > 3 else None
+        return Argument(name, value, keyword, tag, unknown)
+
+    def _output(self, raw: Any) -> Arg:
+        if "as_tensor" in raw and len(raw) == 1:
+            return self._define(raw["as_tensor"]["name"])
+        return arguments.decode(*variant(raw), self._define)
 
     def _node(self, raw: Any) -> Node:
-        target = self._targets.get(raw["target"]) or arguments.decode_target(raw["target"])
-        self._targets[target] = target
-        inputs = [self._argument(entry) for entry in checked(raw["inputs"], list)]
-        if not target.startswith("torch.ops.higher_order.") and any(it.tag == "as_graph" for it in inputs):
-            raise ValueError(f"{target} is given a subgraph")
-        outputs = [arguments.decode(*variant(entry), self._define) for entry in checked(raw["outputs"], list)]
-        share = self._texts.setdefault
-        metadata = {key: share(checked(text, str), text) for key, text in raw["metadata"].items()}
+        """Takes `raw` apart, and keeps what is left as the node's unknown fields."""
+        if (target := self._targets.get(spelt := raw.pop("target"))) is None:
+            target = self._targets[spelt] = arguments.decode_target(spelt)
+        inputs = list(map(self._argument, checked(raw.pop("inputs"), list)))
+        outputs = list(map(self._output, checked(raw.pop("outputs"), list)))
+        if not target.startswith("torch.ops.higher_order."):
+            for argument in inputs:
+                if argument.tag == "as_graph":
+                    raise ValueError(f"{target} is given a subgraph")
+        texts, metadata = self._texts, raw.pop("metadata")
+        for key, text in metadata.items():
+            metadata[key] = texts.get(text) or texts.setdefault(text, checked(text, str))
         node = Node(target, inputs, outputs, metadata)
         name = raw.get("name")
         node.name = identifier(name) if name else node.results[0].name if node.results else "_"
         self.graph.names.add(node.name)
-        unknown = raw.copy()
-        del unknown["target"], unknown["inputs"], unknown["outputs"], unknown["metadata"]
-        node.unknown = unknown
+        node.unknown = dict(raw)  # a copy is smaller than a dictionary that has lost keys
         return node
 
 
@@ -142,7 +177,9 @@ def encode_graph(graph: Graph, tensors: TensorCodec) -> dict[str, Any]:
 
 def _encode_argument(argument: Argument, tensors: TensorCodec) -> dict[str, Any]:
     value = argument.value
-    if type(value) is Graph:
+    if argument.tag == "as_tensor":
+        content: dict[str, Any] = {"as_tensor": {"name": value.name}}
+    elif type(value) is Graph:
         wrapper = {"name": value.name, "graph": encode_graph(value, tensors), **value.unknown.get(_WRAPPER, {})}
         content = {"as_graph": wrapper}
     else:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import keyword
+from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from lowering.errors import BadInput
 from lowering.ir import guards
 from lowering.ir.codec import arguments, custom
 from lowering.ir.codec.graphs import GraphDecoder, encode_graph
-from lowering.ir.codec.text import checked, identifier, quotable, variant, without
+from lowering.ir.codec.text import checked, identifier, parsed, quotable, split_object, variant, without
 from lowering.ir.codec.types import TensorCodec
 from lowering.ir.expressions import parse
 from lowering.ir.graph import Arg, Value, map_values
@@ -25,20 +28,22 @@ _TARGET_FIELD = {
 }  # fmt: skip
 
 
-def decode_program(raw: Any, tensors: TensorCodec) -> Program:
+def decode_program(parts: Mapping[str, msgspec.Raw], tensors: TensorCodec) -> Program:
+    raw = parsed(parts, "graph_module")
     version = raw["schema_version"]
     if (major := checked(version["major"], int)) != SCHEMA_MAJOR:
         age, cure = ("a newer", "upgrade lower-model") if major > SCHEMA_MAJOR else ("an older", "export it again")
         raise BadInput(f"schema {major}.{version['minor']} is {age} major version than {SCHEMA_MAJOR}: {cure}")
-    module = raw["graph_module"]
+    module_parts = split_object(parts["graph_module"])
+    module = parsed(module_parts, "graph")
     inputs = [variant(spec) for spec in checked(module["signature"]["input_specs"], list)]
     outputs = [variant(spec) for spec in checked(module["signature"]["output_specs"], list)]
     decoder = GraphDecoder(tensors)
-    graph = decoder.decode(module["graph"], [spec.get("name", "") for _, spec in inputs])
+    graph = decoder.decode(module_parts["graph"], [spec.get("name", "") for _, spec in inputs])
     if (len(inputs), len(outputs)) != (len(graph.inputs), len(graph.outputs)):
         raise ValueError("the signature does not match the graph's inputs and outputs")
     graph.sink.metadata = {key: checked(text, str) for key, text in module.get("metadata", {}).items()}
-    if custom.are_in(graph.sink.metadata):
+    if "custom" in graph.sink.metadata:
         custom.decode(graph.sink, decoder.values)
 
     root, *submodules = checked(module["module_call_graph"], list)
@@ -54,7 +59,7 @@ def decode_program(raw: Any, tensors: TensorCodec) -> Program:
         ranges={key: _decode_range(key, bounds) for key, bounds in raw["range_constraints"].items()},
         guards=[checked(guard, str) for guard in checked(raw.get("guards_code", []), list)],
         calls=[_decode_call(entry, decoder) for entry in submodules],
-        fields=without(raw, "range_constraints") | {"graph_module": without(module, "graph")},
+        fields={"graph_module": module} | without(raw, "range_constraints"),
     )
     for keywords in program.in_tree.children[1:]:
         for key in keywords.keys:

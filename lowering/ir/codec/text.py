@@ -7,7 +7,7 @@ import gc
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,16 +22,34 @@ _NOT_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 BREAKS_OUT = re.compile(r"""["'\\\n\r\0]""")
 
 dumps = msgspec.json.Encoder().encode
+parse = msgspec.json.Decoder().decode
+# These leave each part as text, so that a large graph is never held as a tree of dictionaries.
+split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
-def loads(blob: Blob) -> Any:
+def loads(blob: Blob, decode: Callable[[bytes | bytearray], Any] = parse) -> Any:
     if blob.size > limits.JSON_BYTES:
         raise ValueError(f"it is over the limit of {limits.JSON_BYTES} bytes")
     text = blob.read()
     try:
-        return msgspec.json.decode(text)
+        return decode(text)
     except msgspec.DecodeError:  # older releases write a bare Infinity, which is not JSON
-        return json.loads(text, parse_constant=str)
+        return decode(dumps(json.loads(text, parse_constant=str)))
+
+
+def parsed(parts: Mapping[str, msgspec.Raw], *but: str) -> dict[str, Any]:
+    return {key: parse(part) for key, part in parts.items() if key not in but}
+
+
+def shallow(raw: T) -> T:
+    """For JSON that is later walked by recursion."""
+    level: list[Any] = [raw]
+    for _ in range(limits.NESTING):
+        containers = (it.values() if type(it) is dict else it for it in level if type(it) in (dict, list))
+        if not (level := [item for container in containers for item in container]):
+            return raw
+    raise ValueError(f"it is nested more than {limits.NESTING} deep")
 
 
 @contextlib.contextmanager
@@ -43,7 +61,7 @@ def reading(label: str) -> Iterator[None]:
         raise BadInput(f"{label} is malformed: it lacks {error}") from error
     except RecursionError as error:
         raise BadInput(f"{label} is nested too deeply") from error
-    except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
+    except (msgspec.DecodeError, ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
         raise BadInput(f"{label} is malformed: {error}") from error
 
 
@@ -67,9 +85,9 @@ def checked(raw: Any, kind: type[T]) -> T:
 
 def identifier(raw: Any) -> str:
     """PyTorch pastes these names into Python source, so each must be nothing but a name."""
-    if not checked(raw, str).isidentifier():
-        raise ValueError(f"the name {raw[:80]!r} is not an identifier")
-    return str(raw)
+    if type(raw) is not str or not raw.isidentifier():
+        raise ValueError(f"the name {str(raw)[:80]!r} is not an identifier")
+    return raw
 
 
 def quotable(raw: Any) -> str:
@@ -81,9 +99,10 @@ def quotable(raw: Any) -> str:
 
 def variant(raw: Any) -> tuple[str, Any]:
     """Split a tagged union."""
-    if len(checked(raw, dict)) != 1:
+    if type(raw) is not dict or len(raw) != 1:
         raise ValueError(f"expected one of several kinds, found {str(raw)[:40]!r}")
-    return next(iter(raw.items()))  # type: ignore[no-any-return]
+    (pair,) = raw.items()
+    return pair
 
 
 def without(raw: Mapping[str, Any], *known: str) -> dict[str, Any]:
@@ -91,7 +110,9 @@ def without(raw: Mapping[str, Any], *known: str) -> dict[str, Any]:
 
 
 def decode_float(raw: Any) -> float:
-    return _NOT_FINITE[raw] if type(raw) is str else float(raw)
+    if type(raw) is str and raw in _NOT_FINITE:
+        return _NOT_FINITE[raw]
+    return float(raw) if type(raw) is int else checked(raw, float)
 
 
 def encode_float(number: float) -> float | str:

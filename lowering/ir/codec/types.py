@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from lowering.ir.codec.text import checked, decode_float, dumps, encode_float, identifier, variant, without
+from lowering.ir.codec.text import parse as parse_json
 from lowering.ir.expressions import Dim, Number, Sym, parse
 from lowering.ir.types import Device, DType, Layout, TensorType
 
@@ -57,9 +58,10 @@ class TensorCodec:
         self._decoded: dict[bytes, TensorType] = {}
         self._encoded: dict[TensorType, msgspec.Raw] = {}
 
-    def decode(self, raw: Any) -> TensorType:
-        key = dumps(raw)
+    def decode(self, text: bytes | msgspec.Raw) -> TensorType:
+        key = bytes(text)
         if (tensor := self._decoded.get(key)) is None:
+            raw = parse_json(key)
             unknown = without(raw, *_FIELDS)
             tensor = self._decoded[key] = TensorType(
                 DType(checked(raw["dtype"], int)),
@@ -86,5 +88,5 @@ class TensorCodec:
                 "storage_offset": encode_number(tensor.offset),
                 "layout": tensor.layout.value,
             }
-            raw = self._encoded[tensor] = msgspec.Raw(dumps(fields | msgspec.json.decode(tensor.unknown or b"{}")))
+            raw = self._encoded[tensor] = msgspec.Raw(dumps(fields | parse_json(tensor.unknown or b"{}")))
         return raw
