@@ -34,14 +34,17 @@ class Bundle(NamedTuple):
 
 
 def staged(destination: Path) -> AbstractContextManager[Path]:
+    return staged_folder(destination, lambda: _check_replaceable(destination))
+
+
+def _check_replaceable(destination: Path) -> None:
     """Only a folder that is empty, or holds an earlier bundle and nothing else, is replaced."""
     if destination.exists() and not destination.is_dir():
         raise BadInput(f"cannot write the folder {destination}: a file has that name")
-    if destination.exists() and (present := {path.name for path in destination.iterdir()}):
+    if destination.exists() and (present := {path.name for path in destination.iterdir()} - {".DS_Store"}):
         ours = {MANIFEST, *read_manifest(destination, whole=False)["files"]} if MANIFEST in present else set()
         if strangers := sorted(present - ours):
             raise BadInput(f"will not replace {destination}: it holds {strangers[0]}, which lower-model did not write")
-    return staged_folder(destination)
 
 
 def write(bundle: Bundle, whole: Program, folder: Path) -> int:

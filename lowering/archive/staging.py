@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
-from collections.abc import Iterator
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from lowering.errors import BadInput
+
+_TURN_SECONDS = 2  # another program may hold a lock on the folder for good
 
 
 @contextlib.contextmanager
@@ -18,39 +24,35 @@ def staged_file(destination: str | os.PathLike[str]) -> Iterator[Path]:
         if target.exists() and not target.is_file():
             kind = "a folder" if target.is_dir() else "not a regular file"
             raise BadInput(f"cannot write {destination}: it is {kind}")
-        draft = _draft_path(target)
-        try:
-            draft.touch(exist_ok=False)
+        with _draft(target, Path.touch) as draft:
+            if target.exists():  # before any byte is written, since the earlier file may be private
+                draft.chmod(target.stat().st_mode & 0o777 | 0o600)
             yield draft
-            if target.exists():
-                draft.chmod(target.stat().st_mode & 0o777)
             _sync(draft)
+            with contextlib.suppress(FileNotFoundError):
+                draft.chmod(target.stat().st_mode & 0o777)
             draft.replace(target)
-            _sync(target.parent)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def staged_folder(destination: str | os.PathLike[str]) -> Iterator[Path]:
-    """Like `staged_file`, for a flat folder. The caller makes sure that an existing one may be replaced."""
-    import shutil
-
+def staged_folder(destination: str | os.PathLike[str], check: Callable[[], None]) -> Iterator[Path]:
+    """Like `staged_file`, for a flat folder. `check` raises unless what is there now may be replaced."""
     target = Path(os.path.realpath(destination))
     with _write_errors(destination):
-        draft = _draft_path(target)
-        try:
-            draft.mkdir()
+        with _turn(target):
+            check()
+        with _draft(target, Path.mkdir) as draft:
+            if target.is_dir():
+                draft.chmod(target.stat().st_mode & 0o777 | 0o700)
             yield draft
             for path in (*draft.iterdir(), draft):
                 _sync(path)
-            if target.exists():
-                _exchange(draft, target)
-            else:
-                draft.rename(target)
-            _sync(target.parent)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            with _turn(target):
+                check()  # again, since a file may have been put there meanwhile
+                if target.exists():
+                    _exchange(draft, target)
+                else:
+                    draft.rename(target)
 
 
 def write_text(destination: str | os.PathLike[str], text: str) -> None:
@@ -68,9 +70,64 @@ def _write_errors(destination: str | os.PathLike[str]) -> Iterator[None]:
         raise BadInput(f"cannot write {destination}: {error.strerror or error}") from error
 
 
-def _draft_path(target: Path) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target.with_name(f".{target.name[:48]}.{os.urandom(6).hex()}.partial")
+@contextlib.contextmanager
+def _draft(target: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    """A new file or folder beside the target. Its writer holds a lock on it, so an unlocked one is a killed run's."""
+    stem = f".{target.name[:48]}."
+    draft = target.with_name(f"{stem}{os.urandom(6).hex()}.partial")
+    with contextlib.ExitStack() as held:
+        with _turn(target):
+            _remove_abandoned(target.parent, re.compile(re.escape(stem) + r"[0-9a-f]{12}\.partial"))
+            held.callback(_remove, draft)
+            create(draft)
+            held.enter_context(_locked(draft))
+        yield draft
+        with contextlib.suppress(OSError):  # the output is in place, and not every file system syncs a folder
+            _sync(target.parent)
+
+
+def _turn(target: Path) -> contextlib.AbstractContextManager[bool]:
+    """Runs that write into one folder take turns at the few steps that are not atomic."""
+    if not target.parent.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+    return _locked(target.parent, patience=_TURN_SECONDS)
+
+
+@contextlib.contextmanager
+def _locked(path: Path, patience: float = 0) -> Iterator[bool]:
+    """Yield whether the lock is held. Not every file system has locks, and no output's wholeness rests on one."""
+    with contextlib.ExitStack() as opened:
+        is_held, deadline = False, time.monotonic() + patience
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            opened.callback(os.close, descriptor)
+            while not (is_held := _try_lock(descriptor)) and time.monotonic() < deadline:
+                time.sleep(0.005)
+        yield is_held
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _remove_abandoned(folder: Path, pattern: re.Pattern[str]) -> None:
+    with contextlib.suppress(PermissionError):  # a folder may be writable and not listable
+        for name in filter(pattern.fullmatch, os.listdir(folder)):
+            with _locked(folder / name) as is_abandoned:
+                if is_abandoned:
+                    _remove(folder / name)
+
+
+def _remove(draft: Path) -> None:
+    if draft.is_dir():
+        shutil.rmtree(draft, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def _sync(path: Path) -> None:
