@@ -1,6 +1,6 @@
 """Load the user's own code: modules named by `--import`, and entry points of installed packages.
 
-Nothing here is ever reached by a name that came from a `.pt2` file or a recipe.
+No name in a `.pt2` file or a recipe can make this import a module that the user has not installed as a plug-in.
 """
 
 from __future__ import annotations
@@ -10,9 +10,35 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from lowering.errors import BadInput
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+PASSES, COMPLEX_RULES = "lower_model.passes", "lower_model.complex_rules"
+_imported: dict[str, ModuleType] = {}
+
+
+@cache
+def entry_points(group: str) -> list[EntryPoint]:
+    from importlib import metadata
+
+    return sorted(metadata.entry_points(group=group), key=lambda entry: (entry.name, entry.value))
+
+
+def imported_function(name: str) -> Any:
+    """The public `MODULE.FUNCTION` that a module of `import_modules` itself defines, or None."""
+    module_name, _, attribute = name.rpartition(".")
+    if (module := _imported.get(module_name)) is None or attribute.startswith("_"):
+        return None
+    function = vars(module).get(attribute)
+    home = f"{getattr(function, '__module__', '')}."
+    return function if callable(function) and home.startswith(f"{module.__name__}.") else None
 
 
 def import_modules(names: Iterable[str] | None) -> list[Path]:
@@ -20,10 +46,12 @@ def import_modules(names: Iterable[str] | None) -> list[Path]:
     files = []
     for name in names or ():
         try:
-            file = _import_file(Path(name)) if _is_path(name) else _import_name(name)
+            module = _import_file(Path(name)) if _is_path(name) else _import_name(name)
         except (Exception, SystemExit) as error:
             raise BadInput(f"cannot import {name}: {describe(error)}") from error
-        files += [file] if file else []
+        _imported[Path(name).stem if _is_path(name) else name] = module
+        if file := name if _is_path(name) else getattr(module, "__file__", None):
+            files.append(Path(file))
     return files
 
 
@@ -46,16 +74,15 @@ def _is_path(name: str) -> bool:
     return name.endswith(".py") or os.sep in name
 
 
-def _import_name(name: str) -> Path | None:
+def _import_name(name: str) -> ModuleType:
     # The current folder comes last, so that a file there cannot stand in for an installed module.
     if (here := os.getcwd()) not in sys.path and name.partition(".")[0] not in sys.modules:
         if importlib.util.find_spec(name.partition(".")[0]) is None:
             sys.path.append(here)
-    file = getattr(importlib.import_module(name), "__file__", None)
-    return Path(file) if file else None
+    return importlib.import_module(name)
 
 
-def _import_file(path: Path) -> Path:
+def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise BadInput("there is no such file")
     real = path.resolve()
@@ -64,7 +91,7 @@ def _import_file(path: Path) -> Path:
     while (known := _file_of(name)) is not None and known != real:
         name += "_"
     if name in sys.modules:
-        return path
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, real)
     if spec is None or spec.loader is None:
         raise BadInput("it is not a Python file")
@@ -76,7 +103,7 @@ def _import_file(path: Path) -> Path:
     except BaseException:
         del sys.modules[name]
         raise
-    return path
+    return sys.modules[name]
 
 
 def _file_of(name: str) -> Path | None:

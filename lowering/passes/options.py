@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
+import os
 import types
 import typing
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from lowering.errors import BadInput, suggestion
 from lowering.passes.base import Pass
 
+REQUIRED = dataclasses.MISSING
 _BOOLS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SCALARS = {bool: "true | false", int: "N", float: "NUMBER", Path: "FILE", str: "TEXT"}
 
 
 class Option(NamedTuple):
@@ -25,59 +31,122 @@ class Option(NamedTuple):
     def takes(self) -> str:
         return _describe(self.type)
 
+    @property
+    def choices(self) -> list[str]:
+        """The fixed words among the values that it takes."""
+        words = (("true", "false") if it is bool else _words(it) for it in _alternatives(self.type))
+        return [word for group in words for word in group]
 
+    def read(self, raw: Any, folder: Path = Path()) -> Any:
+        """The value of text, or of what a recipe holds. A path is relative to `folder`."""
+        try:
+            return _convert(raw, self.type, folder)
+        except ValueError as error:
+            message = f"{self.name} takes {self.takes}, not {raw!r}"
+            raise BadInput(message, hint=suggestion(str(raw), self.choices)) from error
+
+
+class BadOption(BadInput):
+    """Carries the key as it was given, so that a recipe can name its line."""
+
+    key = ""
+
+
+@cache
 def options_of(kind: type[Pass]) -> dict[str, Option]:
     hints = typing.get_type_hints(kind)
     return {
-        field.name: Option(field.name, _required(hints[field.name]), field.default, field.metadata.get("help", ""))
+        field.name: Option(field.name, hints[field.name], field.default, field.metadata.get("help", ""))
         for field in dataclasses.fields(kind)
+        if field.init
     }
 
 
-def _required(hint: Any) -> Any:
-    if typing.get_origin(hint) in (types.UnionType, typing.Union):
-        return next(member for member in typing.get_args(hint) if member is not type(None))
-    return hint
+def _alternatives(hint: Any) -> list[Any]:
+    """Fixed words come first: in `Path | Literal["auto"]`, "auto" is not a file."""
+    members = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else [hint]
+    return sorted((it for it in members if it is not type(None)), key=lambda it: not _words(it))
+
+
+def _words(hint: Any) -> dict[str, Any]:
+    return {str(it): it for it in typing.get_args(hint)} if typing.get_origin(hint) is Literal else {}
+
+
+def _item_of(hint: Any) -> Any:
+    return typing.get_args(hint)[0] if typing.get_origin(hint) in (tuple, list) and typing.get_args(hint) else None
+
+
+def can_read(hint: Any) -> bool:
+    kinds = _alternatives(hint)
+    return bool(kinds) and all(_words(it) or it in _SCALARS or (_item_of(it) and can_read(_item_of(it))) for it in kinds)
 
 
 def _describe(hint: Any) -> str:
-    if typing.get_origin(hint) is Literal:
-        return " | ".join(typing.get_args(hint))
-    if typing.get_origin(hint) is tuple:
-        return f"{_describe(typing.get_args(hint)[0])}+..."
-    return {bool: "true | false", int: "N", float: "NUMBER", Path: "FILE"}.get(hint, "TEXT")
+    return " | ".join(
+        f"{_describe(_item_of(it))}+..." if _item_of(it) else " | ".join(_words(it)) or _SCALARS.get(it, "TEXT")
+        for it in _alternatives(hint)
+    )
 
 
-def build(kind: type[Pass], given: Mapping[str, Any]) -> Pass:
+def normal(word: str) -> str:
+    """Keys and fixed words mean the same in any letter case, with dashes or with underscores."""
+    return word.strip().lower().replace("-", "_")
+
+
+def build(kind: type[Pass], given: Mapping[str, Any], folder: Path = Path()) -> Pass:
     """Make a pass from options given as text, or as a recipe's values."""
-    known, values = options_of(kind), {}
+    known, values = {normal(name): it for name, it in options_of(kind).items()}, {}
     for key, raw in given.items():
-        name = key.lower().replace("-", "_")
-        if name not in known:
-            others = f"its options are {', '.join(known)}" if known else "it takes none"
-            raise BadInput(f"{kind.name} has no option {key!r}", hint=suggestion(key, known) or others)
         try:
-            values[name] = _convert(raw, known[name].type)
-        except (ValueError, KeyError) as error:
-            hint = suggestion(str(raw), known[name].takes.split(" | "))
-            raise BadInput(f"{kind.name}: {name} takes {known[name].takes}, not {raw!r}", hint=hint) from error
+            if not (option := known.get(normal(key))):
+                others = f"its options are {', '.join(known)}" if known else "it takes none"
+                raise BadInput(f"there is no option {key!r}", hint=suggestion(key, known) or others)
+            if option.name in values:
+                raise BadInput(f"{option.name} is given twice")
+            values[option.name] = option.read(raw, folder)
+        except BadInput as error:
+            fault = BadOption(f"{kind.name}: {error.message}", hint=error.hint)
+            fault.key = key
+            raise fault from error
+    for option in known.values():
+        if option.default is REQUIRED and option.name not in values:
+            raise BadInput(f"{kind.name} needs {option.name}={option.takes}")
     return kind(**values)
 
 
-def _convert(raw: Any, hint: Any) -> Any:
-    if typing.get_origin(hint) is tuple:
-        items = raw if isinstance(raw, list | tuple) else str(raw).split("+")
-        return tuple(_convert(item, typing.get_args(hint)[0]) for item in items)
-    text = str(raw).strip()
-    if not text or isinstance(raw, list | tuple | dict):
+def _convert(raw: Any, hint: Any, folder: Path) -> Any:
+    *others, last = _alternatives(hint)
+    for other in others:
+        with contextlib.suppress(ValueError):
+            return _convert(raw, other, folder)
+    if item := _item_of(last):
+        items = raw if isinstance(raw, list) else str(raw).split("+") if isinstance(raw, str) else [raw]
+        return typing.get_origin(last)(_convert(it, item, folder) for it in items)
+    if isinstance(raw, list) and last is str:
+        return "+".join(_convert(it, str, folder) for it in raw)
+    if not isinstance(raw, str | int | float) or not (text := text_of(raw).strip()):
         raise ValueError(raw)
-    if typing.get_origin(hint) is Literal:
-        return {choice.lower(): choice for choice in typing.get_args(hint)}[text.lower()]
-    return _BOOLS[text.lower()] if hint is bool else hint(text)
+    if words := _BOOLS if last is bool else {normal(word): it for word, it in _words(last).items()}:
+        if (word := normal(text).removeprefix("torch.")) not in words:
+            raise ValueError(raw)
+        return words[word]
+    if last is Path:
+        return _path(text, folder)
+    if isinstance(value := last(text), float) and not math.isfinite(value):
+        raise ValueError(raw)
+    return value
+
+
+def _path(text: str, folder: Path) -> Path:
+    """A shell does not expand the `~` of `plan=~/plan.toml`, and a recipe may have been written on Windows."""
+    if "\0" in text:
+        raise ValueError(text)
+    path, slashed = (folder / os.path.expanduser(it) for it in (text, text.replace("\\", "/")))
+    return slashed if not os.path.exists(path) and os.path.exists(slashed) else path
 
 
 def text_of(value: Any) -> str:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return "+".join(map(text_of, value))
     return value.name if isinstance(value, Path) else str(value).lower() if isinstance(value, bool) else str(value)
 
@@ -87,3 +156,10 @@ def spell(step: Pass) -> str:
     values = ((name, getattr(step, name), option.default) for name, option in options_of(type(step)).items())
     chosen = ",".join(f"{name}={text_of(value)}" for name, value, default in values if value != default)
     return f"{step.name}:{chosen}" if chosen else step.name
+
+
+def files_of(step: Pass) -> list[Path]:
+    """The files that a pass reads."""
+    values = (getattr(step, name) for name in options_of(type(step)))
+    items = (item for value in values for item in (value if isinstance(value, tuple | list) else [value]))
+    return [item for item in items if isinstance(item, Path)]

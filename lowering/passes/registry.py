@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import importlib
-import pkgutil
-from pathlib import Path
+import os
+import re
+from functools import cache
 
 from lowering.errors import BadInput, suggestion
 from lowering.passes import options
@@ -13,29 +14,64 @@ from lowering.passes.base import Pass
 _NOT_PASSES = ("base", "options", "registry")
 
 
+@cache
+def _built_in() -> tuple[str, ...]:
+    folder = os.path.dirname(__file__)
+    found = (
+        name.removesuffix(".py")
+        for name in os.listdir(folder)
+        if name.endswith(".py") or os.path.exists(os.path.join(folder, name, "__init__.py"))
+    )
+    return tuple(sorted(it for it in found if it.isidentifier() and it[0] != "_" and it not in _NOT_PASSES))
+
+
 def names() -> list[str]:
-    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
-    return sorted(module.name for module in modules if module.name not in _NOT_PASSES)
+    """The built-in passes. To name them or to find one loads no plug-in."""
+    return list(_built_in())
 
 
 def find(name: str) -> type[Pass]:
-    if (key := name.strip().lower()) not in names():
-        raise BadInput(
-            f"there is no pass {name!r}", hint=suggestion(name, names()) or "`lower-model passes` lists them"
-        )
-    members = vars(importlib.import_module(f"lowering.passes.{key}")).values()
-    return next(it for it in members if isinstance(it, type) and issubclass(it, Pass) and vars(it).get("name") == key)
+    if (key := name.strip().lower()) in names():
+        members = vars(importlib.import_module(f"lowering.passes.{key}")).values()
+        kinds = (it for it in members if isinstance(it, type) and issubclass(it, Pass))
+        return next(kind for kind in kinds if vars(kind).get("name") == key)
+    from lowering import custom
+
+    if kind := custom.find(name.strip()):
+        return kind
+    raise BadInput(f"there is no pass {name!r}", hint=_advice(key, [*names(), *custom.names()]))
+
+
+def _advice(name: str, known: list[str]) -> str:
+    first, *rest = re.split(r"[,+=; ]+", name)
+    if first in known and rest:
+        if all(word in known for word in rest):
+            return "give each pass its own -p: " + " ".join(f"-p {word}" for word in (first, *rest))
+        return f"options follow a colon: {first}:key=value,key=value"
+    if "." in name:
+        return "--import MODULE makes its functions passes, as -p MODULE.FUNCTION"
+    return suggestion(name, known) or "`lower-model passes` lists them"
+
+
+def split(text: str) -> tuple[type[Pass], dict[str, str]]:
+    """Read `name` or `name:key=value,key=value`. A key that takes true or false may stand alone, for true."""
+    name, _, rest = text.partition(":")
+    kind, given = find(name), {}
+    for entry in filter(str.strip, rest.split(",")):
+        key, equals, value = entry.partition("=")
+        if not equals:
+            known = options.options_of(kind)
+            option, value = known.get(options.normal(key)), "true"
+            if option is None or value not in option.choices:
+                meant = [f"{it.name}={key}" for it in known.values() if key in it.choices]
+                hint = f"write {option.name}={option.takes}" if option else suggestion(key, [*meant, *known])
+                hint = f"did you mean {meant[0]}?" if meant else hint or "a list joins with +, as in key=a+b"
+                raise BadInput(f"{kind.name}: {entry!r} is not of the form key=value", hint=hint)
+        if key.strip() in given:
+            raise BadInput(f"{kind.name}: {key} is given twice", hint="a list joins with +, as in key=a+b")
+        given[key.strip()] = value
+    return kind, given
 
 
 def parse(text: str) -> Pass:
-    """Read `name` or `name:key=value,key=value`."""
-    name, _, rest = text.partition(":")
-    kind, given = find(name), {}
-    for entry in filter(None, rest.split(",")):
-        key, equals, value = entry.partition("=")
-        if not equals:
-            raise BadInput(f"{kind.name}: {entry!r} is not of the form key=value", hint="a list joins with +")
-        if key.strip() in given:
-            raise BadInput(f"{kind.name}: {key} is given twice", hint="a list joins with +")
-        given[key.strip()] = value
-    return options.build(kind, given)
+    return options.build(*split(text))
