@@ -13,16 +13,29 @@ _HOME = {
     "lower": "api",
     "save": "api",
     "verify": "api",
+    "graph_pass": "custom",
     "Program": "ir.program",
     "LoweringError": "errors",
     "BadInput": "errors",
     "CannotLower": "errors",
 }
-__all__ = ["BadInput", "CannotLower", "LoweringError", "Program", "load", "lower", "runtime", "save", "verify"]
+__all__ = [
+    "BadInput",
+    "CannotLower",
+    "LoweringError",
+    "Program",
+    "graph_pass",
+    "load",
+    "lower",
+    "runtime",
+    "save",
+    "verify",
+]
 
 if TYPE_CHECKING:
     from lowering import runtime
     from lowering.api import load, lower, save, verify
+    from lowering.custom import graph_pass
     from lowering.errors import BadInput, CannotLower, LoweringError
     from lowering.ir.program import Program
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, overload
 
 from lowering import pipeline
 from lowering.errors import BadInput
 from lowering.ir import storage
 from lowering.ir.program import Program
-from lowering.passes import registry
+from lowering.passes import options, registry
+from lowering.passes.base import Pass
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
     from lowering.verification.results import Verification
 
 
@@ -35,16 +39,31 @@ def _as_program(source: Any) -> Program:
     return exported.from_exported(source)
 
 
-def lower(program: Any, *passes: str) -> Any:
-    """Apply passes, spelt as on the command line, and return the result. The argument is left as it was.
+def _as_pass(step: Any) -> Pass:
+    if isinstance(step, str):
+        return registry.parse(step)
+    from lowering import custom
 
+    return step if isinstance(step, Pass) else options.build(custom.from_function(step), {})
+
+
+@overload
+def lower(program: Program | str | os.PathLike[str], *passes: str | Callable[..., Any]) -> Program: ...
+@overload
+def lower(program: ExportedProgram, *passes: str | Callable[..., Any]) -> ExportedProgram: ...
+def lower(program: Any, *passes: Any) -> Any:
+    """Apply passes and return the result. The argument is left as it was.
+
+    A pass is spelt as on the command line, or is a function on a `torch.fx.GraphModule`.
     An `ExportedProgram` gives an `ExportedProgram`; a `Program` or a path gives a `Program`.
     """
-    steps = [registry.parse(step) if isinstance(step, str) else step for step in passes]
+    steps = list(map(_as_pass, passes))
     if splitter := next((step for step in steps if step.writes_folder), None):
         raise BadInput(f"{splitter.name} writes a folder of programs", hint="use `lower-model run -o DIR`")
     result = program.copy() if isinstance(program, Program) else _as_program(program)
-    pipeline.apply(result, steps)
+    for entry in pipeline.apply(result, steps):
+        for warning in entry.changes.warnings:
+            warnings.warn(f"{entry.name}: {warning}", stacklevel=2)
     if isinstance(program, Program | str | os.PathLike):
         return result
     from lowering.bridge.exported import to_exported

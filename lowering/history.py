@@ -6,13 +6,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import lowering
+from lowering.ir import storage
 from lowering.ir.program import Program
 
 _KEY = "history"
 
 
-def record(program: Program, passes: Sequence[str], error_bound: float) -> None:
-    entry: dict[str, Any] = {"tool": lowering.__version__, "passes": list(passes)}
+def digest(program: Program) -> str:
+    """Of the archive's JSON, and of its other members' sizes and CRCs: to hash the weights would double a run."""
+    from hashlib import sha256
+
+    total = sha256()
+    for name, blob in sorted((program.origin or storage.members_of(program)).items()):
+        total.update(f"{name}\0{blob.size}\0{blob.checksum():08x}\n".encode(errors="surrogatepass"))
+        if name.startswith(("models/", "data/")) and name.endswith(".json"):
+            for chunk in blob.chunks():
+                total.update(chunk)
+    return f"sha256:{total.hexdigest()}"
+
+
+def record(program: Program, source: str, passes: Sequence[str], error_bound: float) -> None:
+    """`source` is the digest of what the passes were applied to."""
+    program.origin = None
+    entry: dict[str, Any] = {"tool": lowering.__version__, "input": source, "passes": list(passes)}
     if error_bound:
         entry["error_bound"] = error_bound
     program.annotate(_KEY, [*entries(program), entry])

@@ -19,38 +19,61 @@ def check_order(passes: Sequence[Pass]) -> None:
     for position, step in enumerate(passes):
         later = list(passes[position + 1 :])
         if step.writes_folder and later:
+            both = any(it.writes_folder for it in later)
             raise BadInput(
                 f"{step.name} splits the program into several, so {later[0].name} cannot follow it",
-                hint=f"put -p {step.name} last",
+                hint="a run takes only one pass that writes a folder" if both else f"put {step.name} last",
             )
         step.check_order(list(passes[:position]), later)
 
 
+class Run:
+    """Passes on one program, and on the other models of its archive. After an error the program is of no use."""
+
+    def __init__(self, program: Program, passes: Sequence[Pass]) -> None:
+        check_order(passes)
+        if program.others and passes and passes[-1].writes_folder:
+            raise BadInput(f"{passes[-1].name} takes an archive with one model, and {program.label} has several")
+        self.program = program
+        self.reports: list[PassReport] = []
+        self._digest = history.digest(program) if passes else ""
+
+    def apply(self, step: Pass) -> None:
+        self.reports += [_apply_one(model, step, bool(self.program.others)) for model in _models(self.program)]
+
+    def sign(self, program: Program) -> Program:
+        """Record the passes so far in the history of the program, or of a copy of it."""
+        for model in _models(program):
+            if done := [it for it in self.reports if it.model == model.name]:
+                bound = sum(it.changes.error_bound or 0 for it in done)
+                history.record(model, self._digest, [it.spelling for it in done], bound)
+        return program
+
+
 def apply(program: Program, passes: Sequence[Pass], announce: Callable[[str], None] | None = None) -> list[PassReport]:
-    """Edit the program, and the other models of its archive, in place. After an error it is of no use."""
-    check_order(passes)
-    if program.others and passes and passes[-1].writes_folder:
-        raise BadInput(f"{passes[-1].name} takes an archive with one model, and {program.label} has several")
-    reports: list[PassReport] = []
-    for model in (program, *program.others) if passes else ():
-        done = []
-        for step in passes:
-            if announce:
-                announce(step.name)
-            done.append(_apply_one(model, step))
-        history.record(model, [it.spelling for it in done], sum(it.changes.error_bound or 0 for it in done))
-        reports += done
-    return reports
+    """Edit the program in place."""
+    run = Run(program, passes)
+    for step in passes:
+        if announce:
+            announce(step.name)
+        run.apply(step)
+    run.sign(program)
+    return run.reports
 
 
-def _apply_one(program: Program, step: Pass) -> PassReport:
+def _models(program: Program) -> list[Program]:
+    return [program, *program.others]
+
+
+def _apply_one(program: Program, step: Pass, is_one_of_several: bool) -> PassReport:
     start = time.perf_counter()
     try:
         changes = step.apply(program)
         liveness.drop_unused_ranges(program)
         validate(program)
     except LoweringError as error:
-        error.message = f"{step.name}: {error.message}"
+        place = f"{step.name}, in the model {program.name}" if is_one_of_several else step.name
+        error.message = f"{place}: {error.message.removeprefix(f'{step.name}: ')}"
         raise
     except Invalid as error:
         raise AssertionError(f"the pass {step.name} left an invalid program: {error}") from error

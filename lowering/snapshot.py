@@ -9,6 +9,8 @@ from typing import NamedTuple
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 
+PARTS = ("inputs", "outputs", "weights")
+
 
 class Change(NamedTuple):
     name: str
@@ -33,6 +35,37 @@ class Snapshot(NamedTuple):
             {target: str(weight.type or "object") for target, weight in program.weights.items()},
             sum(blob.size for blob in {weight.blob for weight in program.weights.values()}),
         )
+
+    @property
+    def nodes(self) -> int:
+        return self.ops.total()
+
+
+class Outline(NamedTuple):
+    """What a report compares: all the models of an archive. Names outside the first have their model's before them."""
+
+    ops: Counter[str]
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    weights: dict[str, str]
+    weight_bytes: int
+    checksums: dict[str, int | None]  # of weights; None for one that a pass made
+    modules: dict[str, Counter[str]]  # the ops that each module calls itself
+
+    @classmethod
+    def of(cls, program: Program) -> Outline:
+        models = [program, *program.others]
+        size = sum(blob.size for blob in {weight.blob for model in models for weight in model.weights.values()})
+        whole = cls(Counter(), {}, {}, {}, size, {}, {})
+        for model in models:
+            part, prefix = Snapshot.of(model), "" if model is program else f"{model.name}: "
+            whole.ops.update(part.ops)
+            for side in PARTS:
+                getattr(whole, side).update((prefix + name, text) for name, text in getattr(part, side).items())
+            whole.checksums.update((prefix + name, weight.blob.crc) for name, weight in model.weights.items())
+            for (module, op), count in Counter((node.module, node.op) for node in model.graph.walk()).items():
+                whole.modules.setdefault(prefix + module, Counter())[op] = count
+        return whole
 
     @property
     def nodes(self) -> int:

@@ -2,39 +2,45 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from .. import completion
+
 
 def command(
-    name: Annotated[str | None, Argument(help="A pass to explain.")] = None,
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="A pass to explain.", autocompletion=completion.pass_names)
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    imports: Annotated[
+        list[str] | None, Option("--import", metavar="MODULE", help="Import a module or .py file of passes.")
+    ] = None,
 ) -> None:
-    """List the passes, or explain one and its options."""
-    from inspect import cleandoc
+    """List the passes, or explain one and its options.
 
-    from lowering.passes import options, registry
-    from lowering.sections import Section, Table
+    Examples:
+      lower-model passes
+      lower-model passes complex
+    """
+    import contextlib
+    import sys
 
-    from ..views.terminal import print_json, print_sections
+    from lowering import custom, plugins
+    from lowering.errors import BadInput
+    from lowering.passes import registry
 
-    kinds = [registry.find(it) for it in ([name] if name else registry.names())]
-    helps = {kind: cleandoc(kind.__doc__ or kind.name).splitlines() for kind in kinds}
-    rows = {
-        kind: [
-            (it.name, it.takes, "" if it.default is None else options.text_of(it.default), it.help)
-            for it in options.options_of(kind).values()
-        ]
-        for kind in kinds
-    }
-    columns = ["name", "takes", "default", "help"]
+    from ..views import passes as view
+    from ..views.terminal import print_json, print_warning
+
+    with contextlib.redirect_stdout(sys.stderr):
+        plugins.import_modules(imports)
+        kinds = [registry.find(it) for it in ([name] if name else registry.names())]
+        for plugin in () if name else custom.names():
+            try:
+                kinds.append(registry.find(plugin))
+            except BadInput as error:
+                print_warning(str(error))
     if as_json:
-        entries = [
-            {"name": kind.name, "fidelity": kind.fidelity, "help": "\n".join(helps[kind])}
-            | {"options": [dict(zip(columns, row, strict=True)) for row in rows[kind]]}
-            for kind in kinds
-        ]
-        print_json({"version": 1, "passes": entries})
+        print_json(view.to_json(kinds))
     elif name:
-        (kind,) = kinds
-        print_sections([Section(f"{kind.name} ({kind.fidelity})", helps[kind], [Table("", columns, rows[kind], None)])])
+        view.print_pass(kinds[0])
     else:
-        table = Table("", ["pass", "fidelity", ""], [(it.name, it.fidelity, helps[it][0]) for it in kinds], None)
-        print_sections([Section("Passes", tables=[table])])
+        view.print_list(kinds)

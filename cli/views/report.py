@@ -1,39 +1,157 @@
-"""The report of a run, for people."""
+"""The report of a run or a batch, for people."""
 
 from __future__ import annotations
 
-from lowering.report import PassReport, Report
-from lowering.sections import Section, Table, size_text
-from lowering.snapshot import changes
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from .terminal import print_sections
+from lowering.errors import Problem
+from lowering.report import Outcome, PassReport, Report, changed_ops
+from lowering.sections import Section, Table, plural, size_text
+from lowering.snapshot import Change
+
+from . import markdown
+
+_ROWS = 12
+_REASONS = 8
+_RESULTS = {0: "done", 1: "mismatch", 2: "bad input", 3: "cannot lower", None: "skipped"}
 
 
-def print_report(report: Report) -> None:
-    print_sections([*map(_pass, report.passes), _totals(report)])
+def seconds_text(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
 
 
-def _pass(entry: PassReport) -> Section:
+def _arrow(before: str, after: str) -> str:
+    return before if before == after else f"{before} -> {after}"
+
+
+def _op_text(op: str) -> str:
+    return op.removesuffix(".default")
+
+
+def sections(report: Report) -> list[Section]:
+    """The result comes last, where a terminal leaves it in view."""
+    has_several = len({entry.model for entry in report.passes}) > 1
+    passes = [_pass(entry, has_several) for entry in report.passes]
+    tables = [table for table in _changes(report) if table.rows]
+    return [*passes, *([Section("Changes", tables=tables)] if tables else []), _result(report)]
+
+
+def _pass(entry: PassReport, names_model: bool) -> Section:
     done = entry.changes
-    lines = [done.summary, *(f"warning: {it}" for it in done.warnings)]
-    lines += (line for problem in done.left for line in f"left: {problem}".split("\n"))
-    return Section(f"{entry.spelling} ({entry.fidelity}, {entry.seconds:.2f} s)", lines, done.tables)
+    lines = [*done.summary.split("\n"), *(f"warning: {it}" for it in done.warnings), *_left(done.left)]
+    model = f" on {entry.model}" if names_model else ""
+    return Section(f"{entry.spelling}{model} ({entry.fidelity}, {seconds_text(entry.seconds)})", lines, done.tables)
 
 
-def _totals(report: Report) -> Section:
-    before, after = report.before, report.after
-    ops = [(op, before.ops[op], after.ops[op]) for op in sorted(before.ops | after.ops)]
-    tables = [Table("", ["op", "before", "after"], [row for row in ops if row[1] != row[2]])]
-    for part in ("inputs", "outputs", "weights"):
-        rows = [
-            (it.name, it.before or "-", it.after or "-") for it in changes(getattr(before, part), getattr(after, part))
-        ]
-        tables.append(Table("", [part[:-1], "before", "after"], rows))
-    verification = report.verification
+def _left(problems: Sequence[Problem]) -> Iterator[str]:
+    """Each reason once, with its first place."""
+    by_reason: dict[str, list[Problem]] = {}
+    for problem in problems:
+        by_reason.setdefault(problem.reason, []).append(problem)
+    groups = list(by_reason.values())
+    for first, *others in groups[:_REASONS]:
+        head, *source = str(first).split("\n")
+        yield f"left: {head}" + (f", and {plural(len(others), 'more place')}" if others else "")
+        yield from source
+    if hidden := sum(map(len, groups[_REASONS:])):
+        yield f"left: {hidden:,} more (--json has all)"
+
+
+def _changes(report: Report) -> Iterator[Table]:
+    def rows(changes: Sequence[Change]) -> list[tuple[str, str, str]]:
+        return [(name, old or "-", "new values" if old == new else new or "-") for name, old, new in changes]
+
+    # The ops that are gone come first, and then those whose counts changed most.
+    ops = sorted(changed_ops(report.before.ops, report.after.ops), key=lambda it: (it[2] > 0, -abs(it[2] - it[1])))
+    yield Table("", ["op", "before", "after"], [(_op_text(op), old, new) for op, old, new in ops], _ROWS)
+    modules = [(it.module or "(top level)", it.before, it.after) for it in report.grouped_modules]
+    if any(it.module for it in report.grouped_modules):
+        yield Table("", ["nodes in module", "before", "after"], modules, _ROWS)
+    yield Table("", ["input", "before", "after"], rows(report.changed("inputs")), _ROWS)
+    yield Table("", ["output", "before", "after"], rows(report.changed("outputs")), _ROWS)
+    yield Table("", ["weight", "before", "after"], rows(report.grouped_weights), _ROWS)
+
+
+def _sizes(before: int, after: int) -> str:
+    percent = round(100 * (after - before) / before) if before else 0
+    return _arrow(size_text(before), size_text(after)) + (f" ({percent:+,}%)" if percent else "")
+
+
+def _result(report: Report) -> Section:
+    before, after, verification = report.before, report.after, report.verification
+    size = _sizes(report.input_bytes, report.output_bytes)
+    if report.is_size_estimated:
+        size = f"{size_text(report.input_bytes)} -> about {size_text(report.output_bytes)}"
     lines = [
-        f"nodes {before.nodes:,} -> {after.nodes:,}",
-        f"size {size_text(report.input_bytes)} -> {size_text(report.output_bytes)}",
-        "not verified (--verify runs both programs)" if verification is None else f"verified: {verification}",
-        *(verification.notes if verification else ()),
+        f"nodes    {_arrow(f'{before.nodes:,}', f'{after.nodes:,}')}",
+        f"weights  {_sizes(before.weight_bytes, after.weight_bytes)}",
+        f"size     {size}" + (f", in {plural(len(report.files), 'program')}" if report.files else ""),
+        *(f"dumped   {path}" for path in report.dumps),
     ]
-    return Section(f"{report.input} -> {report.output}", lines, tables)
+    if report.requirements:
+        lines.append(f"meets    {', '.join(report.requirements)}")
+    if verification is None:
+        lines.append("not verified: --verify runs both programs and compares them")
+    else:
+        lines.append(f"{'verified' if verification else 'mismatch'}: {verification}")
+        lines += (f"note: {note}" for note in verification.notes)
+    state = "" if report.written else "dry run, " if verification is None or verification else "not written, "
+    state += "" if report.passes else "a checked copy, "
+    paths = f"{report.input} -> {report.output}" if report.output else report.input
+    return Section(f"{paths} ({state}{seconds_text(report.seconds)})", lines)
+
+
+def error_text(outcome: Outcome) -> str:
+    """In a batch, an error names its input."""
+    text = outcome.failure.text if outcome.failure else ""
+    return text if text.startswith(f"{outcome.input}:") else f"{outcome.input}: {text}"
+
+
+def warnings_of(outcome: Outcome) -> list[str]:
+    passes = outcome.report.passes if outcome.report else []
+    return [f"{outcome.input}: {entry.name}: {it}" for entry in passes for it in entry.changes.warnings]
+
+
+def _result_word(outcome: Outcome) -> str:
+    is_verified = outcome.report is not None and outcome.report.verification
+    return "verified" if is_verified and not outcome.failure else _RESULTS.get(outcome.status, "crashed")
+
+
+def batch_sections(outcomes: Sequence[Outcome], seconds: float, *, dry_run: bool) -> list[Section]:
+    def row(outcome: Outcome) -> tuple[str, ...]:
+        if (report := outcome.report) is None:
+            return outcome.input, _result_word(outcome), "", "", ""
+        left = sum(len(entry.changes.left) for entry in report.passes)
+        return (
+            outcome.input,
+            _result_word(outcome) + (f", {left:,} left" if left else ""),
+            _arrow(f"{report.before.nodes:,}", f"{report.after.nodes:,}"),
+            _arrow(size_text(report.input_bytes), size_text(report.output_bytes)),
+            seconds_text(report.seconds),
+        )
+
+    counts = Counter("failed" if it.failure else _result_word(it) for it in outcomes)
+    summary = ", ".join(f"{counts[it]:,} {it}" for it in ("done", "verified", "failed", "skipped") if counts[it])
+    lines = [f"warning: {it}" for outcome in outcomes for it in warnings_of(outcome)]
+    if counts["done"]:
+        lines.append("not verified: --verify runs both programs and compares them")
+    if counts["skipped"]:
+        lines.append("hint: --keep-going goes on after a failure")
+    table = Table("", ["input", "result", "nodes", "size", "time"], list(map(row, outcomes)), None)
+    closing = f"{summary} ({'dry run, ' * dry_run}{seconds_text(seconds)})"
+    return [Section(plural(len(outcomes), "program"), tables=[table]), Section(closing, lines)]
+
+
+def as_markdown(outcome: Outcome) -> str:
+    """On a page the result comes first."""
+    *details, result = sections(outcome.report) if outcome.report else [Section("Nothing was written")]
+    if outcome.failure:
+        result = result._replace(lines=[*result.lines, *f"error: {outcome.failure.text}".split("\n")])
+    return markdown.document(f"lower-model: {outcome.input}", [result, *details])
+
+
+def batch_as_markdown(outcomes: Sequence[Outcome], seconds: float, *, dry_run: bool) -> str:
+    table, closing = batch_sections(outcomes, seconds, dry_run=dry_run)
+    head = markdown.document(f"lower-model: {table.title}", [closing._replace(tables=table.tables)])
+    return "\n".join([head, *(as_markdown(it) for it in outcomes if it.status is not None)])

@@ -92,6 +92,7 @@ class Program:
     name: str = "model"
     others: list[Program] = field(default_factory=list)  # further models of the same archive
     label: str = "the program"  # what messages call it
+    origin: Mapping[str, Blob] | None = None  # the members that it was read from, until a pass has run
 
     def __repr__(self) -> str:
         return f"<Program {self.label}: {len(self.graph)} nodes, {len(self.weights)} weights>"

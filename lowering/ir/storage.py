@@ -39,7 +39,7 @@ def read(source: Source) -> Program:
     taken: set[str] = set()
     with text.without_collection():
         first, *others = [_read_model(source.label, name, members, taken) for name in names]
-    first.others = others
+    first.others, first.origin = others, members
     for name, member in members.items():
         if name not in taken:
             member.check_inflation()

@@ -78,7 +78,9 @@ def _item_of(hint: Any) -> Any:
 
 def can_read(hint: Any) -> bool:
     kinds = _alternatives(hint)
-    return bool(kinds) and all(_words(it) or it in _SCALARS or (_item_of(it) and can_read(_item_of(it))) for it in kinds)
+    return bool(kinds) and all(
+        _words(it) or it in _SCALARS or (_item_of(it) and can_read(_item_of(it))) for it in kinds
+    )
 
 
 def _describe(hint: Any) -> str:

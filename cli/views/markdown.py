@@ -1,0 +1,60 @@
+"""Sections as Markdown, for a pull request. No name from a model or a path becomes markup, a link or a mention."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from lowering.sections import Section, Table
+
+from .terminal import cell_text, numeric_columns, plain
+
+_ROWS = 100  # a comment on a pull request has a limit on its length
+_OPEN_ROWS = 12
+# Words that Markdown, or a host of pull requests, would take for more than text.
+_ACTIVE = re.compile(r"[\\`*_\[\]<>&~$@#!|]|://|www\.|:\w+:")
+_STARTS_A_BLOCK = re.compile(r"^(\d+)([.)])(?= |$)|^()([-+=])")
+
+
+def _code(text: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " if text[0] == "`" or text[-1] == "`" else ""
+    return f"{fence}{space}{text}{space}{fence}"
+
+
+def inline(text: object) -> str:
+    """Each word that could be read as markup is set as code, where nothing is."""
+    words = re.findall(r"(?:[^ \[]|\[[^\[\]]{0,80}\]|\[)+", plain(text))
+    return " ".join("→" if it == "->" else _code(it) if _ACTIVE.search(it) else it for it in words)
+
+
+def _table(table: Table) -> Iterator[str]:
+    def row(cells: Iterable[object]) -> str:
+        return "| " + " | ".join(inline(cell_text(cell)).replace("|", "\\|") for cell in cells) + " |"
+
+    shown = table.rows[:_ROWS]
+    is_folded = len(shown) > _OPEN_ROWS
+    if table.title:
+        yield f"{_line(table.title)}\n"
+    if is_folded:
+        yield f"<details><summary>{len(table.rows):,} rows</summary>\n"
+    yield row(table.columns)
+    yield "|" + "".join(" ---: |" if is_number else " --- |" for is_number in numeric_columns(shown))
+    yield from map(row, shown)
+    if hidden := len(table.rows) - len(shown):
+        yield f"\n... and {hidden:,} more"
+    yield "\n</details>\n" if is_folded else ""
+
+
+def _line(text: str) -> str:
+    return _STARTS_A_BLOCK.sub(lambda found: f"{found[1] or ''}\\{found[2] or found[4]}", inline(text))
+
+
+def document(title: str, sections: Iterable[Section]) -> str:
+    lines = [f"## {inline(title)}", ""]
+    for section in sections:
+        lines += [f"### {inline(section.title)}", ""]
+        items = [it for it in section.lines if it.strip()]
+        lines += [("  - " if it.startswith(" ") else "- ") + _line(it) for it in items] + [""] * bool(items)
+        lines += (line for table in section.tables if table.rows for line in _table(table))
+    return "\n".join(lines).rstrip() + "\n"
