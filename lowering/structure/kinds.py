@@ -64,7 +64,8 @@ def classify(scopes: Scopes, program: Program) -> dict[Scope, list[attention.Cor
         inner = below[scope] = {kind for child in scope.children.values() for kind in child.kinds | below[child]}
         if found := [core for node in scope.nodes if (core := attention.core_at(node, program))]:
             cores[scope] = found
-        if scope.parent is not None and (kind := _kind(scope, inner, scope in cores)):
+        kind = _kind(scope, inner, scope in cores)
+        if kind and (scope.parent is not None or _kind_of_class(scope.class_name) in LAYERS and not scope.children):
             scope.kinds.add(kind)
         elif scope in cores or any(ATTENTION in child.kinds for child in scope.children.values()):
             inner.add(ATTENTION)

@@ -10,6 +10,7 @@ from lowering.ir.graph import Node, Value
 from lowering.ir.origins import Module
 from lowering.ir.program import Program
 
+QUANTIZING = ("quantized_decomposed.", "torchao.")
 # Strict export spells a block of `self.layers[2:]` as `layers.slice(2, None, None).0`.
 _SLICE = re.compile(r"slice\((\d+|None), (?:-?\d+|None), (\d+|None)\)\.(?:_modules\.)?(\d+)")
 
@@ -59,14 +60,21 @@ class Scopes:
         self.root = Scope("")
         self.by_path = {"": self.root}
         self._callers: dict[tuple[Module, ...], tuple[Scope, ...]] = {}
-        for node in program.graph.walk():
+        self._hosts: dict[Node, Node] = {}
+        nodes = list(program.graph.walk())
+        for node in reversed(nodes):  # a quantizer records no module for the Q/DQ nodes that it inserts
+            if node.op.startswith(QUANTIZING) and not node.module:
+                around = [*(user for it in node.results for user in it.uses), *(it.producer for it in node.operands)]
+                hosts = (self._hosts.get(it, it) for it in around if it is not None)
+                self._hosts[node] = next((it for it in hosts if it.module), node)
+        for node in nodes:
             self.of(node).nodes.append(node)
         for value in program.weight_inputs:
             self._at(program.inputs[value].target.rpartition(".")[0]).weights.append(value)
 
     def callers(self, node: Node) -> tuple[Scope, ...]:
         """The modules whose `forward` was running, outermost first."""
-        modules = node.modules
+        modules = self._hosts.get(node, node).modules
         if (found := self._callers.get(modules)) is None:
             found = self._callers[modules] = tuple(self._at(plain_path(module.path)) for module in modules)
             for scope, module in zip(found, modules, strict=True):

@@ -11,12 +11,11 @@ from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
 from lowering.sections import Section, Table, plural, size_text
 from lowering.structure import grouping, kinds, stacks
-from lowering.structure.scopes import Scope
+from lowering.structure.scopes import QUANTIZING, Scope
 from lowering.structure.selection import near_paths
 from lowering.structure.stacks import Stack, Structure
 
 _COLUMNS = ("module", "class", "kind", "nodes", "weights", "dtypes", "values")
-_QUANTIZING = ("quantized_decomposed.quantize", "quantized_decomposed.dequantize", "torchao.quantize", "torchao.deq")
 
 
 class _Facts(NamedTuple):
@@ -39,7 +38,7 @@ class _Survey:
         self.program, self.structure = program, Structure(program)
         self.root = self.structure.scopes.root
         self._facts: dict[Scope, _Facts] = {}
-        # Quantization and folding leave weights at the root, under new names. They count where they are read.
+        # Quantizing and folding leave weights at the root, under new names. They count where they are read.
         self._lent = set(self.root.weights)
 
     def weights(self, scope: Scope) -> list[Value]:
@@ -108,7 +107,7 @@ def _shown_children(scope: Scope) -> list[Scope]:
 
 
 def _is_quantized(node: Node) -> bool:
-    return node.op.startswith(_QUANTIZING) or "qdq" in node.annotations
+    return (node.op.startswith(QUANTIZING) and "quantize_" in node.op) or "qdq" in node.annotations
 
 
 def _has_cross(block: Scope) -> bool:

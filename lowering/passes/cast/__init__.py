@@ -1,0 +1,154 @@
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from math import sqrt
+from typing import TYPE_CHECKING, Literal
+
+from lowering.errors import BadInput, CannotLower, Problem
+from lowering.ir.types import DType
+from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.sections import Table, plural, size_text
+
+if TYPE_CHECKING:
+    from lowering.ir.program import Program
+    from lowering.passes.cast.layers import Layers, Tie
+
+# The relative error that rounding to a format gives a tensor whose numbers are in its normal range.
+_NOISE = {"float8_e4m3fn": 0.027, "float8_e5m2": 0.053, "bfloat16": 0.0017, "float16": 0.00021}
+_WORST_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Cast(Pass):
+    """Store the weights of linear, convolution and embedding layers in a smaller dtype.
+
+    Each weight is cast up again where it is used, so the program computes in the dtype that it did; an embedding
+    casts only the rows that it gathered. Tied weights stay tied. A weight that the storage dtype cannot hold is
+    left as it is, and named. The results change: --verify measures by how much.
+    """
+
+    name = "cast"
+    fidelity = Fidelity.LOSSY
+
+    storage: Literal["float8_e4m3fn", "float8_e5m2", "bfloat16", "float16"] = option(
+        "float8_e4m3fn", "The dtype that the weights are stored in."
+    )
+    scale: Literal["channel", "none"] | None = option(
+        None, "Scale each output channel (the default for float8), or round weights and biases as diffusers does."
+    )
+    only: tuple[str, ...] = option((), "Cast only these modules: path globs, or kinds such as @attention.")
+    skip: tuple[str, ...] = option((), "Leave these modules too: path globs, or kinds such as @embedding.")
+    default_skip: bool = option(True, "Leave norms, position and patch embeddings, proj_in and proj_out.")
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale == "channel" if self.scale else self.storage.startswith("float8")
+
+    def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
+        if any(step.name == "shard" for step in earlier):
+            raise BadInput("cast adds values, which would have no placement after shard", hint="put -p cast first")
+
+    def apply(self, program: Program) -> Changes:
+        from lowering.passes.cast.layers import Layers
+
+        if "shard" in program.annotations:
+            raise CannotLower("the program is sharded, and new values would have no placement", hint="cast it first")
+        before = _stored_bytes(program)
+        layers = Layers(program, self.only, self.skip, self.default_skip)
+        ties = layers.ties()
+        sizes = {tie: tie.values[0].tensor.nbytes for tie in ties}
+        errors = self._narrow_all(program, layers, [tie for tie in ties if not tie.reason])
+        weights = len(errors)
+        if not self.is_scaled:
+            errors |= self._narrow_all(program, layers, layers.biases(list(errors), ties))
+        changes = _report(self, layers, errors, {tie: size for tie, size in sizes.items() if tie not in errors})
+        after = _stored_bytes(program)
+        changes.counts = {
+            "weights": weights,
+            "biases": len(errors) - weights,
+            "bytes_before": before,
+            "bytes_after": after,
+            "bytes_saved": before - after,
+        }
+        if not weights:
+            changes.fidelity = Fidelity.EXACT
+            changes.warnings.append("no weight was cast")
+            return changes
+        changes.error_bound = _error_bound(self.storage, weights)
+        changes.summary = (
+            f"stored {plural(weights, 'weight')} as {self.storage}, {'scaled' if self.is_scaled else 'unscaled'}: "
+            f"{size_text(before)} to {size_text(after)}, {size_text(before - after)} saved"
+        )
+        return changes
+
+    def _narrow_all(self, program: Program, layers: Layers, ties: list[Tie]) -> dict[Tie, float]:
+        """The relative error of each tensor that was narrowed. The others are given a reason."""
+        from lowering.passes.cast.conversion import OutOfRange
+        from lowering.passes.cast.narrowing import narrow, narrowed_bytes
+
+        errors, storage = {}, DType[self.storage]
+        for tie in ties:
+            channels = tie.channels if self.is_scaled else None
+            if narrowed_bytes(program, tie.values[0], storage, channels) >= tie.values[0].tensor.nbytes:
+                tie.reason = "would be no smaller"
+                continue
+            try:
+                errors[tie] = narrow(program, tie.values, storage, channels)
+            except OutOfRange as error:
+                tie.reason, tie.is_obstacle = str(error), True
+        return errors
+
+
+def _stored_bytes(program: Program) -> int:
+    return sum(blob.size for blob in {weight.blob for weight in program.weights.values()})
+
+
+def _error_bound(storage: str, count: int) -> float:
+    """The layers' errors are independent, so they add as squares, until residual paths and norms level them off.
+
+    It follows from the format alone. One drawn from the measured errors would excuse a cast that ruins the weights.
+    """
+    return float(f"{_NOISE[storage] * min(1 + 1.5 * sqrt(count), 8):.2g}")
+
+
+def _report(cast: Cast, layers: Layers, errors: dict[Tie, float], kept: dict[Tie, int]) -> Changes:
+    def name(tie: Tie) -> str:
+        return layers.name(tie.values[0])
+
+    worst = sorted(errors, key=lambda tie: -errors[tie])
+    counts: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for tie, size in kept.items():
+        reason = "cannot be cast" if tie.is_obstacle else tie.reason
+        counts[reason] += 1
+        sizes[reason] += size
+    changes = Changes("stored no weight in a smaller dtype")
+    changes.tables = [
+        Table(
+            "Worst layers",
+            ("weight", "relative error"),
+            [(name(it), f"{errors[it]:.2g}") for it in worst[:_WORST_SHOWN]],
+        ),
+        Table(
+            "Left as they were",
+            ("why", "tensors", "size"),
+            [(k, counts[k], size_text(n)) for k, n in sizes.most_common()],
+        ),
+    ]
+    changes.data = {
+        "storage": cast.storage,
+        "scale": "channel" if cast.is_scaled else "none",
+        "cast": [{"weights": list(map(layers.name, tie.values)), "error": errors[tie]} for tie in worst],
+        "kept": [{"weights": list(map(layers.name, tie.values)), "reason": tie.reason} for tie in kept],
+    }
+    for tie in (tie for tie in kept if tie.is_obstacle):
+        site = next((node.site for value in tie.values for node in value.uses if node is not value.graph.sink), None)
+        changes.left.append(Problem(f"{name(tie)} stays {tie.values[0].tensor.dtype}: {tie.reason}", site))
+    if ruined := [tie for tie in worst if tie.channels is not None and errors[tie] > 4 * _NOISE[cast.storage]]:
+        cure = "" if cast.is_scaled else "; scale=channel keeps them"
+        changes.warnings.append(
+            f"in {plural(len(ruined), 'weight')}, many numbers are too small for {cast.storage} "
+            f"({name(ruined[0])} changes by {errors[ruined[0]]:.0%}){cure}"
+        )
+    return changes

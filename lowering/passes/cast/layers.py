@@ -1,0 +1,185 @@
+"""Decide which weights to cast, and find the axes of their output channels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from lowering.ir import effects
+from lowering.ir.aliases import Aliases
+from lowering.ir.graph import Node, Value
+from lowering.ir.program import InputKind, Program
+from lowering.ir.subgraphs import bindings
+from lowering.ir.types import DType
+from lowering.structure import kinds
+from lowering.structure.scopes import QUANTIZING, Scope
+from lowering.structure.selection import Match
+from lowering.structure.stacks import Structure
+
+NOT_SELECTED, BY_DEFAULT, NO_LAYER, UNUSED = "not selected", "skipped by default", "not a layer's weight", "unused"
+
+_WIDE = (DType.float64, DType.float32, DType.float16, DType.bfloat16)
+_DELICATE = re.compile(r"pos(ition(al)?)?_?emb|patch_?emb|embed_positions|^wpe$")
+_SAME_AXES = ("aten.to", "aten._to_copy", "aten.type_as", "aten.detach", "aten.alias", "aten.contiguous", "aten.clone")
+
+
+class Use(NamedTuple):
+    """A node that takes a weight, perhaps transposed, as the matrix, kernel or table of a layer."""
+
+    node: Node
+    channels: tuple[int, ...]  # axes of the weight as it is stored
+    is_named: bool  # the op calls this operand its weight; a matrix product does not
+
+
+@dataclass(eq=False)
+class Tie:
+    """One stored tensor, with the weights that are all of it: one, unless they are tied."""
+
+    values: list[Value] = field(default_factory=list)
+    channels: tuple[int, ...] | None = None  # axes in memory order; None for a bias
+    reason: str = ""  # why it stays as it is
+    is_obstacle: bool = False  # it was asked for, and stays all the same
+
+
+class Layers:
+    def __init__(self, program: Program, only: Sequence[str], skip: Sequence[str], default_skip: bool) -> None:
+        self._program, self._structure = program, Structure(program)
+        self._only = Match(program, self._structure, only, "only") if only else None
+        self._skip = Match(program, self._structure, skip, "skip")
+        self._named = [it for it in only if it.lower() == "@norm" or not it.startswith("@") and not it.endswith("*")]
+        self._default_skip = default_skip
+        self._aliases = Aliases(program.graph, trust_custom_ops=True)
+        self._written = {spec.target for spec in program.outputs}
+        self._owners = {value: scope for scope in self._structure.scopes.root.walk() for value in scope.weights}
+
+    def name(self, value: Value) -> str:
+        return self._program.inputs[value].target
+
+    def ties(self) -> list[Tie]:
+        """Every stored tensor of a dtype that could be narrowed, with the verdict on it as a layer's weight."""
+        ties: dict[Any, Tie] = {}
+        for value in self._program.weight_inputs:
+            weight = self._program.weights[self.name(value)]
+            if (kind := weight.type) is not None and kind.dtype in _WIDE and value.is_tensor and kind.numel:
+                axes = tuple((kind.shape[at], kind.strides[at]) for at in kind.axis_order)
+                ties.setdefault((weight.blob, kind.dtype, kind.offset, axes), Tie()).values.append(value)
+        for tie in ties.values():
+            self._judge(tie)
+        return list(ties.values())
+
+    def _judge(self, tie: Tie) -> None:
+        uses = {value: list(_uses(value)) for value in tie.values}
+        layers = [value for value in tie.values if self._is_layer_weight(value, uses[value])]
+        if not any(value.is_used for value in tie.values):
+            tie.reason = UNUSED
+        elif not layers:
+            tie.reason = NO_LAYER
+        else:
+            found = [(value, use) for value in layers for use in uses[value]]
+            value, axes = (found[0][0], found[0][1].channels) if found else (layers[0], self._guess(layers[0]))
+            order = self._program.weights[self.name(value)].type.axis_order  # type: ignore[union-attr]
+            tie.channels = tuple(sorted(map(order.index, axes)))
+            self._select(tie, layers, [use.node for _, use in found])
+
+    def biases(self, cast: Sequence[Tie], ties: Sequence[Tie]) -> list[Tie]:
+        """The biases of the layers whose weights were cast."""
+        names = {self.name(value).removesuffix("weight") + "bias" for tie in cast for value in tie.values}
+        found = [tie for tie in ties if tie.reason == NO_LAYER and all(self.name(it) in names for it in tie.values)]
+        return [tie for tie in found if not any(self._obstacle(it) or self._skip.has_weight(it) for it in tie.values)]
+
+    def _select(self, tie: Tie, layers: Sequence[Value], nodes: Sequence[Node]) -> None:
+        """Tied weights are cast together or not at all, so one that is left out keeps the others as they are."""
+        only, skip, owners = self._only, self._skip, self._owners
+        named = [it for it in layers if only and only.has_weight(it)]
+        # A tied name that nothing reads still stands for the layer that runs under it.
+        ran = {self._structure.scopes.of(node) for node in nodes}
+        running = [it for it in layers if owners[it] in ran] or layers
+        wanted = [not only or bool(named) or only.has_scope(owners[it]) for it in running]
+        if any(skip.has_weight(it) or skip.has_scope(owners[it]) for it in tie.values) or not any(wanted):
+            tie.reason = NOT_SELECTED
+        elif not all(wanted):
+            other = self.name(running[wanted.index(False)])
+            tie.reason, tie.is_obstacle = f"it is tied to {other}, which is not selected", True
+        elif self._default_skip and any(map(self._is_delicate, running)):
+            tie.reason = BY_DEFAULT
+        else:
+            tie.reason = next(filter(None, map(self._obstacle, tie.values)), "")
+            tie.is_obstacle = bool(tie.reason)
+
+    def _is_layer_weight(self, value: Value, uses: list[Use]) -> bool:
+        attribute = self.name(value).rpartition(".")[2]
+        if value.tensor.rank < 2:
+            return False
+        if self._owners[value].kinds & kinds.LAYERS and attribute == "weight":
+            return True
+        is_parameter = self._program.inputs[value].kind is InputKind.PARAMETER
+        return is_parameter and any(use.is_named or attribute.endswith("weight") for use in uses)
+
+    def _guess(self, value: Value) -> tuple[int, ...]:
+        """The output channels of a layer that works on its weight before it applies it."""
+        return (1,) if re.search("Transpose|^Conv1D$", self._owners[value].class_name) else (0,)
+
+    def _is_delicate(self, value: Value) -> bool:
+        def is_edge(scope: Scope) -> bool:
+            return scope.name in ("proj_in", "proj_out") and not any(it.name.isdecimal() for it in scope.lineage())
+
+        lineage = list(self._owners[value].lineage())
+        for depth, scope in enumerate(lineage):
+            is_norm = kinds.NORM in scope.kinds or "norm" in scope.name.lower() and not scope.holds(kinds.ATTENTION)
+            if is_norm or is_edge(scope) or _DELICATE.search(scope.name.lower()):
+                paths = [self.name(value), *(it.path for it in lineage[: depth + 1]), "@norm" * is_norm]
+                return not any(fnmatchcase(path, selector) for path in paths for selector in self._named)
+        return False
+
+    def _obstacle(self, value: Value) -> str:
+        if self._program.weights[self.name(value)].is_pickled:
+            return "it is a tensor subclass"
+        if self._aliases.is_mutated(value) or self.name(value) in self._written:
+            return "the program writes to it"
+        if self._aliases.is_pinned(value):
+            return "the program reads its strides"
+        readers = [*value.uses, *(use.node for use in _uses(value))]
+        if value.mentions or any(node.op.startswith(QUANTIZING) or "qdq" in node.annotations for node in readers):
+            return "it is quantized"
+        return ""
+
+
+def _uses(weight: Value) -> Iterator[Use]:
+    """Follow a weight through transposes and casts, and into subgraphs. `axes` maps each axis to the weight's."""
+    pending: list[tuple[Value, Sequence[int]]] = [(weight, range(weight.tensor.rank))]
+    for value, axes in pending if weight.tensor.rank >= 2 else ():
+        for node in value.uses:
+            if node.op.startswith("higher_order."):
+                pending += ((it, axes) for it, outer in bindings(node) if outer is value and it.type == value.type)
+            elif node.op == effects.METADATA_ASSERT or not node.op.startswith("aten."):
+                continue
+            elif (channels := _channels(node, value)) is not None:
+                yield Use(node, tuple(axes[at] for at in channels), node.arg("weight", None) is value)
+            elif node.args[:1] == (value,) and (moved := _moved(node, list(axes))) is not None:
+                pending.append((node.result, moved))
+
+
+def _channels(node: Node, value: Value) -> tuple[int, ...] | None:
+    if node.packet in ("aten.addmm", "aten.mm", "aten.matmul"):
+        return (-1,) if node.args[2 if node.packet == "aten.addmm" else 1] is value else None
+    if kinds.kind_of_op(node.packet) not in kinds.LAYERS or node.arg("weight", None) is not value:
+        return None
+    if "transpose" not in node.packet and not node.arg("transposed", False):
+        return (0,)
+    # A transposed kernel is (in, out / groups, ...), and its first axis tells the group.
+    return (1,) if node.arg("groups", 1) == 1 else (0, 1)
+
+
+def _moved(node: Node, axes: list[int]) -> list[int] | None:
+    if node.packet in ("aten.t", "aten.numpy_T"):
+        return axes[::-1]
+    if node.packet == "aten.permute":
+        return [axes[at] for at in node.arg("dims")]
+    if node.op == "aten.transpose.int":
+        first, second = node.arg("dim0"), node.arg("dim1")
+        axes[first], axes[second] = axes[second], axes[first]
+        return axes
+    return axes if node.packet in _SAME_AXES else None

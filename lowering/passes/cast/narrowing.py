@@ -1,0 +1,42 @@
+"""Give tied weights their narrow contents and their scales, and their users the casts back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+from lowering.ir.graph import Value
+from lowering.ir.program import Data, InputKind, Program
+from lowering.ir.types import DType, TensorType
+from lowering.passes.cast import upcasts
+from lowering.passes.cast.conversion import convert
+from lowering.weights.elements import permuted
+
+Channels = tuple[int, ...] | None  # the axes, in memory order, along which the scale varies; None for no scale
+
+
+def narrowed_bytes(program: Program, value: Value, storage: DType, channels: Channels) -> int:
+    kind = program.data_of(value).type
+    scales = 0 if channels is None else prod(kind.sizes[kind.axis_order[at]] for at in channels)
+    return kind.numel * storage.itemsize + scales * kind.dtype.itemsize
+
+
+def narrow(program: Program, values: Sequence[Value], storage: DType, channels: Channels) -> float:
+    """Return the relative error. The order of the axes in memory is kept, since later views may depend on it."""
+    kind, blob = program.data_of(values[0])
+    source = permuted(kind, kind.axis_order)
+    converted = convert(Data(source, blob), storage, channels)
+    narrowed = TensorType.dense(storage, source.shape, kind.device)
+    shape = [size if axis in (channels or ()) else 1 for axis, size in enumerate(source.shape)]
+    scales = TensorType.dense(kind.dtype, shape, kind.device)
+    for value in values:
+        order = program.data_of(value).type.axis_order
+        back = tuple(map(order.index, range(len(order))))
+        scale = None
+        if converted.scales is not None:
+            name = f"{program.inputs[value].target}_scale"
+            scale = program.add_weight(name, Data(permuted(scales, back), converted.scales), InputKind.BUFFER)
+        program.set_weight(value, Data(replace(permuted(narrowed, back), unknown=kind.unknown), converted.blob))
+        upcasts.insert(value, scale, kind.dtype)
+    return converted.error

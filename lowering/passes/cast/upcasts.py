@@ -1,0 +1,60 @@
+"""Make every user of a narrowed weight compute in the dtype that it had."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lowering.ir import effects
+from lowering.ir.graph import Argument, Node, Value
+from lowering.ir.subgraphs import bindings, capture
+from lowering.ir.types import DType, TensorType
+
+# These pass their operands on as they are, to subgraphs that no other node shares.
+_ENTERED = ("higher_order.wrap_with_autocast", "higher_order.wrap_with_set_grad_enabled", "higher_order.cond")
+
+
+def insert(weight: Value, scale: Value | None, compute: DType) -> None:
+    """Cast up right before each use, so that the wide copy lives no longer than the layer runs."""
+    pending = [weight]
+    for value in pending:
+        for node in list(value.uses):
+            if node.op == effects.METADATA_ASSERT:
+                node.arguments = node.arguments[:1]
+            elif node.op in _ENTERED:
+                for inner in (inner for inner, outer in bindings(node) if outer is value):
+                    inner.type = value.type
+                    pending.append(inner)
+            elif node.op == "aten.embedding.default" and node.arg("weight") is value:
+                _gather_first(node, scale and capture(value.graph, scale), compute)
+            else:
+                node.replace_operand(value, _widened(value, scale and capture(value.graph, scale), compute, node))
+
+
+def _gather_first(node: Node, scale: Value | None, compute: DType) -> None:
+    """An embedding casts only the rows that it gathered."""
+    graph, result = node.graph, node.result
+    assert graph is not None
+    kind = replace(result.tensor, requires_grad=False)
+
+    def gather(table: Value) -> Value:
+        gathered = TensorType.dense(table.tensor.dtype, (*kind.shape[:-1], table.tensor.shape[1]), kind.device)
+        arguments = {"weight": table, "indices": node.arg("indices")}
+        return graph.add(node.op, arguments, gathered, before=node, like=node).result
+
+    rows = gather(node.arg("weight"))
+    scale = gather(scale) if scale is not None and scale.tensor.shape[0] > 1 else scale
+    if scale is not None and scale.tensor.rank > kind.rank:  # one index gives one row
+        row = TensorType.dense(compute, scale.tensor.shape[1:], kind.device)
+        scale = graph.add("aten.select.int", {"self": scale, "dim": 0, "index": 0}, row, before=node, like=node).result
+    result.replace_uses(_widened(rows, scale, compute, node))
+    graph.remove(node)
+
+
+def _widened(value: Value, scale: Value | None, compute: DType, before: Node) -> Value:
+    graph, kind = value.graph, replace(value.tensor, dtype=compute)
+    arguments = [Argument("self", value), Argument("dtype", compute, keyword=True)]
+    like = before if before is not graph.sink else None
+    wide = graph.add("aten._to_copy.default", arguments, kind, before=before, like=like).result
+    if scale is None:
+        return wide
+    return graph.add("aten.mul.Tensor", {"self": wide, "other": scale}, kind, before=before, like=like).result

@@ -1,0 +1,66 @@
+"""Read a stored tensor piece by piece, whatever its strides, so that memory does not grow with its size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from lowering.archive.blobs import CHUNK_BYTES, Bytes, ComputedBlob
+from lowering.ir.program import Data
+from lowering.ir.types import TensorType
+
+
+def row_major(data: Data) -> Iterator[Bytes]:
+    """The elements in row-major order. A chunk is valid only until the next one is asked for."""
+    kind, blob = data
+    if not kind.numel:
+        return
+    if kind.is_contiguous and kind.nbytes == blob.size:
+        yield from blob.chunks()
+        return
+    import numpy as np
+
+    size = kind.dtype.itemsize
+    layout: Any = (kind.offset, *kind.strides)
+    offset, *strides = (number * size for number in layout)
+    array = np.ndarray(kind.sizes, f"V{size}", blob.map(), offset, strides)
+    array = array.reshape(-1) if kind.is_contiguous else array.squeeze()
+    step = max(1, CHUNK_BYTES // (size * prod(array.shape[1:])))
+    for start in range(0, len(array), step):
+        yield array[start : start + step].tobytes()
+
+
+def pieces(data: Data, size: int) -> Iterator[Bytes]:
+    """The elements in row-major order, `size` bytes at a time; the last piece may be shorter."""
+    piece, filled = memoryview(bytearray(min(size, data.type.nbytes))), 0
+    for chunk in map(memoryview, row_major(data)):
+        while len(chunk):
+            count = min(len(chunk), len(piece) - filled)
+            piece[filled : filled + count] = chunk[:count]
+            chunk, filled = chunk[count:], filled + count
+            if filled == len(piece):
+                yield piece
+                filled = 0
+    if filled:
+        yield piece[:filled]
+
+
+def permuted(kind: TensorType, order: tuple[int, ...]) -> TensorType:
+    return replace(kind, shape=tuple(kind.shape[at] for at in order), strides=tuple(kind.strides[at] for at in order))
+
+
+def trimmed(data: Data) -> Data:
+    """The same tensor on a blob of its own, which holds only the bytes from its first element to its last."""
+    kind, blob = data
+    end = kind.extent
+    size = replace(kind, offset=0).extent
+    if size == blob.size or end > blob.size:
+        return data
+
+    def produce() -> Iterator[Bytes]:
+        memory = memoryview(blob.map())[end - size : end]
+        yield from (memory[start : start + CHUNK_BYTES] for start in range(0, size, CHUNK_BYTES))
+
+    return Data(replace(kind, offset=0), ComputedBlob(size, produce))
