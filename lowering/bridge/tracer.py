@@ -54,6 +54,11 @@ class Tracer:
             self._fakes = Fakes(self.program)
         return self._fakes
 
+    @property
+    def constants(self) -> list[Value]:
+        """The weights that rules added."""
+        return list(self._constants.values())
+
     def call(
         self,
         rule: Callable[..., Any],
@@ -85,8 +90,9 @@ class Tracer:
                 return self.sizes.value(leaf.substitute(names), before, list(values.values()))
             return leaf
 
+        share = share and not fresh and all(step.is_pure or not step.returns for step in template.steps)
         for step in template.steps:
-            node = self._emit(step, resolve, names, before, like or before, share and not fresh)
+            node = self._emit(step, resolve, names, before, like or before, share)
             slots = [slot for slot in leaves_of(step.returns) if slot]
             values.update(zip((slot.index for slot in slots), node.results, strict=True))
         return map_leaves(template.result, resolve)

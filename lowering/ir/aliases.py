@@ -63,6 +63,9 @@ class Aliases:
     def is_mutated(self, value: Value) -> bool:
         return self.group(value) in self._writers
 
+    def is_layout_read(self, value: Value) -> bool:
+        return self.group(value) in self._layout_read
+
     def is_pinned(self, value: Value) -> bool:
         """Whether the program's meaning can depend on how the value lies in memory."""
         group = self.group(value)

@@ -291,6 +291,8 @@ class Node:
 
     def inherited_metadata(self) -> Mapping[str, str]:
         """What a node that stands in for this one takes over: module path, source line, the user's tags."""
+        if self.op == "output":
+            return {}
         if "from_node" not in self.metadata:
             return self.metadata
         return {key: text for key, text in self.metadata.items() if key in _INHERITED or key == "custom"}

@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lowering.errors import CannotLower
+from lowering.ir.program import Program
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
+from lowering.passes.complex import regions
+from lowering.sections import Table, plural
+
+_SINGLE_PRECISION = 1e-4  # the relative error that `verify` allows an output that was computed in double
+
+
+@dataclass(frozen=True)
+class RemoveComplex(Pass):
+    """Remove every complex value, FFTs included.
+
+    Complex inputs, outputs and weights become real, with a last axis of 2 as in torch.view_as_real.
+    Fourier transforms become real matrix products. Dynamic shapes stay dynamic.
+    """
+
+    name = "complex"
+    fidelity = Fidelity.ROUNDING
+
+    io: Literal["real", "keep"] = option("real", "keep: leave inputs and outputs complex, and convert at the edge.")
+    truncate_double: bool = option(False, "Compute complex128, and the float64 around it, in float32.")
+    unsupported: Literal["error", "keep"] = option("error", "keep: lower around the ops that have no real form.")
+    only: tuple[str, ...] = option((), "Lower only these modules: path globs, or kinds such as @attention.")
+    skip: tuple[str, ...] = option((), "Leave these modules complex.")
+
+    def apply(self, program: Program) -> Changes:
+        from lowering.structure.selection import select
+
+        chosen = select(program, self.only, self.skip)
+        found, before = regions.regions(program.graph), _count(program)
+        if not found and not before:
+            return Changes(
+                "no complex value", _counts(0, 0, 0), data={"regions": [], "notes": []}, fidelity=Fidelity.EXACT
+            )
+        if "shard" in program.annotations:
+            raise CannotLower("it would outdate the program's placements", hint="put -p complex before -p shard")
+
+        from lowering.passes.complex.steps import lower
+
+        outcome = lower(program, chosen, keep_signature=self.io == "keep", truncate=self.truncate_double)
+        if outcome.refused and self.unsupported == "error":
+            these = "this op" if len(outcome.refused) == 1 else "these ops"
+            raise CannotLower(
+                f"cannot lower {plural(len(outcome.refused), 'node')}",
+                problems=outcome.refused,
+                hint=f"-p complex:unsupported=keep lowers the rest and leaves {these} complex",
+            )
+        left = [*outcome.refused, *outcome.skipped]
+        summary = f"lowered {plural(before - len(left), 'complex node')} in {plural(len(found), 'region')}"
+        return Changes(
+            summary + (f", and left {len(left):,}" if left else ""),
+            _counts(before - len(left), len(found), len(left)),
+            [_table(program, found)] if found else [],
+            {"regions": [region._asdict() for region in found], "notes": [it.reason for it in outcome.notes]},
+            left,
+            [f"{note.reason} ({note.site})" for note in outcome.notes],
+            Fidelity.LOSSY if outcome.narrowed else None,
+            _SINGLE_PRECISION if outcome.narrowed else None,
+        )
+
+    @classmethod
+    def obstacles(cls, program: Program) -> list[Obstacle]:
+        values = sum(value.is_complex for graph in program.graph.graphs() for value in graph.values())
+        if values:
+            return [Obstacle(plural(values, "complex value"), cls.name)]
+        return [Obstacle(plural(hidden, "Fourier transform"), cls.name)] if (hidden := _count(program)) else []
+
+
+def _count(program: Program) -> int:
+    return sum(regions.is_complex(node) and not node.subgraphs for node in program.graph.walk())
+
+
+def _counts(lowered: int, found: int, left: int) -> dict[str, int]:
+    return {"lowered": lowered, "regions": found, "left": left}
+
+
+def _table(program: Program, found: list[regions.Region]) -> Table:
+    from lowering.structure.grouping import by_block
+
+    rows = [(it.module, it.nodes, ", ".join(it.sources), ", ".join(it.sinks)) for it in found]
+    return Table("Regions", ["module", "nodes", "from", "to"], by_block(program, rows))

@@ -1,0 +1,64 @@
+"""Autocast leaves complex ops alone, so it must leave their real forms alone too."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+
+import torch
+
+from lowering.bridge import operators
+from lowering.bridge.expansion import has_autocast_rule
+from lowering.bridge.tracer import Tracer
+from lowering.ir import effects
+from lowering.ir.graph import Arg, Argument, Graph, Node, Value
+from lowering.ir.types import DType
+
+_AUTOCAST = "higher_order.wrap_with_autocast"
+_ONLY_PROMOTE = ("aten.cat", "aten.stack", "aten.index_copy")
+
+
+def _affected(graph: Graph, active: dict[str, Arg]) -> Iterator[tuple[Node, str, Arg]]:
+    """The nodes whose dtype autocast chooses, with the device and dtype that it is on for."""
+    for node in graph.nodes():
+        if node.op == _AUTOCAST:
+            device, dtype, enabled = node.args[:3]
+            inner = {key: it for key, it in active.items() if key != device} | ({device: dtype} if enabled else {})
+            yield from _affected(node.subgraphs[0], inner)
+        elif node.op.startswith("higher_order."):
+            for subgraph in node.subgraphs:
+                yield from _affected(subgraph, active)
+        elif active and node.op.startswith("aten.") and effects.is_known(node) and node.packet not in _ONLY_PROMOTE:
+            device = next((it.tensor.device.kind for it in node.operands if it.is_tensor), "")
+            if device in active and has_autocast_rule(operators.resolve(node.op), device):
+                yield node, device, active[device]
+
+
+def _single(x: torch.Tensor) -> torch.Tensor:
+    return x.float()
+
+
+def widen_operands(tracer: Tracer, nodes: Container[Node]) -> None:
+    """Autocast gives float32 to `polar`, `view_as_complex` and the transforms. Spell that out before they go."""
+    for node, _, _ in _affected(tracer.program.graph, {}):
+        if node in nodes and not any(value.is_complex for value in node.operands):
+            halves = [it for it in node.operands if it.is_tensor and it.tensor.dtype in (DType.float16, DType.bfloat16)]
+            node.substitute({it: tracer.call(_single, it, before=node) for it in dict.fromkeys(halves)})
+
+
+def shield(graph: Graph, added: Container[Node]) -> None:
+    """Move each new node that autocast would touch into a region where it is off."""
+    for node, device, dtype in list(_affected(graph, {})):
+        if node not in added:
+            continue
+        outer = node.graph
+        assert outer is not None
+        inner = Graph(outer.fresh_name("submod"))
+        operands = list(dict.fromkeys(node.operands))
+        mapping: dict[Value, Arg] = {value: inner.new_value(value.name, value.type) for value in operands}
+        inner.inputs = list(mapping.values())
+        inner.outputs = inner.copy_node(node, mapping).results
+        arguments = [Argument("", it) for it in (device, dtype, False, False, inner, *operands)]
+        region = outer.add(_AUTOCAST, arguments, [it.type for it in node.results], before=node, like=node)
+        for old, new in zip(node.results, region.results, strict=True):
+            old.replace_uses(new)
+        outer.remove(node)

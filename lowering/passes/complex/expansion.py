@@ -1,0 +1,70 @@
+"""Bring each complex node to ops that have rules, by PyTorch's own definitions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from lowering.bridge import expansion, operators
+from lowering.bridge.recorder import leaves_of
+from lowering.bridge.tracer import Tracer
+from lowering.errors import CannotLower
+from lowering.ir import effects
+from lowering.ir.graph import Node
+from lowering.passes.complex import table
+
+NO_REAL_FORM = "no real form"
+_QUERIES = (torch.ops.aten.sym_size, torch.ops.aten.sym_stride, torch.ops.aten.sym_storage_offset)
+# These have none at all, whatever PyTorch builds them from.
+_FACTORISATIONS = frozenset(
+    table.aten_ops("""
+        linalg_eig linalg_eigvals linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals svd linalg_qr qr geqrf
+        linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_lstsq linalg_pinv
+    """)
+)
+
+
+def has_rule(op: str) -> bool:
+    if table.find(op) is None:
+        return False
+    return op == "aten.copy_.default" or not operators.schema_of(operators.resolve(op)).is_mutable
+
+
+def _must_expand(op: Any, arguments: Any, result: Any) -> bool:
+    leaves = leaves_of((arguments, result))
+    is_complex = any(isinstance(it, complex) or (isinstance(it, torch.Tensor) and it.is_complex()) for it in leaves)
+    return is_complex and not has_rule(str(op)) and op.overloadpacket not in _QUERIES
+
+
+def _expanded(op: str, args: Any, kwargs: Any) -> Any:
+    return expansion.expand(_must_expand, operators.resolve(op), args, kwargs)
+
+
+def expand(tracer: Tracer, nodes: Iterable[Node]) -> dict[Node, str]:
+    """Replace the nodes that have no rule. Returns those that could not be, with the reason."""
+    failed = {}
+    for node in nodes:
+        if node.op == "aten.sym_size.int" or node.op.startswith("higher_order."):
+            continue
+        try:
+            if has_rule(node.op):
+                continue
+            if node.packet in _FACTORISATIONS or not effects.is_known(node):
+                raise CannotLower(NO_REAL_FORM)
+            if _reshapes_an_input(node):
+                raise CannotLower("it changes the shape of an input or a weight in place")
+            tracer.replace(node, _expanded, node.op, node.args, node.kwargs)
+        except CannotLower as error:
+            failed[node] = error.message
+    return failed
+
+
+def _reshapes_an_input(node: Node) -> bool:
+    if not effects.is_in_place(node) or node.packet == "aten.detach_":
+        return False
+    target = node.operands[0]
+    while target.producer is not None and effects.is_in_place(target.producer):
+        target = target.producer.operands[0]
+    return target.producer is None and torch.Tag.inplace_view in operators.resolve(node.op).tags

@@ -1,0 +1,53 @@
+"""When it matters how a value lies in memory, and whose memory it is."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from math import inf
+
+from lowering.ir import effects
+from lowering.ir.aliases import Aliases
+from lowering.ir.graph import Graph, Node, Value
+
+
+class Memory:
+    """Follows a walk of the graph as it was before any rewriting."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._aliases = Aliases(graph)
+        self._positions = {node: position for position, node in enumerate(graph.walk())}
+        self._stands_for: dict[Value, Value] = {}
+        self._pinned_until: dict[Value, float] = {}
+        self._now = 0
+
+    def reach(self, node: Node) -> None:
+        self._now = self._positions.get(node, self._now)
+
+    def replace(self, old: Value, new: Value) -> None:
+        """A new value takes over the memory of an old one, if that is still to be written."""
+        if self.is_pinned(old):
+            self._stands_for[new] = self._stands_for.get(old, old)
+
+    def group(self, value: Value) -> Value:
+        return self._aliases.group(self._stands_for.get(value, value))
+
+    def is_layout_read(self, value: Value) -> bool:
+        return self._aliases.is_layout_read(self.group(value))
+
+    def is_pinned(self, value: Value) -> bool:
+        """Whether the value's layout is read, or its memory is written here or later.
+
+        Once the last write has passed, a value is as good as constant, and may be held in any form.
+        """
+        group = self.group(value)
+        if group not in self._pinned_until:
+            writes = (self._positions[node] for node in self._aliases.writers(group))
+            self._pinned_until[group] = inf if self.is_layout_read(group) else max(writes, default=-1)
+        return self._pinned_until[group] >= self._now
+
+
+def origin(value: Value, stop_at: Container[Value] = ()) -> Value:
+    """The value whose memory this one may be a view of."""
+    while value not in stop_at and value.producer is not None and (sources := effects.aliased_by(value.producer)):
+        value = sources[0]
+    return value

@@ -1,0 +1,91 @@
+"""`truncate_double`: complex128, and the float64 that is computed with it, in single precision."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lowering.bridge import tensors
+from lowering.bridge.tracer import Tracer
+from lowering.errors import CannotLower, Problem
+from lowering.ir import effects, samples, signature
+from lowering.ir.aliases import Aliases
+from lowering.ir.graph import Node, Value
+from lowering.ir.program import Data, Program
+from lowering.ir.types import DType, TensorType
+from lowering.passes.complex.regions import connected
+
+_SINGLE = {DType.float64: DType.float32, DType.complex128: DType.complex64}
+_DOUBLE = {single: double for double, single in _SINGLE.items()}
+
+
+def _cast(x: torch.Tensor, dtype: Any) -> torch.Tensor:
+    return x.to(dtype)
+
+
+def narrow(tracer: Tracer, *, keep_signature: bool) -> int:
+    """Returns how many values were narrowed. A real input keeps its dtype, and is cast as it comes in."""
+    program, graph = tracer.program, tracer.program.graph
+    groups = connected(graph, lambda value: value.is_tensor and value.tensor.dtype in _SINGLE)
+    values = [value for group in groups if any(it.is_complex for it in group) for value in group]
+    for node in {node: None for value in values for node in (value.producer, *value.uses) if node}:
+        _narrow_arguments(node)
+    aliases, given = Aliases(graph), set(program.user_inputs)
+    stored = samples.read(program) if given.intersection(values) else {}
+    changed: dict[Value, Any] = {}
+    converted: dict[Data, Data] = {}
+    for value in values:
+        kind = replace(value.tensor, dtype=_SINGLE[value.tensor.dtype])
+        if value in given and (keep_signature or not value.is_complex):
+            if aliases.is_mutated(value) or any(spec.target == value.name for spec in program.outputs):
+                raise CannotLower(f"cannot truncate {value.name}: the program writes to this input")
+            cast = tracer.call(_cast, value, kind.dtype, before=graph.first)
+            value.replace_uses(cast, keep=[cast.producer])
+            value.replacement = None
+        elif program.weight_of(value):
+            data = program.data_of(value)
+            program.set_weight(value, converted.setdefault(data, _single(data, program.inputs[value].target)))
+        else:
+            value.type = kind
+            if isinstance(sample := stored.get(value), Data):
+                changed[value] = _single(sample, value.name)
+    signature.set_samples(program, changed)
+    if keep_signature:
+        _widen_outputs(tracer, program, {it.latest for it in values})
+    return len(values)
+
+
+def _narrow_arguments(node: Node) -> None:
+    if node.op == "output" or node.subgraphs:
+        return
+    if not effects.is_known(node) or node.op.endswith(".dtype") and node.packet.startswith("aten.view"):
+        raise CannotLower("cannot truncate", problems=[Problem(f"{node.site.op} needs its doubles", node.site)])
+    for argument in node.arguments:
+        if type(argument.value) is DType and argument.value in _SINGLE:
+            node.set_arg(argument.name, _SINGLE[argument.value])
+    if node.packet == "aten.float_power":
+        node.retarget(node.op.replace("float_power", "pow"))
+
+
+def _single(data: Data, name: str) -> Data:
+    double = tensors.to_tensor(data)
+    single = double.to(tensors.to_torch(_SINGLE[data.type.dtype]))
+    if (single.isinf() & ~double.isinf()).any():
+        raise CannotLower(f"cannot truncate {name}: it holds a value beyond the range of float32")
+    order = data.type.axis_order
+    dense = tensors.to_data(single.permute(order), data.type.device)
+    strides = tuple(dense.type.strides[order.index(axis)] for axis in range(len(order)))
+    kind: TensorType = replace(data.type, dtype=dense.type.dtype, strides=strides, offset=0)
+    return Data(kind, dense.blob)
+
+
+def _widen_outputs(tracer: Tracer, program: Program, narrowed: set[Value]) -> None:
+    graph = program.graph
+    graph.outputs = [
+        tracer.call(_cast, it, _DOUBLE[it.tensor.dtype], before=graph.sink, like=it.producer)
+        if type(it) is Value and it in narrowed and it.tensor.dtype in _DOUBLE and not spec.target
+        else it
+        for it, spec in zip(graph.outputs, program.outputs, strict=True)
+    ]

@@ -1,0 +1,91 @@
+"""Find the complex part of a program. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.subgraphs import bindings
+
+# These work in complex numbers even where every operand and result is real.
+_HIDING = ("aten.stft.", "aten.istft.", "aten.fft_", "aten._fft_")
+_REAL_ALL_THROUGH = ("shift", "freq")
+
+
+def is_complex(node: Node) -> bool:
+    if any(value.is_complex for value in (*node.operands, *node.results)):
+        return True
+    if node.op.startswith(_HIDING) and not node.packet.endswith(_REAL_ALL_THROUGH):
+        return True
+    return any(type(argument.value) is complex for argument in node.arguments)
+
+
+def connected(graph: Graph, belongs: Callable[[Value], bool]) -> list[list[Value]]:
+    """The values that belong, in groups: two are in one group if a node or a subgraph's edge joins them."""
+    parent: dict[Value, Value] = {}
+
+    def root(value: Value) -> Value:
+        while (above := parent.setdefault(value, value)) is not value:
+            parent[value] = value = parent[above]
+        return value
+
+    def join(values: Iterable[Any]) -> None:
+        members = [value for value in values if type(value) is Value and belongs(value)]
+        for value in members:
+            parent[root(value)] = root(members[0])
+
+    for value in graph.inputs:
+        join([value])
+    for node in graph.walk():
+        if not node.op.startswith("higher_order.") or not node.subgraphs:
+            join([*node.operands, *node.results])
+            continue
+        for pair in bindings(node):
+            join(pair)
+        for subgraph in node.subgraphs:
+            for pair in zip(subgraph.outputs, node.results, strict=False):
+                join(pair)
+            if node.op in ("higher_order.while_loop", "higher_order.scan"):
+                for pair in zip(subgraph.inputs, subgraph.outputs, strict=False):
+                    join(pair)
+    groups: dict[Value, list[Value]] = {}
+    for value in list(parent):
+        groups.setdefault(root(value), []).append(value)
+    return list(groups.values())
+
+
+class Region(NamedTuple):
+    """Complex values that are computed from one another, and the nodes that touch them."""
+
+    module: str  # the innermost that holds all its nodes
+    nodes: int
+    values: int
+    sources: list[str]  # the ops, inputs and weights by which it is entered
+    sinks: list[str]  # the ops by which it is left
+
+
+def regions(graph: Graph) -> list[Region]:
+    return [_describe(values) for values in connected(graph, lambda value: value.is_complex)]
+
+
+def _describe(values: list[Value]) -> Region:
+    sources: dict[str, None] = {}
+    sinks: dict[str, None] = {}
+    nodes: dict[Node, None] = {}
+    for value in values:
+        if value.producer is None and value.graph.owner is None:
+            sources[value.name] = None
+        if value.graph.owner is None and value.graph.sink in value.uses:
+            sinks["output"] = None
+        nodes |= {node: None for node in (value.producer, *value.uses) if node and node is not value.graph.sink}
+    for node in nodes:
+        if not node.subgraphs and node.results:
+            name = node.packet.removeprefix("aten.")
+            if not any(value.is_complex for value in node.operands):
+                sources[name] = None
+            if not any(value.is_complex for value in node.results) and node.results[0].is_tensor:
+                sinks[name] = None
+    paths = [node.module.split(".") for node in nodes if node.modules]
+    return Region(".".join(commonprefix(paths)), len(nodes), len(values), list(sources), list(sinks))

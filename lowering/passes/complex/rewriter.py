@@ -1,0 +1,267 @@
+"""Replace each complex node by its rule.
+
+A complex value is held as whatever its rule gave: planes, so that a chain of arithmetic never interleaves
+them, or pairs. A pinned value (see `memory`) is always held as pairs with the original's strides. Those are the
+original's bytes, so every view and in-place write means what it did.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowering.bridge.recorder import leaves_of, map_leaves
+from lowering.bridge.strides import laid_out
+from lowering.bridge.tracer import Tracer
+from lowering.errors import CannotLower, Problem
+from lowering.ir import effects, subgraphs
+from lowering.ir.expressions import Sym, depends_on_data
+from lowering.ir.graph import Arg, Argument, Graph, Node, Value, map_values
+from lowering.ir.types import TensorType, expressions_in
+from lowering.passes.complex import table
+from lowering.passes.complex.expansion import NO_REAL_FORM
+from lowering.passes.complex.memory import Memory, origin
+from lowering.passes.complex.table import Held, Wanted
+
+_CONJUGATING = table.aten_ops("_conj conj mH adjoint matrix_H")
+
+
+def _pairs(held: Held) -> Tensor:
+    return table.unpack(held).pairs
+
+
+def _conjugated(z: Tensor) -> Tensor:
+    return z.conj()
+
+
+class Rewriter:
+    """`nodes` are the complex ones, `chosen` tells which to lower, and `failed` those that cannot be, with why."""
+
+    def __init__(self, tracer: Tracer, nodes: set[Node], chosen: Callable[[Node], bool], failed: dict[Node, str]):
+        self.tracer = tracer
+        self.held: dict[Value, Held] = {}
+        self.memory = Memory(tracer.program.graph)
+        self.failed = failed
+        self.skipped: list[Node] = []
+        self.notes: list[Problem] = []
+        self._nodes, self._chosen = nodes, chosen
+        self._native: dict[Value, Value] = {}  # the complex form of a value, where the graph still has one
+        self._replaced: list[Node] = []
+        self._watched = {it.latest for call in tracer.program.calls for it in leaves_of((call.inputs, call.outputs))
+                         if type(it) is Value}  # fmt: skip
+
+    def rewrite(self, graph: Graph, *, complex_outputs: Callable[[int], bool] = lambda position: False) -> None:
+        """The graph's complex inputs must be in `held`. Its outputs become pairs, but for `complex_outputs`."""
+        before = graph.outputs
+        for node in graph.nodes():
+            self.memory.reach(node)
+            if node.op.startswith("higher_order.") and node.subgraphs and subgraphs.is_understood(node):
+                self._enter(node)
+            elif node in self._nodes:
+                self._visit(node)
+        outputs = []
+        owners = {value: self.memory.group(value) for value in graph.inputs}
+        for position, (old, new) in enumerate(zip(before, graph.outputs, strict=True)):
+            if type(new) is Value and new.is_tensor:
+                like = old.producer or graph.sink
+                is_complex = new in self.held
+                if is_complex and complex_outputs(position) and new in self._native:
+                    outputs.append(self._native[new])
+                    continue
+                if is_complex:
+                    is_strict = graph.owner is not None and graph.owner.op not in subgraphs.WRAPPERS
+                    new = self.pairs(new, graph.sink, like, as_it_lay=is_strict or complex_outputs(position))
+                # An output that had memory of its own must not become a view of an input, a table or another output.
+                source, group = origin(new), self.memory.group(old)
+                if owners.setdefault(source, group if source.producer else source) is not group:
+                    new = self._copy(new, new.tensor, graph.sink, like)
+                if is_complex and complex_outputs(position):
+                    new = self.tracer.call(torch.view_as_complex, new, before=graph.sink, like=like)
+            outputs.append(new)
+        if tuple(outputs) != graph.outputs:
+            graph.outputs = outputs
+
+    def remove_replaced(self) -> None:
+        for node in self._replaced:
+            assert node.graph is not None
+            node.graph.remove(node)
+
+    def hold_native(self, value: Value, before: Node, like: Node | None = None) -> None:
+        """Take in a value that stays complex."""
+        self._native[value] = plain = value
+        if not self.memory.is_pinned(value):  # the tracer would drop this, since a fake tensor is never conjugated
+            node = value.graph.add("aten.resolve_conj.default", {"self": value}, value.type, before=before, like=like)
+            self.tracer.added.add(node)
+            plain = node.result
+        self.held[value] = Held(self.tracer.call(torch.view_as_real, plain, before=before, like=like))
+
+    def pairs(self, value: Value, before: Node, like: Node | None = None, *, as_it_lay: bool = False) -> Value:
+        """A held value as pairs. With `as_it_lay`, its axes lie in memory in the order that they did."""
+        held, is_pinned = self.held[value], self.memory.is_pinned(value)
+        pairs: Value = self.tracer.call(_pairs, held, before=before, like=like, share=not is_pinned)
+        was = value.tensor.as_pairs() if value.is_complex else value.tensor
+        if as_it_lay and not is_pinned and not replace(was, offset=0).lies_like(replace(pairs.tensor, offset=0)):
+            return self._copy(pairs, was, before, like)
+        return pairs
+
+    def _copy(self, value: Value, lying_like: TensorType, before: Node, like: Node | None = None) -> Value:
+        order = lying_like.axis_order
+        if lying_like.strides[-1:] == (1,):  # an axis of stride 0, or a tie, must not part the pairs
+            order = (*(axis for axis in order if axis != len(order) - 1), len(order) - 1)
+        copy: Value = self.tracer.call(laid_out, value, order, before=before, like=like)
+        return copy
+
+    def _visit(self, node: Node) -> None:
+        if node.op == "aten.sym_size.int":
+            held = self.held[node.operands[0]]
+            carrier = held.pairs or held.re or held.im
+            dim = node.arg("dim") % (carrier.tensor.rank - (held.pairs is not None))
+            node.arguments = [Argument("self", carrier), Argument("dim", dim)]
+        elif not self._chosen(node):
+            self.skipped.append(node)
+            self._keep(node)
+        elif node in self.failed:
+            self._keep(node)
+        else:
+            try:
+                self._lower(node)
+            except CannotLower as error:
+                self.failed[node] = error.message
+                self._keep(node)
+
+    def _lower(self, node: Node) -> None:
+        if table.find(node.op) is None:
+            raise CannotLower(NO_REAL_FORM)
+        pinned = [value for value in node.operands if value.is_tensor and self.memory.is_pinned(value)]
+        is_view = bool(effects.aliased_by(node))
+        if is_view and node.packet in ("aten.imag", "aten.view_as_real", "aten.view") and not node.result.is_complex:
+            if any(self.held[value].is_conj for value in pinned):
+                raise CannotLower("it is a view of a conjugate whose memory is written in place")
+        given = {it.name: map_values(it.value, lambda value: self.held.get(value, value)) for it in node.arguments}
+        kinds = [value.type for value in node.results]
+        noted: list[str] = []
+        token = table.notes.set(noted)
+        try:
+            results = self.tracer.call(
+                table.apply,
+                node.op,
+                given,
+                _wanted(node),
+                before=node,
+                share=not pinned and not any(map(self.memory.is_pinned, node.results)),
+                expect=kinds * 2 if len(kinds) == 1 else kinds,
+            )
+        finally:
+            table.notes.reset(token)
+        self.notes += (Problem(text, node.site) for text in noted)
+        unsteady = {it for it in leaves_of([self.held.get(value, value) for value in pinned]) if type(it) is Value}
+        for old, new in zip(node.results, results, strict=True):
+            if old.is_tensor and not (is_view and pinned and self._is_view_of(new, unsteady)):
+                new = self._owned(old, new, node) if self.memory.is_pinned(old) else self._steady(new, unsteady, node)
+            self._define(old, new, node)
+        self._replaced.append(node)
+
+    @staticmethod
+    def _is_view_of(new: Any, operands: set[Value]) -> bool:
+        value = new.pairs if type(new) is Held else new
+        return value is not None and origin(value, operands) in operands
+
+    def _owned(self, old: Value, new: Any, node: Node) -> Any:
+        """A pinned result gets memory of its own, laid out as the original's was."""
+        was = old.tensor.as_pairs() if old.is_complex else old.tensor
+        value = self.tracer.call(_pairs, new, before=node) if old.is_complex else new
+        is_new = value.producer is not None and not any(value is it for it in self._operands_of(node))
+        if not is_new or origin(value) is not value or not was.lies_like(value.tensor):
+            value = self._copy(value, was, node)
+        if not was.lies_like(value.tensor) and self.memory.is_layout_read(old):
+            raise CannotLower("its result has gaps in memory, and a later op reads its layout")
+        return Held(value) if old.is_complex else value
+
+    def _operands_of(self, node: Node) -> list[Any]:
+        return leaves_of([self.held.get(value, value) for value in node.operands])
+
+    def _steady(self, new: Any, unsteady: set[Value], node: Node) -> Any:
+        """A result must not change when an operand is written later."""
+
+        def steady(part: Any) -> Any:
+            is_view = type(part) is Value and origin(part, unsteady) in unsteady
+            return self._copy(part, part.tensor, node) if is_view else part
+
+        return map_leaves(new, steady) if unsteady else new
+
+    def _define(self, old: Value, new: Any, node: Node) -> None:
+        if old.is_complex:
+            self.held[old] = new
+            if old in self._watched:
+                old.replacement = self.pairs(old, node)
+            return
+        if type(new) is Value:
+            self.memory.replace(old, new)
+        self.tracer.substitute(old, new)
+
+    def _keep(self, node: Node) -> None:
+        """Leave a node complex, and convert around it."""
+        operands = [value for value in dict.fromkeys(node.operands) if value in self.held]
+        may_conjugate = node.packet in _CONJUGATING or any(self.held[value].is_conj for value in operands)
+        if may_conjugate and effects.aliased_by(node) and any(map(self.memory.is_pinned, node.results)):
+            raise CannotLower(
+                "cannot leave a conjugate complex while its memory is written in place",
+                problems=[Problem(node.site.op, node.site)],
+            )
+        node.substitute({value: self._complex(value, node) for value in operands})
+        following = node.next
+        for value in node.results:
+            if value.is_complex:
+                self.hold_native(value, following, node)
+
+    def _complex(self, value: Value, before: Node) -> Value:
+        if value not in self._native:
+            held = self.held[value]
+            if self.memory.is_pinned(value):
+                native = self.tracer.call(torch.view_as_complex, held.pairs, before=before)
+                native = self.tracer.call(_conjugated, native, before=before) if held.is_conj else native
+            else:
+                native = self.tracer.call(torch.view_as_complex, self._even(value, before), before=before)
+            self._native[value] = native
+        return self._native[value]
+
+    def _even(self, value: Value, before: Node) -> Value:
+        pairs = self.pairs(value, before, as_it_lay=True)
+        return pairs if pairs.tensor.offset == 0 else self._copy(pairs, pairs.tensor, before)
+
+    def _enter(self, node: Node) -> None:
+        """Pairs cross the edges of a subgraph."""
+        is_wrapper = node.op in subgraphs.WRAPPERS
+        passed = {}
+        for value in dict.fromkeys(node.operands):
+            if value in self.held:
+                if self.held[value].is_conj and self.memory.is_pinned(value):
+                    reason = "it takes a conjugate whose memory is written in place"
+                    raise CannotLower("cannot enter a subgraph", problems=[Problem(reason, node.site)])
+                passed[value] = self.pairs(value, node, as_it_lay=not is_wrapper)
+        for inner, outer in subgraphs.bindings(node):
+            if inner.is_complex:
+                inner.type = passed[outer].type if is_wrapper else inner.tensor.as_pairs()
+                self.held[inner] = Held(inner)
+        if passed:
+            node.substitute(passed)
+        for subgraph in node.subgraphs:
+            self.rewrite(subgraph)
+        outputs: Sequence[Arg] = [it for it in node.subgraphs[0].outputs if type(it) is Value]
+        for position, value in enumerate(node.results):
+            if value.is_complex:
+                value.type = outputs[position].type if is_wrapper else value.tensor.as_pairs()
+                self.held[value] = Held(value)
+
+
+def _wanted(node: Node) -> list[Wanted | None]:
+    known = {name for value in node.operands for size in expressions_in(value.type) for name in size.symbols}
+
+    def size(dim: Any) -> Any:
+        return None if isinstance(dim, Sym) and any(map(depends_on_data, dim.symbols - known)) else dim
+
+    return [Wanted(it.tensor.dtype, tuple(map(size, it.tensor.shape))) if it.is_tensor else None for it in node.results]
