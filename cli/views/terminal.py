@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _PIPE_WIDTH = 200
 _INDENT = "  "
-_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_CODES = {"bold": 1, "dim": 2, "reverse": 7, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 # A line that starts with one of these words and a colon shows the word in colour.
 _LABELS = {
     "error": "bold red",

@@ -1,0 +1,182 @@
+"""A diff for people: the summary, then the hunks."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from lowering.diff.hunks import fold_paths
+from lowering.diff.results import Diff, Hunk, WeightChange
+from lowering.sections import Table, size_text
+from lowering.snapshot import Change
+
+from . import layout
+from .terminal import columns, is_coloured, plain, print_line, print_table, styled
+
+_LIMIT = 20
+_LONGEST = 300  # characters of one entry of the summary
+_STYLES = {"-": "red", "+": "green", "~": "yellow", " ": ""}
+_HANG = "    "
+_TOKENS = re.compile(r"[\w.@']+|.")
+
+
+def print_diff(diff: Diff, *, everything: bool = False) -> None:
+    print(styled(f"--- {plain(diff.old.path)}", "bold"), styled(f"+++ {plain(diff.new.path)}", "bold"), sep="\n")
+    _print_body(diff, None if everything else _LIMIT)
+    print()
+    print_line(_totals(diff), "")
+
+
+def _print_body(diff: Diff, limit: int | None) -> None:
+    _print_entries("Signature", map(_entry, diff.signature), limit)
+    if diff.ops:
+        _print_title("Ops")
+        ordered = sorted(diff.ops, key=lambda it: (it.after > 0, -abs(it.after - it.before)))
+        rows = [(it.op, it.before, it.after, f"{it.after - it.before:+,}") for it in ordered]
+        print_table(Table("", ["op", "before", "after", "change"], rows, limit))
+    _print_entries(_weights_title(diff.weights), _weight_entries(diff.weights, fold=limit is not None), limit)
+    _print_entries("Annotations", map(_entry, diff.annotations), limit)
+    _print_entries("Archive", map(_entry, diff.archive), limit)
+    _print_entries("Not counted as differences", map(_entry, diff.notes), limit)
+    print_hunks(diff.hunks)
+    for name, model in diff.models.items():
+        if model.differs:
+            _print_title(f"=== {name}: {_totals(model)}")
+            _print_body(model, limit)
+
+
+def print_lone_file(path: str, old: str | None = None, new: str | None = None) -> None:
+    """For git: a file that is new, deleted or unmerged."""
+    if old is None or new is None:
+        print(styled(f"{plain(path)}: unmerged", "bold"))
+        return
+    what, file = ("new", new) if old == os.devnull else ("deleted", old)
+    print(styled(f"{plain(path)}: {what} file, {size_text(os.path.getsize(file))}", "bold"))
+
+
+def _totals(diff: Diff) -> str:
+    if not diff.differs:
+        return "The programs are the same."
+    counts = [f"{count:,} {kind}" for kind, count in diff.nodes.items() if count]
+    old, new = diff.old, diff.new
+    parts = [f"nodes {_arrow(f'{old.nodes:,}', f'{new.nodes:,}')}" + f" ({', '.join(counts)})" * bool(counts)]
+    parts.append(f"weights {_arrow(size_text(old.weight_bytes), size_text(new.weight_bytes))}")
+    if old.bytes is not None and new.bytes is not None:
+        parts.append(f"size {_arrow(size_text(old.bytes), size_text(new.bytes))}")
+    return "; ".join(parts)
+
+
+def _arrow(before: str, after: str) -> str:
+    return before if before == after else f"{before} -> {after}"
+
+
+def _print_title(title: str) -> None:
+    print("\n" + styled(plain(title), "bold"))
+
+
+def _entry(change: Change) -> tuple[str, str]:
+    name, before, after = change
+    if before is None or after is None:
+        return "+" if before is None else "-", f"{name}: {_clipped(before or after or '')}"
+    start = max(len(os.path.commonprefix([before, after])) - _LONGEST // 2, 0)
+    return "~", f"{name}: {_clipped(before, start)} -> {_clipped(after, start)}"
+
+
+def _clipped(text: str, start: int = 0) -> str:
+    return "..." * bool(start) + text[start : start + _LONGEST] + "..." * (len(text) > start + _LONGEST)
+
+
+def _weights_title(weights: Sequence[WeightChange]) -> str:
+    counts = Counter("changed in value" if it.change == "value" else it.change for it in weights)
+    return "Weights: " + ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+
+
+def _weight_entries(weights: Sequence[WeightChange], *, fold: bool) -> Iterator[tuple[str, str]]:
+    rows = [(change.name, _weight_words(change)) for change in weights]
+    return ((sign, f"{name}: {text}") for name, (sign, text) in (fold_paths(rows) if fold else rows))
+
+
+def _weight_words(change: WeightChange) -> tuple[str, str]:
+    before, after = change.before or "", change.after or ""
+    if change.change in ("added", "removed"):
+        return "+" if after else "-", before or after
+    if change.change == "retyped" and before != after and before.partition("[")[2] == after.partition("[")[2]:
+        before, after = before.partition("[")[0], after.partition("[")[0]
+    text = {"renamed": f"renamed from {before}", "value": "values differ"}.get(change.change) or _arrow(before, after)
+    return "~", f"{text} ({change.detail})" if change.detail else text
+
+
+def _print_entries(title: str, entries: Iterable[tuple[str, str]], limit: int | None) -> None:
+    if not (entries := list(entries)):
+        return
+    _print_title(title)
+    shown = entries if limit is None or len(entries) <= limit + 1 else entries[:limit]
+    width = columns()
+    for sign, text in shown:
+        first, *rest = layout.wrap(plain(text), width - 4 - len(_HANG)) if width else [plain(text)]
+        print(f"  {styled(sign, _STYLES[sign])} {first}", *(f"    {_HANG}{it}" for it in rest), sep="\n")
+    if hidden := len(entries) - len(shown):
+        print(styled(f"  ... and {hidden:,} more (--all shows them)", "dim"))
+
+
+def print_hunks(hunks: Sequence[Hunk]) -> None:
+    width, coloured = columns(), is_coloured()
+    for hunk in hunks:
+        lines = ["", *_header(hunk, width)]
+        texts = [plain(line.text) for line in hunk.lines]
+        marks = _marks([line.sign for line in hunk.lines], texts) if coloured else {}
+        for at, (line, text) in enumerate(zip(hunk.lines, texts, strict=True)):
+            style = _STYLES[line.sign] if coloured else ""
+            lines += _rendered(line.sign, text, width, style, marks.get(at, range(0)))
+        print("\n".join(lines))
+
+
+def _header(hunk: Hunk, width: int | None) -> list[str]:
+    title = f"@@ {plain(hunk.module) or '(top level)'} @@"
+    count = len(hunk.modules)
+    rest = "  ".join(filter(None, [f"the same in {count:,} places" * (count > 1), plain(hunk.source)]))
+    if width and rest and layout.width_of(f"{title} {rest}") > width:
+        return [styled(title, "cyan"), styled(f"   {rest}", "dim")]
+    return [f"{styled(title, 'cyan')} {styled(rest, 'dim')}".rstrip()]
+
+
+def _marks(signs: Sequence[str], texts: Sequence[str]) -> dict[int, range]:
+    """Where as many lines are added as removed, the characters in which each differs from its partner."""
+    marks = {}
+    for is_kept, group in groupby(range(len(signs)), lambda at: signs[at] == " "):
+        run = list(group)
+        half = sum(signs[at] == "-" for at in run)
+        for pair in zip(run[:half], run[half:], strict=True) if not is_kept and 2 * half == len(run) else ():
+            ours, theirs = (_TOKENS.findall(texts[at]) for at in pair)
+            start = os.path.commonprefix([ours, theirs])
+            end = os.path.commonprefix([ours[len(start) :][::-1], theirs[len(start) :][::-1]])
+            head, tail = len("".join(start)), len("".join(end))
+            if 2 * (head + tail) >= max(len(texts[at]) for at in pair):
+                marks |= {at: range(head, len(texts[at]) - tail) for at in pair}
+    return marks
+
+
+def _rendered(sign: str, text: str, width: int | None, style: str, marked: range) -> Iterator[str]:
+    """A line of a hunk. Where it wraps, the rest hangs below it, with no sign."""
+    body = text.lstrip(" ")
+    lead, done = f"{sign} {text[: len(text) - len(body)]}", len(text) - len(body)
+    for piece in wrapped(body, width and width - len(lead)):
+        done = text.index(piece, done)
+        start, stop = (min(max(it - done, 0), len(piece)) for it in (marked.start, marked.stop))
+        parts = styled(lead + piece[:start], style), styled(piece[start:stop], style and f"reverse {style}")
+        yield "".join(parts) + styled(piece[stop:], style) if start < stop else styled(lead + piece, style)
+        lead, done = " " * (2 + len(text) - len(body)) + _HANG, done + len(piece)
+
+
+def wrapped(line: str, width: int | None) -> list[str]:
+    """A line of graph text in pieces, of which all but the first leave room to hang. It breaks best after the =."""
+    if width is None or layout.width_of(line) <= width:
+        return [line]
+    room = max(width - len(_HANG), 20)
+    results, equals, call = line.partition(" = ")
+    if equals and layout.width_of(results) + 2 <= width and layout.width_of(call) <= room:
+        return [f"{results} =", call]
+    return layout.wrap(line, room)

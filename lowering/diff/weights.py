@@ -1,0 +1,122 @@
+"""Which weights were added, removed, renamed, retyped or given other values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from lowering.archive.blobs import Blob
+from lowering.diff.alignment import Alignment
+from lowering.diff.results import WeightChange
+from lowering.ir.listing import Listing
+from lowering.ir.program import InputKind, Program, Weight
+
+
+def compare(alignment: Alignment, is_wanted: Callable[[str], bool], *, quick: bool) -> list[WeightChange]:
+    """With `quick`, no weight is read: the CRCs that the archives state are believed."""
+    old, new = _Weights(alignment.old), _Weights(alignment.new)
+    origins = {name: former for former, name in alignment.weights.items()}
+    gone = (name for name in old.all if name not in alignment.weights and is_wanted(name))
+    found = [WeightChange(name, "removed", old.type(name), None) for name in gone]
+    ties = _changed_ties(old, new, origins)
+    for name, weight in new.all.items():
+        if (former := origins.get(name)) is None:
+            found += [WeightChange(name, "added", None, new.type(name))] * is_wanted(name)
+            continue
+        if not (is_wanted(name) or is_wanted(former)):
+            continue
+        if former != name:
+            found.append(WeightChange(name, "renamed", former, name))
+        before, after = old.type(former), new.type(name)
+        if before == after and not _is_equal(old.all[former], weight, quick):
+            found.append(WeightChange(name, "value", before, after, "" if quick else _how_far(old.all[former], weight)))
+        if old.role(former) != new.role(name):
+            before, after = f"{before}, {old.role(former)}", f"{after}, {new.role(name)}"
+        if before != after or name in ties:
+            found.append(WeightChange(name, "retyped", before, after, ties.get(name, "")))
+    return found
+
+
+class _Weights:
+    def __init__(self, program: Program) -> None:
+        self.all = program.weights
+        self._specs = {spec.target: spec for spec in program.inputs.values()}
+        self._spell = Listing(str)
+        self._types: dict[int, str] = {}
+
+    def type(self, name: str) -> str:
+        weight = self.all[name]
+        if weight.type is None:
+            return "object"
+        if id(weight.type) not in self._types:
+            self._types[id(weight.type)] = self._spell.stored_type(weight.type)
+        return self._types[id(weight.type)] + " pickled" * weight.is_pickled
+
+    def role(self, name: str) -> str:
+        weight, spec = self.all[name], self._specs.get(name)
+        if spec is None:
+            return "not an input"
+        is_frozen = spec.kind is InputKind.PARAMETER and weight.type and not weight.type.requires_grad
+        role = "frozen " * bool(is_frozen) + "non-persistent " * (not spec.persistent) + spec.kind.name.lower()
+        unknown = {**weight.unknown, **spec.unknown}
+        return f"{role} {self._spell.data(unknown)}" if unknown else role
+
+
+def _changed_ties(old: _Weights, new: _Weights, origins: dict[str, str]) -> dict[str, str]:
+    """The weights that share memory with another than they did, or at another distance."""
+    firsts: dict[tuple[int, Blob], tuple[str, int]] = {}
+    found = {}
+    for name, former in origins.items():
+        ties = []
+        for side, weight in enumerate((old.all[former], new.all[name])):
+            offset = _span(weight).start
+            first, start = firsts.setdefault((side, weight.blob), (name, offset))
+            ties.append((first, offset - start) if weight.blob.size else (name, 0))
+        if ties[0] != ties[1]:
+            is_alone = ties[1][0] == name
+            found[name] = f"no longer tied to {ties[0][0]}" if is_alone else f"now tied to {ties[1][0]}"
+    return found
+
+
+def _span(weight: Weight) -> range:
+    """The bytes of its blob that a weight lies in."""
+    kind = weight.type
+    if kind is None or weight.is_pickled or not isinstance(kind.offset, int):
+        return range(weight.blob.size)
+    return range(kind.offset * kind.dtype.itemsize, min(kind.extent, weight.blob.size))
+
+
+def _is_equal(old: Weight, new: Weight, quick: bool) -> bool:
+    if quick and (old.blob.size, old.type and old.type.offset) == (new.blob.size, new.type and new.type.offset):
+        return old.blob is new.blob or old.blob.checksum() == new.blob.checksum()
+    return same_bytes(old.blob, new.blob, (_span(old), _span(new)))
+
+
+def same_bytes(first: Blob, second: Blob, spans: tuple[range, range] | None = None) -> bool:
+    """Blobs that seem equal are read to their ends, so a damaged one raises. An equal CRC alone proves nothing."""
+    spans = spans or (range(first.size), range(second.size))
+    if len(spans[0]) != len(spans[1]):
+        return False
+    if first is second and spans[0] == spans[1]:
+        return True
+    ours, theirs = _pieces(first, spans[0]), _pieces(second, spans[1])
+    pending = b""
+    for piece in ours:
+        while len(pending) < len(piece):
+            pending += next(theirs)
+        if not pending.startswith(piece):
+            return False
+        pending = pending[len(piece) :]
+    return not any(theirs)
+
+
+def _pieces(blob: Blob, span: range) -> Iterator[bytes]:
+    done = 0
+    for chunk in blob.chunks():
+        yield bytes(chunk[max(span.start - done, 0) : max(span.stop - done, 0)])
+        done += len(chunk)
+
+
+def _how_far(old: Weight, new: Weight) -> str:
+    from lowering.diff import distance
+
+    return distance.describe(old, new)
