@@ -73,10 +73,8 @@ _CONSTANTS: dict[str, Any] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, 
 
 
 def read_saved(blob: Blob, label: str) -> Saved:
-    memory = memoryview(blob.map())
-    members = below_root(read_members(Source(label, memory)), "data.pkl", label)
-    # PyTorch takes these for a bare pickle and for TorchScript, and would not read `data.pkl` as this does.
-    if not members or memory[:4] != b"PK\x03\x04" or "constants.pkl" in members:
+    members = below_root(read_members(Source(label, memoryview(blob.map()))), "data.pkl", label)
+    if not members or "constants.pkl" in members:  # PyTorch would open the latter as TorchScript
         raise BadInput(f"{label}: it is not what torch.save writes")
     if members["data.pkl"].size > limits.PICKLE_BYTES:
         raise BadInput(f"{label}: the pickle is over the limit of {limits.PICKLE_BYTES} bytes")

@@ -14,6 +14,7 @@ from lowering.archive.source import Source as Source
 from lowering.errors import BadInput
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_MAGIC = b"PK\x03\x04"
 _ENCRYPTED, _UTF8 = 0x1, 0x800
 _DESKTOP_LITTER = frozenset(["__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"])
 
@@ -35,7 +36,7 @@ class Member(Blob):
         offset, name = self._info.header_offset, _spelling(self._info)
         header = self._source.read(offset, _LOCAL_HEADER.size + len(name))
         magic, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
-        if (magic, name_length, header[_LOCAL_HEADER.size :]) != (b"PK\x03\x04", len(name), name):
+        if (magic, name_length, header[_LOCAL_HEADER.size :]) != (_MAGIC, len(name), name):
             raise self._damaged("its header does not match the zip directory")
         return int(offset + len(header) + extra_length)
 
@@ -126,14 +127,22 @@ def _fault(info: zipfile.ZipInfo, name: str, source: Source) -> str | None:
     return None
 
 
-def read_members(source: Source) -> dict[str, Member]:
-    """List a zip's files by their full names."""
+def _directory(source: Source) -> list[zipfile.ZipInfo]:
+    head = source.read(0, min(source.size, lookalikes.HEAD_BYTES))
     try:
         with zipfile.ZipFile(source.stream()) as container:
             infos = container.infolist()
+        # A file that was cut short can end in the directory of a zip that is one of its members.
+        if infos and (min(info.header_offset for info in infos) or not head.startswith(_MAGIC)):
+            raise zipfile.BadZipFile("the first member is not at the start")
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error, OSError) as error:
-        head = source.read(0, min(source.size, lookalikes.HEAD_BYTES))
         raise BadInput(f"{source.label}: {lookalikes.of_head(head)}") from error
+    return infos
+
+
+def read_members(source: Source) -> dict[str, Member]:
+    """List a zip's files by their full names."""
+    infos = _directory(source)
     members: dict[str, Member] = {}
     for info in infos:
         name = _name(info)

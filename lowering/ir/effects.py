@@ -25,13 +25,16 @@ VIEWS = _aten("""
     permute positive real row_indices select slice slice_inverse split split_with_sizes squeeze swapaxes swapdims t
     tensor_split transpose unbind unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze values
     view view_as view_as_complex view_as_real vsplit atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid
+    unflatten_dense_tensors
 """)
 # These return their operand, or a view of it, when they can.
 MAYBE_VIEWS = _aten("""
     _autocast_to_full_precision _autocast_to_reduced_precision _unpack_dual align_as align_to alpha_dropout
     cartesian_prod coalesce conj_physical contiguous cpu cuda dropout einsum feature_alpha_dropout feature_dropout
     flatten pin_memory ravel refine_names rename reshape reshape_as resolve_conj resolve_neg sum_to_size to to_dense
-    type_as _nested_get_values _nested_view_from_buffer _nested_view_from_jagged
+    type_as _nested_get_values _nested_view_from_buffer _nested_view_from_jagged _cast_Byte _cast_Char _cast_Double
+    _cast_Float _cast_Half _cast_Int _cast_Long _cast_Short _saturate_weight_to_fp16 _to_cpu flatten_dense_tensors
+    to_dense_backward to_mkldnn_backward
 """)
 _READS_LAYOUT = _aten("""
     as_strided as_strided_ as_strided_copy as_strided_scatter _reshape_alias set set_ resize resize_ resize_as
@@ -40,16 +43,28 @@ _READS_LAYOUT = _aten("""
 _RANDOM = _aten("""
     _fused_dropout _sample_dirichlet _standard_gamma bernoulli binomial cauchy exponential geometric log_normal
     multinomial normal normal_functional poisson rand rand_like randint randint_like randn randn_like random randperm
-    uniform
+    uniform _cudnn_init_dropout_state _fill_mem_eff_dropout_mask _nested_tensor_softmax_with_shape
 """)
+_RANDOM_PRIMS = ("prims.normal", "prims.uniform", "prims.inductor_seed", "prims.inductor_rand")
 _RANDOM_IN_TRAINING = _aten("""
     alpha_dropout dropout feature_alpha_dropout feature_dropout native_dropout rrelu rrelu_with_noise
-    rrelu_with_noise_functional gru lstm rnn_relu rnn_tanh
+    rrelu_with_noise_functional gru lstm rnn_relu rnn_tanh _cudnn_rnn _lstm_mps miopen_rnn
 """)
 _STATISTICS = ("running_mean", "running_var", "running_min", "running_max", "noise")
 _READ_ONLY_KEYWORDS = frozenset(
-    "weight bias attn_mask window sorter prepend append correction fweights aweights".split()
+    """weight bias attn_mask window sorter prepend append correction fweights aweights spacing atol rtol grad_scale
+    found_inf lr seqused_k alibi_slopes""".split()
 )
+# These write to operands that their names do not tell of, so they are taken to write to all.
+_WRITE_ANY = _aten("""
+    _amp_foreach_non_finite_check_and_unscale_ _amp_update_scale_ _cummax_helper _cummin_helper
+    _flash_attention_forward_no_dropout_inplace _fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_ record_stream
+    retain_grad set_data
+""") | {"prims.copy_to", "prims.resize"}
+_OUT_WRITES_ANY = _aten("""
+    _amp_foreach_non_finite_check_and_unscale _amp_update_scale _fused_adagrad _fused_adam _fused_adamw _fused_sgd
+    fbgemm_linear_fp16_weight fbgemm_linear_fp16_weight_fp32_activation
+""")
 
 
 def is_known(node: Node) -> bool:
@@ -73,6 +88,8 @@ def written_by(node: Node) -> list[Value]:
     """The operands that a node may write to. For a higher-order op, ask `Aliases`."""
     if not is_known(node):
         return [] if node.op.startswith("higher_order.") else [it for it in node.operands if it.is_tensor]
+    if node.packet in _WRITE_ANY or (node.packet in _OUT_WRITES_ANY and node.op.endswith("out")):
+        return [it for it in node.operands if it.is_tensor]
     written: list[Value] = []
     if _is_in_place(node.packet) and node.arguments:
         written += values_in(node.arguments[0].value)
@@ -87,7 +104,7 @@ def written_by(node: Node) -> list[Value]:
 
 
 def _updates_statistics(node: Node) -> bool:
-    if "functional" in node.op or "no_training" in node.op or "no_update" in node.op:
+    if "functional" in node.op or "no_training" in node.op or "no_update" in node.op or "backward" in node.op:
         return False
     return bool(node.arg("training", node.arg("use_input_stats", True)))
 
@@ -114,7 +131,9 @@ def is_random(node: Node) -> bool:
     if packet in _RANDOM_IN_TRAINING:
         chance = node.arg("p", node.arg("dropout", 1))
         return node.arg("train", node.arg("training", False)) is not False and chance != 0
-    return packet in _RANDOM or ("attention" in packet and node.arg("dropout_p", 0) != 0)
+    if "attention" in packet or "_sdp_" in packet:
+        return bool(node.arg("dropout_p", 0) != 0)
+    return packet in _RANDOM or packet.startswith(_RANDOM_PRIMS)
 
 
 def is_pure(node: Node) -> bool:

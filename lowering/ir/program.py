@@ -89,6 +89,7 @@ class Program:
     weights: dict[str, Weight] = field(default_factory=dict)
     samples: Blob = MemoryBlob(b"")  # the sample inputs as `torch.save` wrote them; empty if there are none
     members: dict[str, Blob] = field(default_factory=dict)  # the archive's other files
+    store_fields: dict[str, Any] = field(default_factory=dict)  # the rest of the weights' and constants' configs
     name: str = "model"
     others: list[Program] = field(default_factory=list)  # further models of the same archive
     label: str = "the program"  # what messages call it

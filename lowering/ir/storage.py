@@ -88,13 +88,19 @@ def _read_model(label: str, name: str, members: Mapping[str, Member], taken: set
 
     tensors = TensorCodec()
     with text.reading(f"{label}: models/{name}.json"):
-        program = decode_program(text.loads(take(f"models/{name}.json"), text.split_object), tensors)
+        parts = text.loads(take(f"models/{name}.json"), text.split_object)
+        try:
+            program = decode_program(parts, tensors)
+        except BadInput as error:
+            error.message = f"{label}: {error.message}"
+            raise
     program.name, program.label = name, label
     if (samples := f"data/sample_inputs/{name}.pt") in members:
         program.samples = take(samples, sum(value.tensor.extent for value in program.user_inputs if value.is_tensor))
     for is_constant, (folder, _) in _STORES.items():
         with text.reading(f"{label}: {_config_name(folder, name)}"):
-            config = text.loads(take(_config_name(folder, name)))["config"]
+            program.store_fields[folder] = text.loads(take(_config_name(folder, name)))
+            config = program.store_fields[folder].pop("config")
             kinds = {key: tensors.decode(text.dumps(meta)) for key, it in config.items() if (meta := it["tensor_meta"])}
             needed: Counter[str] = Counter()
             for target, kind in kinds.items():
@@ -164,7 +170,8 @@ def members_of(program: Program) -> dict[str, Blob]:
                         "tensor_meta": weight.type and tensors.encode(weight.type),
                         **weight.unknown,
                     }
-            members[_config_name(folder, model.name)] = MemoryBlob(text.dumps({"config": config}))
+            fields = {"config": config, **model.store_fields.get(folder, {})}
+            members[_config_name(folder, model.name)] = MemoryBlob(text.dumps(fields))
         members[f"models/{model.name}.json"] = MemoryBlob(text.dumps(encode_program(model, tensors)))
         members[f"data/sample_inputs/{model.name}.pt"] = model.samples
     return members | rest

@@ -78,7 +78,7 @@ class TensorType:
     device: Device = CPU
     requires_grad: bool = False
     layout: Layout = Layout.strided
-    unknown: bytes = b""  # fields of a newer schema, as JSON
+    unknown: bytes = b""  # the type as it was read, if that has fields of a newer schema
 
     @classmethod
     def dense(cls, dtype: DType, shape: Sequence[Dim], device: Device = CPU) -> TensorType:

@@ -59,7 +59,7 @@ def decode_program(parts: Mapping[str, msgspec.Raw], tensors: TensorCodec) -> Pr
         ranges={key: _decode_range(key, bounds) for key, bounds in raw["range_constraints"].items()},
         guards=[checked(guard, str) for guard in checked(raw.get("guards_code", []), list)],
         calls=[_decode_call(entry, decoder) for entry in submodules],
-        fields={"graph_module": module} | without(raw, "range_constraints"),
+        fields={"graph_module": module} | raw,
     )
     for keywords in program.in_tree.children[1:]:
         for key in keywords.keys:
@@ -161,7 +161,8 @@ def encode_program(program: Program, tensors: TensorCodec) -> dict[str, Any]:
         "module_call_graph": [root | {"signature": call}, *map(_encode_call, program.calls)],
         "metadata": custom.encode(program.graph.sink),
     }
-    ranges = {key: {"min_val": low, "max_val": high} for key, (low, high) in program.ranges.items()}
+    as_read = program.fields.get("range_constraints", {})
+    ranges = {key: as_read.get(key, {}) | {"min_val": it[0], "max_val": it[1]} for key, it in program.ranges.items()}
     raw = {**program.fields, "graph_module": module, "range_constraints": ranges}
     if program.guards or "guards_code" in raw:
         raw["guards_code"] = program.guards

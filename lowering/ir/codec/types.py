@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from lowering.ir.codec.text import checked, decode_float, dumps, encode_float, identifier, variant, without
+from lowering.archive import limits
+from lowering.ir.codec.text import checked, decode_float, dumps, encode_float, identifier, variant
 from lowering.ir.codec.text import parse as parse_json
 from lowering.ir.expressions import Dim, Number, Sym, parse
 from lowering.ir.types import Device, DType, Layout, TensorType
-
-_FIELDS = ("dtype", "sizes", "requires_grad", "device", "strides", "storage_offset", "layout")
 
 
 def decode_number(raw: Any) -> Number | Sym:
@@ -51,8 +51,40 @@ def _decode_size(raw: Any) -> Dim:
     return size  # type: ignore[return-value]
 
 
+def _decode_tensor(raw: Any) -> TensorType:
+    tensor = TensorType(
+        DType(checked(raw["dtype"], int)),
+        tuple(map(_decode_size, checked(raw["sizes"], list))),
+        tuple(map(_decode_size, checked(raw["strides"], list))),
+        _decode_size(raw["storage_offset"]),
+        decode_device(raw["device"]),
+        checked(raw["requires_grad"], bool),
+        Layout(checked(raw["layout"], int)),
+    )
+    if len(tensor.strides) != tensor.rank:
+        raise ValueError(f"a tensor of rank {tensor.rank} has {len(tensor.strides)} strides")
+    if tensor.rank > limits.RANK or tensor.numel >= 1 << 63:
+        raise ValueError(f"a tensor has over {limits.RANK} axes, or more elements than PyTorch can count")
+    return tensor
+
+
+def _encode_tensor(tensor: TensorType) -> dict[str, Any]:
+    return {
+        "dtype": tensor.dtype.value,
+        "sizes": [encode_number(size) for size in tensor.shape],
+        "requires_grad": tensor.requires_grad,
+        "device": encode_device(tensor.device),
+        "strides": [encode_number(stride) for stride in tensor.strides],
+        "storage_offset": encode_number(tensor.offset),
+        "layout": tensor.layout.value,
+    }
+
+
 class TensorCodec:
-    """A graph has few distinct tensor types, so each is converted once and shared."""
+    """A graph has few distinct tensor types, so each is converted once and shared.
+
+    A type that holds more than is known here keeps its JSON, and is written as that but for the fields that changed.
+    """
 
     def __init__(self) -> None:
         self._decoded: dict[bytes, TensorType] = {}
@@ -61,32 +93,17 @@ class TensorCodec:
     def decode(self, text: bytes | msgspec.Raw) -> TensorType:
         key = bytes(text)
         if (tensor := self._decoded.get(key)) is None:
-            raw = parse_json(key)
-            unknown = without(raw, *_FIELDS)
-            tensor = self._decoded[key] = TensorType(
-                DType(checked(raw["dtype"], int)),
-                tuple(map(_decode_size, checked(raw["sizes"], list))),
-                tuple(map(_decode_size, checked(raw["strides"], list))),
-                _decode_size(raw["storage_offset"]),
-                decode_device(raw["device"]),
-                checked(raw["requires_grad"], bool),
-                Layout(checked(raw["layout"], int)),
-                dumps(unknown) if unknown else b"",
-            )
-            if len(tensor.strides) != tensor.rank:
-                raise ValueError(f"a tensor of rank {tensor.rank} has {len(tensor.strides)} strides")
+            tensor = _decode_tensor(raw := parse_json(key))
+            if _encode_tensor(tensor) != raw:
+                tensor = replace(tensor, unknown=dumps(raw))
+            self._decoded[key] = tensor
         return tensor
 
     def encode(self, tensor: TensorType) -> msgspec.Raw:
-        if (raw := self._encoded.get(tensor)) is None:
-            fields = {
-                "dtype": tensor.dtype.value,
-                "sizes": [encode_number(size) for size in tensor.shape],
-                "requires_grad": tensor.requires_grad,
-                "device": encode_device(tensor.device),
-                "strides": [encode_number(stride) for stride in tensor.strides],
-                "storage_offset": encode_number(tensor.offset),
-                "layout": tensor.layout.value,
-            }
-            raw = self._encoded[tensor] = msgspec.Raw(dumps(fields | parse_json(tensor.unknown or b"{}")))
-        return raw
+        if (text := self._encoded.get(tensor)) is None:
+            fields = _encode_tensor(tensor)
+            if tensor.unknown:
+                as_read = _encode_tensor(_decode_tensor(raw := parse_json(tensor.unknown)))
+                fields = raw | {key: entry for key, entry in fields.items() if entry != as_read[key]}
+            text = self._encoded[tensor] = msgspec.Raw(dumps(fields))
+        return text

@@ -6,7 +6,7 @@ import torch
 
 
 class Model(torch.nn.Module):
-    """Weights, a buffer that is written, a constant, complex values, a subgraph, a dynamic batch and a keyword input."""
+    """Weights, a written buffer, a constant, complex values, a subgraph, a dynamic batch and a keyword input."""
 
     def __init__(self):
         super().__init__()
