@@ -18,7 +18,7 @@ from lowering.errors import BadInput
 from lowering.failures import Failure
 from lowering.interrupts import Interrupted, raise_on_signals
 
-from . import process
+from . import process, usage
 from .views.terminal import print_error, print_json
 
 PROGRAM = "lower-model"
@@ -49,16 +49,6 @@ def _root(
     pass
 
 
-def _help(text: str) -> dict[str, Any]:
-    """A docstring's examples, and all after them, go below the options. Indented lines are not rewrapped."""
-    from inspect import cleandoc
-
-    paragraphs = cleandoc(text).split("\n\n")
-    split = next((n for n, it in enumerate(paragraphs) if it.lstrip("\b\n").startswith("Example")), len(paragraphs))
-    kept = ["\b\n" + it if "\n  " in it and not it.startswith("\b") else it for it in paragraphs]
-    return {"help": "\n\n".join(kept[:split]), "epilog": "\n\n".join(kept[split:]) or None}
-
-
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     """Typer would give a closed pipe status 1, which here means that two programs differ."""
 
@@ -75,16 +65,17 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
 def build(only: str | None = None) -> typer.Typer:
     """Each module of `commands` defines the command of its name, as its function `command`."""
     app = typer.Typer(
+        cls=usage.Group,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    app.callback(**_help(_HELP))(_root)
+    app.callback(**usage.texts(_HELP))(_root)
     for name in [only] if only in _COMMANDS else _COMMANDS:
         if not os.path.exists(os.path.join(os.path.dirname(__file__), "commands", f"{name}.py")):
             continue
         command = importlib.import_module(f"{__package__}.commands.{name}").command
-        app.command(name, **_help(command.__doc__ or ""))(_guarded(command))
+        app.command(name, cls=usage.Command, **usage.texts(command.__doc__ or ""))(_guarded(command))
     return app
 
 

@@ -46,7 +46,7 @@ def settings_files(job: Job) -> list[Path]:
 
 
 def check(jobs: Sequence[Job], reads: Sequence[Path], writes: Sequence[Path]) -> None:
-    """The jobs differ only in their paths. `reads` and `writes` are the run's other files, such as recipe and report."""
+    """The jobs differ only in their paths. `reads` and `writes` are the run's other files: recipe, reports."""
     first = jobs[0]
     pipeline.check_order(first.passes)
     _check_dumps(first)

@@ -14,3 +14,10 @@ def seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def unwrapped(monkeypatch):
+    """Importing readline, as pytest does, sets COLUMNS for child processes behind the back of `os.environ`."""
+    monkeypatch.delenv("COLUMNS", raising=False)
+    os.unsetenv("COLUMNS")

@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -5,18 +6,21 @@ from typer import Argument, Exit, Option
 
 from .. import completion
 
+_check = partial(Option, rich_help_panel="Checks")
+_report = partial(Option, rich_help_panel="Reports")
+_batch = partial(Option, rich_help_panel="Batches and make")
+Texts = list[str] | None
+Paths = list[Path] | None
+
 
 def command(
-    sources: Annotated[list[Path], Argument(metavar="IN...", help=".pt2 files, or folders of them.")],
+    sources: Annotated[list[Path], Argument(metavar="IN", help=".pt2 files, or folders of them.", readable=False)],
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="OUT", help="The file to write; a folder for partition or offload."),
     ] = None,
-    out_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Write each output here, under its input's name.")
-    ] = None,
     passes: Annotated[
-        list[str] | None,
+        Texts,
         Option(
             "-p",
             "--pass",
@@ -26,45 +30,40 @@ def command(
         ),
     ] = None,
     recipes: Annotated[
-        list[Path] | None, Option("--recipe", metavar="FILE", help="A TOML file of passes, which run before any -p.")
+        Paths, Option("--recipe", metavar="FILE", help="A TOML file of passes; any -p follow them.")
     ] = None,
+    imports: Annotated[
+        Texts, Option("--import", metavar="MODULE", help="A module or .py file of passes, rules or ops.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", "-n", help="Do the work and report it; write no output.")] = False,
     verify: Annotated[
-        bool | None, Option(help="Run both programs, and write the output only if they agree.", show_default=False)
+        bool | None, _check(help="Run both programs; write only if they agree.", show_default=False)
     ] = None,
-    inputs: Annotated[Path | None, Option(metavar="FILE", help="A safetensors file of inputs for --verify.")] = None,
-    atol: Annotated[float | None, Option(metavar="X", help="The absolute tolerance of --verify.")] = None,
-    rtol: Annotated[float | None, Option(metavar="X", help="The relative tolerance of --verify.")] = None,
+    inputs: Annotated[Path | None, _check(metavar="FILE", help="A safetensors file of inputs for --verify.")] = None,
+    atol: Annotated[float | None, _check(metavar="X", help="The absolute tolerance of --verify.")] = None,
+    rtol: Annotated[float | None, _check(metavar="X", help="The relative tolerance of --verify.")] = None,
     require: Annotated[
-        list[str] | None,
-        Option(
+        Texts,
+        _check(
             metavar="NAMES",
-            help="Fail unless the output is so: any of real,static,core-aten.",
+            help="Fail unless the output is all of these: any of real,static,core-aten.",
             autocompletion=completion.requirements,
         ),
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", "-n", help="Do the work and report it, but write no output.")] = False,
+    as_json: Annotated[bool, _report("--json", help="Print the report as JSON.")] = False,
+    reports: Annotated[Paths, _report("--report", metavar="FILE", help="Also write it to a .json or .md file.")] = None,
     dump_after: Annotated[
-        list[str] | None,
-        Option(metavar="PASS", help="Also write OUT.after-PASS.pt2.", autocompletion=completion.pass_names),
+        Texts, _report(metavar="PASS", help="Also write OUT.after-PASS.pt2.", autocompletion=completion.pass_names)
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
-    reports: Annotated[
-        list[Path] | None, Option("--report", metavar="FILE", help="Also write the report to a .json or .md file.")
+    quiet: Annotated[bool, _report("--quiet", "-q", help="Print only warnings and errors.")] = False,
+    out_dir: Annotated[
+        Path | None, _batch(metavar="DIR", help="Write each output here, under its input's name.")
     ] = None,
-    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False,
-    depfile: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the files that the output depends on, for make.")
-    ] = None,
-    workers: Annotated[
-        int, Option("-j", "--jobs", metavar="N", help="Lower N inputs at once; 0 for one on each CPU.")
-    ] = 1,
+    workers: Annotated[int, _batch("-j", "--jobs", metavar="N", help="Workers; 0 for one on each CPU.")] = 1,
     keep_going: Annotated[
-        bool, Option("--keep-going", "-k", help="Go on to the other inputs after a failure.")
+        bool, _batch("--keep-going", "-k", help="Go on to the other inputs after a failure.")
     ] = False,
-    imports: Annotated[
-        list[str] | None,
-        Option("--import", metavar="MODULE", help="Import a module or .py file of passes, rules or custom ops."),
-    ] = None,
+    depfile: Annotated[Path | None, _batch(metavar="FILE", help="Write what the output depends on, for make.")] = None,
 ) -> None:
     """Apply passes to programs, in the order given.
 

@@ -21,13 +21,14 @@ def width_of(text: str) -> int:
     return cell_len(text)
 
 
-def wrap(text: str, width: int) -> list[str]:
+def wrap(text: str, width: int, hang: str = "") -> list[str]:
+    """Each line after the first starts with `hang`."""
     if width_of(text) <= width:
         return [text]
     lines = [""]
-    for piece in _unbroken(text, width):
+    for piece in _unbroken(text, width - len(hang)):
         if lines[-1].strip() and width_of((lines[-1] + piece).rstrip()) > width:
-            lines.append("")
+            lines.append(hang)
         lines[-1] += piece
     return [line.rstrip() for line in lines]
 
@@ -38,9 +39,17 @@ def _unbroken(text: str, width: int) -> Iterator[str]:
             yield from [piece] if width_of(piece.rstrip()) <= width else piece
 
 
+def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(width_of, column)) for column in zip(*rows, strict=True)]
+
+
+def natural_width(rows: Sequence[Sequence[str]]) -> int:
+    return sum(_widths(rows)) + len(GAP) * (len(rows[0]) - 1)
+
+
 def table_lines(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int | None) -> list[list[str]]:
     """The lines of each row. The widest columns of text wrap until the table fits."""
-    widths = [max(map(width_of, column)) for column in zip(*rows, strict=True)]
+    widths = _widths(rows)
     if width is not None:
         widths = _squeezed(widths, right, width - len(GAP) * (len(widths) - 1))
 
@@ -49,7 +58,7 @@ def table_lines(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int
         return space + text if right[column] else text + space
 
     def lines(row: Sequence[str]) -> list[str]:
-        cells = (wrap(text, room) for text, room in zip(row, widths, strict=True))
+        cells = (wrap(text, room, " ") for text, room in zip(row, widths, strict=True))
         return [GAP.join(map(padded, line, range(len(row)))).rstrip() for line in zip_longest(*cells, fillvalue="")]
 
     return [lines(row) for row in rows]

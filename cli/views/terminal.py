@@ -33,6 +33,7 @@ _LABELS = {
     "mismatch": "bold red",
 }
 _LABEL = re.compile(rf"^( *)({'|'.join(_LABELS)}):")
+_SAME_IN = re.compile(r"\(the same in ([\d,]+ blocks)\)$")  # shortened where a table does not fit
 _NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?( ?(%|[kMGT]?B|m?s))?")
 
 
@@ -128,11 +129,9 @@ def print_line(line: str, indent: str = _INDENT) -> None:
     indent += " " * (len(line) - len(line.lstrip(" ")))
     width = columns()
     # A command stays on one line, so that it can be copied.
-    if width is None or layout.width_of(indent + text) <= width or text.startswith(("lower-model ", "$ ")):
-        print((indent + _labelled(text)).rstrip())
-        return
-    first, *rest = layout.wrap(text, max(width - len(indent + _INDENT), 10))
-    print(indent + _labelled(first), *(indent + _INDENT + it for it in rest), sep="\n")
+    is_whole = width is None or text.startswith(("lower-model ", "$ "))
+    first, *rest = [text] if is_whole else layout.wrap(text, max((width or 0) - len(indent), 10), _INDENT)
+    print((indent + _labelled(first)).rstrip(), *(indent + it for it in rest), sep="\n")
 
 
 def cell_text(cell: object) -> str:
@@ -154,8 +153,10 @@ def print_table(table: Table) -> None:
     # To say that one row is hidden takes as much room as the row.
     shown = table.rows if table.limit is None or len(table.rows) <= table.limit + 1 else table.rows[: table.limit]
     rows = [list(map(cell_text, row)) for row in (table.columns, *shown)]
-    width = columns()
-    header, *body = layout.table_lines(rows, numeric_columns(shown), width and width - len(indent))
+    width = (width := columns()) and width - len(indent)
+    if width and layout.natural_width(rows) > width:
+        rows = [[_SAME_IN.sub(r"(\1)", first), *rest] for first, *rest in rows]
+    header, *body = layout.table_lines(rows, numeric_columns(shown), width)
     lines = [styled(line, "dim") for line in header if line] + [line for row in body for line in row]
     if hidden := len(table.rows) - len(shown):
         lines.append(styled(f"... and {hidden:,} more (--json has all)", "dim"))

@@ -1,0 +1,54 @@
+"""How `--help` is laid out. Typer's own rich help takes longer to import than all the rest."""
+
+from __future__ import annotations
+
+from inspect import cleandoc
+from typing import Any
+
+from typer.core import TyperArgument, TyperCommand, TyperGroup
+
+
+def texts(docstring: str) -> dict[str, Any]:
+    """A docstring's examples, and all after them, go below the options. Indented lines are not rewrapped."""
+    paragraphs = cleandoc(docstring).split("\n\n")
+    split = next((n for n, it in enumerate(paragraphs) if it.lstrip("\b\n").startswith("Example")), len(paragraphs))
+    kept = ["\b\n" + it if "\n  " in it and not it.startswith("\b") else it for it in paragraphs]
+    return {"help": "\n\n".join(kept[:split]), "epilog": "\n\n".join(kept[split:]) or None}
+
+
+def _write_epilog(epilog: str | None, formatter: Any) -> None:
+    if epilog:
+        formatter.write_paragraph()
+        formatter.write_text(epilog)
+
+
+def _name_of(argument: TyperArgument) -> str:
+    name = (argument.metavar or str(argument.name).upper()).strip("[.]") + "..." * (argument.nargs == -1)
+    return name if argument.required else f"[{name}]"
+
+
+class Group(TyperGroup):
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        _write_epilog(self.epilog, formatter)
+
+
+class Command(TyperCommand):
+    """Options are listed under the titles that their `rich_help_panel` gives."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(_name_of(it) for it in self.params if isinstance(it, TyperArgument))]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, TyperArgument):
+                groups["Arguments"] += [(_name_of(parameter), parameter.help)] if parameter.help else []
+            elif record := parameter.get_help_record(ctx):
+                groups.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(record)
+        for title, records in groups.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        _write_epilog(self.epilog, formatter)
