@@ -112,6 +112,8 @@ def _updates_statistics(node: Node) -> bool:
 def aliased_by(node: Node) -> list[Value]:
     """The operands whose memory the node's results may share."""
     packet = node.packet
+    if packet in ("aten.to", "aten.type_as") and node.operands[0].tensor.dtype is not node.result.tensor.dtype:
+        return []
     if packet in VIEWS or packet in MAYBE_VIEWS:
         many = packet in ("aten.einsum", "aten.cartesian_prod")
         operands = values_in(node.arg("tensors") if many else node.arguments[0].value if node.arguments else ())

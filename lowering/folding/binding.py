@@ -1,0 +1,172 @@
+"""Turn inputs into constants, and make static the dynamic sizes that this fixes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowering.bridge import tensor_files, tensors
+from lowering.errors import CannotLower, Problem
+from lowering.folding import naming
+from lowering.folding.symbols import Symbols
+from lowering.ir import samples, signature
+from lowering.ir.aliases import Aliases
+from lowering.ir.expressions import Sym, evaluate, parse, symbols_of
+from lowering.ir.graph import Graph, Value
+from lowering.ir.program import Data, Program
+from lowering.ir.samples import Leaf
+from lowering.ir.sizes import bind_sizes
+from lowering.ir.types import Device, LiteralType, ScalarType, TensorType, expressions_in
+
+_NUMBERS = {"int": int, "float": float, "bool": bool}
+
+
+def bind(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[str, int] | None = None) -> set[Value]:
+    """Remove user inputs, and return the constants that stand for them. `sizes` fixes further symbols."""
+    if not leaves and not sizes:
+        return set()
+    sizes = {**sizes_of(leaves), **(sizes or {})}
+    if problems := [Problem(why) for value, leaf in leaves.items() if (why := misfit(value, leaf, sizes))]:
+        raise CannotLower("the program cannot take the values to bind", problems=problems)
+    _check_ranges(program, sizes)
+    _check_unwritten(program, leaves)
+    if sizes:
+        _specialise(program, leaves, sizes)
+    exposed = Aliases(program.graph, trust_custom_ops=program.is_functional)
+    constants = set()
+    for value, leaf in leaves.items():
+        if not value.is_used:
+            continue
+        if isinstance(leaf, Data):
+            constant = program.add_weight(f"bound_{value.name}", _laid_like(leaf, value.tensor))
+            constants.add(constant)
+            # A custom op might write to it, and the constant must be the same for the next call.
+            value.replace_uses(_copy(program.graph, constant) if exposed.is_mutated(value) else constant)
+        else:
+            _bind_number(program.graph, value, leaf)
+    signature.remove_inputs(program, leaves)
+    return constants
+
+
+def read_leaves(program: Program, path: Path) -> tuple[dict[Value, Leaf], list[str]]:
+    """The tensors of a safetensors file, by the inputs that they name, and the names that no input has."""
+    names, leaves, others = naming.names_of(program), dict[Value, Leaf](), []
+    for name, tensor in sorted(tensor_files.read(path).items()):
+        if len(names.get(name, ())) != 1:
+            others.append(name)
+            continue
+        (value,) = names[name]
+        is_number = not value.is_tensor and tensor.numel() == 1
+        leaves[value] = tensor.item() if is_number else tensors.to_data(tensor, _device_of(value))
+    return leaves, others
+
+
+def _device_of(value: Value) -> Device:
+    return value.tensor.device if value.is_tensor else Device()
+
+
+def sizes_of(leaves: Mapping[Value, Leaf]) -> dict[str, int]:
+    """The symbols that these values fix."""
+    pairs: list[tuple[Any, Any]] = []
+    for value, leaf in leaves.items():
+        if isinstance(leaf, Data) and value.is_tensor and leaf.type.rank == value.tensor.rank:
+            pairs.append((value.type, leaf.type.shape))
+        elif type(leaf) is int and not value.is_tensor:
+            pairs.append((value.type, [leaf]))
+    return bind_sizes(pairs)
+
+
+def misfit(value: Value, leaf: Leaf, sizes: Mapping[str, int]) -> str:
+    """Why an input cannot take this value; empty if it can."""
+    kind = value.type
+
+    def agrees(size: Any, actual: Any) -> bool:
+        if isinstance(size, Sym):
+            return not size.symbols <= sizes.keys() or size.evaluate(sizes) == actual
+        return bool(size == actual)
+
+    if isinstance(kind, TensorType):
+        fits = isinstance(leaf, Data) and (leaf.type.dtype, leaf.type.rank) == (kind.dtype, kind.rank)
+        fits = fits and isinstance(leaf, Data) and all(map(agrees, kind.shape, leaf.type.shape))
+    elif isinstance(kind, ScalarType):
+        fits = type(leaf) is _NUMBERS[kind.kind] and agrees(kind.value, leaf)
+    else:
+        fits = isinstance(kind, LiteralType) and repr(kind.value) == repr(leaf)
+    return "" if fits else f"the input {value.name} is {kind}, not {leaf.type if isinstance(leaf, Data) else leaf}"
+
+
+def _check_ranges(program: Program, sizes: Mapping[str, int]) -> None:
+    for key, (low, high) in program.ranges.items():
+        if symbols_of(parse(key)) <= sizes.keys():
+            size = evaluate(parse(key), sizes)
+            # Export writes 2 as the least of any dynamic size, and accepts 0 and 1 all the same.
+            if (low is not None and low > 2 and size < low) or (high is not None and size > high):
+                bounds = f"{low} to {'any' if high is None else high}"
+                raise CannotLower(f"the dynamic size {key} would be {size}, outside its range of {bounds}")
+
+
+def _check_unwritten(program: Program, leaves: Mapping[Value, Leaf]) -> None:
+    aliases = Aliases(program.graph, trust_custom_ops=True)
+    targets = {spec.target for spec in program.outputs if spec.kind.endswith("user_input") or "input_mut" in spec.kind}
+    for value in leaves:
+        if (writers := aliases.writers(value)) or value.name in targets:
+            raise CannotLower(
+                f"cannot bind {value.name}: the program writes to it, and the caller would no longer see that",
+                problems=[Problem("it is written here", node.site) for node in writers[:1]],
+            )
+
+
+def _specialise(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[str, int]) -> None:
+    """The inputs that stay may share the symbols. Their guards must hold, and their samples follow."""
+    touched = [
+        value
+        for value in program.user_inputs
+        if value not in leaves and any(size.symbols & sizes.keys() for size in expressions_in(value.type))
+    ]
+    Symbols(program, sizes).apply()
+    static = {value: value.type for value in touched if value.is_tensor and value.tensor.is_static}
+    given = {value: leaf.type if isinstance(leaf, Data) else leaf for value, leaf in leaves.items()}
+    if failed := signature.failed_guards(program, {**static, **given}):
+        raise CannotLower(f"the bound sizes break the program's guard {failed[0]}")
+    stored = samples.read(program)
+    changed = {value: _resized(stored[value], value) for value in touched if value in stored}
+    signature.set_samples(program, {value: leaf for value, leaf in changed.items() if leaf is not stored[value]})
+
+
+def _resized(sample: Leaf, value: Value) -> Leaf:
+    """A sample at its input's new size. Its own entries are repeated, so that indices and masks stay valid."""
+    kind = value.type
+    if isinstance(kind, ScalarType):
+        return sample if isinstance(kind.value, Sym) else kind.value
+    if not isinstance(sample, Data) or sample.type.shape == value.tensor.sizes:
+        return sample
+    tensor = tensors.to_tensor(sample)
+    for dim, size in enumerate(value.tensor.sizes):
+        tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
+    return tensors.to_data(tensor, sample.type.device)
+
+
+def _laid_like(data: Data, kind: TensorType) -> Data:
+    """The users of an input were exported for its order of axes in memory."""
+    order = kind.axis_order
+    dense = tensors.to_data(tensors.to_tensor(data).permute(order), kind.device)
+    strides = tuple(dense.type.strides[order.index(axis)] for axis in range(kind.rank))
+    return Data(replace(dense.type, shape=data.type.shape, strides=strides), dense.blob)
+
+
+def _copy(graph: Graph, constant: Value) -> Value:
+    return graph.add("aten.clone.default", {"self": constant}, constant.type, before=graph.first).result
+
+
+def _bind_number(graph: Graph, value: Value, number: Leaf) -> None:
+    """A higher-order op takes a number only as a value, so one is computed for it; folding inlines the rest."""
+    owners = [node for node in value.uses if node.op.startswith("higher_order.")]
+    value.replace_uses(number, keep=owners)
+    if owners and isinstance(value.type, ScalarType) and isinstance(number, int | float):
+        op = "_operator.or_" if isinstance(number, bool) else "_operator.add"
+        kind = ScalarType(value.type.kind, number)
+        value.replace_uses(graph.add(op, {"a": number, "b": type(number)()}, kind, before=graph.first).result)

@@ -1,0 +1,66 @@
+"""Fold a program: bind, compute what can be computed, store what is worth storing, and drop the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lowering.bridge import strides
+from lowering.bridge.tracer import Tracer
+from lowering.errors import Problem
+from lowering.folding import binding, control
+from lowering.folding.knowledge import Knowledge
+from lowering.folding.storing import Policy, Store
+from lowering.ir import liveness
+from lowering.ir.graph import Value
+from lowering.ir.program import Program
+from lowering.ir.samples import Leaf
+
+
+class Folded(NamedTuple):
+    counts: dict[str, int]
+    left: list[Problem]
+    is_exact: bool  # false if a value that another device would have computed was computed on the CPU
+
+
+def fold(
+    program: Program, policy: Policy, leaves: Mapping[Value, Leaf], sizes: Mapping[str, int] | None = None
+) -> Folded:
+    """`leaves` are the user inputs to bind, and `sizes` the dynamic sizes to fix besides theirs."""
+    nodes, symbols = _count_nodes(program), liveness.symbols_in(program)
+    old, idle = set(program.weight_inputs), set(liveness.unused_weights(program))
+    bound = binding.bind(program, leaves, sizes)
+    tracer = Tracer(program)
+    asserts = branches = 0
+    while True:
+        knowledge = Knowledge(program, tracer).gather()
+        asserts, branches = asserts + knowledge.asserts, branches + len(knowledge.decided)
+        if not knowledge.decided:
+            break
+        control.take_branches(knowledge.decided, tracer)
+    store = Store(knowledge, policy, bound)
+    store.apply()
+    sweep(program)
+    strides.settle(tracer)
+    program.remove_weights(value for value in liveness.unused_weights(program) if value not in idle)
+    added = [value.tensor for value in program.weight_inputs if value not in old]
+    counts = {
+        "nodes": nodes - _count_nodes(program),
+        "asserts": asserts,
+        "branches": branches,
+        "symbols": len(symbols - liveness.symbols_in(program)),
+        "constants": len(added),
+        "bytes": sum(kind.nbytes for kind in added),
+        "weights": len(old - set(program.weight_inputs)),
+    }
+    return Folded(counts, store.left, all(kind.device.kind == "cpu" for kind in added))
+
+
+def sweep(program: Program) -> None:
+    liveness.remove_dead_nodes(program)
+    while control.narrow_subgraphs(program.graph):
+        liveness.remove_dead_nodes(program)
+
+
+def _count_nodes(program: Program) -> int:
+    return sum(map(len, program.graph.graphs()))

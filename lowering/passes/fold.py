@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowering.errors import BadInput
+from lowering.folding import naming
+from lowering.ir import samples, signature
+from lowering.ir.graph import Value
+from lowering.ir.program import Data, Program
+from lowering.ir.samples import Leaf
+from lowering.ir.types import LiteralType
+from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.sections import Section, Table, plural, size_text
+
+
+@dataclass(frozen=True)
+class Fold(Pass):
+    """Bind named inputs, and compute now what does not depend on the others.
+
+    Known numbers are inlined, asserts on them are checked, sizes that follow from them become static, and a
+    `cond` on a known flag becomes its branch. Random ops, state that the program writes, quantization and
+    annotated nodes stay. No weight is duplicated or widened, and no small constant becomes a large one.
+    """
+
+    name = "fold"
+    fidelity = Fidelity.EXACT
+
+    bind: tuple[str, ...] = option((), "Inputs to fix at their values in `inputs`, or else at the archive's samples.")
+    inputs: Path | None = option(None, "A safetensors file of values, by input name. Without `bind`, all are bound.")
+    max_bytes: int = option(65536, "The largest constant to make, unless it replaces weights that are as large.")
+
+    def __post_init__(self) -> None:
+        if self.max_bytes < 0:
+            raise BadInput(f"fold: max_bytes is {self.max_bytes}, and cannot be negative")
+
+    def apply(self, program: Program) -> Changes:
+        from lowering.folding import binding, folder
+        from lowering.folding.storing import Policy
+
+        given, strays = binding.read_leaves(program, self.inputs) if self.inputs else ({}, [])
+        strays = [name for name in strays if name not in signature.bound_inputs(program)]
+        if strays and not given:
+            naming.find_inputs(program, strays)  # raises, with the nearest names
+        chosen = naming.find_inputs(program, self.bind or [value.name for value in given])
+        leaves = _values_of(program, chosen, given)
+        file = self.inputs.name if self.inputs else ""
+        rows = [(value.name, _shown(leaf), file if value in given else "the sample") for value, leaf in leaves.items()]
+        folded = folder.fold(program, Policy(self.max_bytes), leaves)
+        counts = folded.counts
+        summary = f"folded {plural(counts['nodes'], 'node')} into {plural(counts['constants'], 'constant')}"
+        return Changes(
+            f"bound {plural(len(leaves), 'input')} and " * bool(leaves) + f"{summary} ({size_text(counts['bytes'])})",
+            counts={"inputs": len(leaves), **counts},
+            tables=[Table("Bound inputs", ("input", "value", "from"), rows)] if rows else [],
+            data={"bound": [value.name for value in leaves]},
+            left=folded.left,
+            warnings=[f"{file} holds {', '.join(strays)}, which the program does not take"] if strays else [],
+            fidelity=None if folded.is_exact else Fidelity.ROUNDING,
+        )
+
+    @classmethod
+    def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
+        if not (bound := {name: _shown(leaf) for name, leaf in signature.bound_inputs(program).items()}):
+            return None
+        table = Table("", ("input", "value"), list(bound.items()))
+        return Section("Bound inputs", ["These are constants now, and are no longer passed."], [table], bound)
+
+
+def _values_of(program: Program, chosen: list[Value], given: dict[Value, Leaf]) -> dict[Value, Leaf]:
+    fixed = {value: value.type.value for value in chosen if isinstance(value.type, LiteralType)}
+    known = (samples.read(program) if set(chosen) - given.keys() - fixed.keys() else {}) | fixed | given
+    if missing := [value.name for value in chosen if value not in known]:
+        hint = "give the values with inputs=FILE.safetensors"
+        raise BadInput(f"the archive has no sample of {', '.join(missing)}", hint=hint)
+    return {value: known[value] for value in chosen}
+
+
+def _shown(leaf: Leaf) -> str:
+    return str(leaf.type) if isinstance(leaf, Data) else repr(leaf)
