@@ -14,6 +14,7 @@ _HOME = {
     "save": "api",
     "verify": "api",
     "graph_pass": "custom",
+    "qparams": "passes.qdq.exported",
     "Program": "ir.program",
     "LoweringError": "errors",
     "BadInput": "errors",
@@ -27,6 +28,7 @@ __all__ = [
     "graph_pass",
     "load",
     "lower",
+    "qparams",
     "runtime",
     "save",
     "verify",
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from lowering.custom import graph_pass
     from lowering.errors import BadInput, CannotLower, LoweringError
     from lowering.ir.program import Program
+    from lowering.passes.qdq.exported import qparams
 
 
 def __getattr__(name: str) -> Any:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lowering import history
 from lowering.errors import BadInput, LoweringError
 from lowering.ir import liveness
 from lowering.ir.program import Program
 from lowering.ir.validation import Invalid, validate
-from lowering.passes import options
+from lowering.passes import options, registry
 from lowering.passes.base import Pass
 from lowering.report import PassReport
 
@@ -65,10 +65,21 @@ def _models(program: Program) -> list[Program]:
     return [program, *program.others]
 
 
+def _reconciled(parts: Iterable[tuple[str, Program]], kinds: list[type[Pass]]) -> Iterator[tuple[str, Program]]:
+    for name, part in parts:
+        for kind in kinds:
+            kind.reconcile(part)
+        yield name, part
+
+
 def _apply_one(program: Program, step: Pass, is_one_of_several: bool) -> PassReport:
     start = time.perf_counter()
     try:
+        others = [kind for kind in registry.recorded_in(program) if kind.name != step.name]
         changes = step.apply(program)
+        changes.warnings += (warning for kind in others for warning in kind.reconcile(program))
+        if others and (parts := changes.bundle):
+            changes.bundle = parts._replace(programs=lambda: _reconciled(parts.programs(), others))
         liveness.drop_unused_ranges(program)
         validate(program)
     except LoweringError as error:

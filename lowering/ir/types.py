@@ -129,14 +129,14 @@ class TensorType:
     @property
     def axis_order(self) -> tuple[int, ...]:
         """The axes from the outermost in memory to the innermost."""
-        return tuple(sorted(range(self.rank), key=lambda axis: -_generic(self.strides[axis])))
+        return tuple(sorted(range(self.rank), key=lambda axis: -generic_size(self.strides[axis])))
 
     def lies_like(self, other: TensorType) -> bool:
         """Whether two types of one shape have the same strides, where strides matter, and offset."""
         if self.strides == other.strides and self.offset == other.offset:
             return True
         pairs = [(a, b) for size, a, b in zip(self.shape, self.strides, other.strides, strict=True) if size != 1]
-        return all(a == b or _generic(a) == _generic(b) for a, b in (*pairs, (self.offset, other.offset)))
+        return all(a == b or generic_size(a) == generic_size(b) for a, b in (*pairs, (self.offset, other.offset)))
 
     def as_pairs(self) -> TensorType:
         """The real type with a last axis of 2 that has this complex type's bytes."""
@@ -149,7 +149,7 @@ class TensorType:
 
 
 @cache
-def _generic(size: Dim) -> int:
+def generic_size(size: Dim) -> int:
     """A size's value when each symbol is some large number of its own, so that equal spellings agree."""
     if not isinstance(size, Sym):
         return size

@@ -66,6 +66,19 @@ class Pass(ABC):
         """Raise `BadInput`, before any work, if the pass cannot stand at this place."""
 
     @classmethod
+    def reconcile(cls, program: Program) -> list[str]:
+        """Another pass ran on a program annotated under this pass's name: renew or drop what no longer holds.
+
+        Returns warnings.
+        """
+        return []
+
+    @classmethod
+    def undo(cls, program: Program) -> tuple[Program, str] | None:
+        """For `verify`: a copy without a lossy step that has no error bound but is reversible, and words for that."""
+        return None
+
+    @classmethod
     def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
         """For `inspect`: what this pass recorded in the program. Imports no torch."""
         return None

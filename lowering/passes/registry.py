@@ -6,10 +6,14 @@ import importlib
 import os
 import re
 from functools import cache
+from typing import TYPE_CHECKING
 
 from lowering.errors import BadInput, suggestion
 from lowering.passes import options
 from lowering.passes.base import Pass
+
+if TYPE_CHECKING:
+    from lowering.ir.program import Program
 
 _NOT_PASSES = ("base", "options", "registry")
 
@@ -40,6 +44,11 @@ def find(name: str) -> type[Pass]:
     if kind := custom.find(name.strip()):
         return kind
     raise BadInput(f"there is no pass {name!r}", hint=_advice(key, [*names(), *custom.names()]))
+
+
+def recorded_in(*programs: Program) -> list[type[Pass]]:
+    """The built-in passes under whose names any of the programs is annotated."""
+    return [find(name) for name in names() if any(name in program.annotations for program in programs)]
 
 
 def _advice(name: str, known: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from importlib import import_module
@@ -17,6 +18,7 @@ from lowering.errors import BadInput, CannotLower
 from lowering.ir import signature, storage
 from lowering.ir.program import Program
 from lowering.ir.types import DType
+from lowering.passes import registry
 from lowering.verification import closeness, inputs
 from lowering.verification.closeness import Tolerance
 from lowering.verification.inputs import Inputs
@@ -79,7 +81,27 @@ def verify(
     rtol: float | None = None,
 ) -> Verification:
     given = tensor_files.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs or {}
+    if isinstance(candidate, Program) and atol is None and rtol is None:
+        for kind in registry.recorded_in(reference, candidate):
+            before, after = kind.undo(reference), kind.undo(candidate)
+            if (undone := before or after) and not (before and after):
+                pair = (undone[0], candidate) if before else (reference, undone[0])
+                return _verify_undone(reference, candidate, pair, undone[1], given)
     return _Verifier(reference, _Candidate(candidate), atol, rtol).verify(given)
+
+
+def _verify_undone(
+    reference: Program, candidate: Program, undone: tuple[Program, Program], how: str, given: Mapping[str, Any]
+) -> Verification:
+    """One of the two had a step such as folding Q/DQ nodes. Without it they must agree, and with it both must run."""
+    result = _Verifier(undone[0], _Candidate(undone[1]), None, None).verify(given)
+    if not result and (plain := _Verifier(reference, _Candidate(candidate), None, None).verify(given)):
+        return plain  # a folded program and the float model, say
+    as_they_are = _Verifier(reference, _Candidate(candidate), math.inf, 0).verify(given)
+    result.comparisons += (row for row in as_they_are.comparisons if not row.ok and row not in result.comparisons)
+    drift = max((row.relative_error for row in as_they_are.comparisons), default=0)
+    result.notes.append(f"compared {how}; as they are, the programs differ by a relative error of {drift:.2g}")
+    return result
 
 
 class _Verifier:

@@ -1,0 +1,81 @@
+"""Which compute ops an integer back end can run, and the float islands between them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from lowering.ir.graph import Node, Value
+from lowering.ir.types import FLOATING
+from lowering.passes.qdq import flow, ops
+from lowering.passes.qdq.analysis import Analysis, reads_elements, slots
+
+_PRODUCTS = ("aten.linear", "aten.matmul", "aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.einsum")
+_CLAMPS = ("aten.relu", "aten.relu6", "aten.hardtanh", "aten.clamp")  # a back end does these as it requantizes
+_INTEGER_KERNELS = ("quantized_decomposed.", "quantized.", "aten._int_mm", "aten._scaled_mm", "higher_order.out_dtype")
+
+
+@dataclass
+class Coverage:
+    quantized: list[Node] = field(default_factory=list)
+    weight_only: list[Node] = field(default_factory=list)  # float ops too
+    floats: list[Node] = field(default_factory=list)
+    islands: list[list[Node]] = field(default_factory=list)
+
+
+def is_product(node: Node) -> bool:
+    return node.packet in _PRODUCTS or node.packet.startswith(("aten.conv", "aten._convolution"))
+
+
+def _is_float(value: Value) -> bool:
+    return value.is_tensor and (value.tensor.dtype in FLOATING or value.is_complex)
+
+
+def measure(analysis: Analysis, nodes: list[Node]) -> Coverage:
+    """A compute op reads float activations or weights. It is quantized if it reads them all, bias aside, quantized."""
+    coverage, quantized = Coverage(), set[Node]()
+    parents: dict[Node, Node] = {}
+
+    def island_of(node: Node) -> Node:
+        while parents[node] is not node:
+            parents[node] = node = parents[parents[node]]
+        return node
+
+    for node in nodes:
+        if node.op in ops.QDQ or not reads_elements(node) or all(it in analysis.constants for it in node.results):
+            continue
+        if node.op.startswith(_INTEGER_KERNELS) and not ops.is_fake_quantize(node):
+            coverage.quantized.append(node)
+            continue
+        edges = analysis.edges.get(node, {})
+        operands = {key: value for key, value in slots(node) if _is_float(value) and not _is_bias(node, key)}
+        floats = [value for key, value in operands.items() if key not in edges or not edges[key].params]
+        if not operands or node.subgraphs:
+            continue
+        if not flow.carried_by(node):
+            if not floats or (node.packet.removesuffix("_") in _CLAMPS and _fuses(node, quantized)):
+                quantized.add(node)
+                coverage.quantized.append(node)
+                continue
+            coverage.floats.append(node)
+            if any(value in analysis.weights and value not in floats for value in operands.values()):
+                coverage.weight_only.append(node)
+        parents[node] = node
+        for value in floats:
+            if value.producer in parents:
+                first, second = island_of(value.producer), island_of(node)
+                parents[second] = first
+    islands: dict[Node, list[Node]] = {}
+    for node in coverage.floats:
+        islands.setdefault(island_of(node), []).append(node)
+    coverage.islands = list(islands.values())
+    return coverage
+
+
+def _is_bias(node: Node, key: str) -> bool:
+    return key == "bias" or (key == "self" and node.packet in ("aten.addmm", "aten.baddbmm"))
+
+
+def _fuses(node: Node, quantized: set[Node]) -> bool:
+    value = node.operands[0]
+    is_requantized = any(user.op in ops.QUANTIZE for user in node.result.uses)
+    return value.producer in quantized and len(value.uses) == 1 and is_requantized

@@ -1,0 +1,130 @@
+"""Tensors and their parameters as text and as JSON, with the numbers that the file stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from lowering.ir import subgraphs
+from lowering.ir.codec.text import encode_float
+from lowering.ir.graph import Node, Value, map_values
+from lowering.ir.program import Program
+from lowering.passes.qdq import ops, records, stored
+from lowering.passes.qdq.analysis import Analysis
+from lowering.passes.qdq.params import Held, Numbers, Params
+from lowering.passes.qdq.records import Record
+from lowering.sections import Table
+
+
+def module_of(node: Node) -> str:
+    """PT2E gives a Q or DQ no module, so it counts as part of the first op that reads it."""
+    while node.op in ops.QDQ and node.results and node.results[0].uses:
+        reader = next(iter(node.results[0].uses))
+        if not reader.module and reader.op not in ops.QDQ:
+            break
+        node = reader
+    return node.module
+
+
+def _owner(value: Value) -> str:
+    if value.producer:
+        return value.producer.module
+    reader = next((node for node in value.uses if node.op in ops.QDQ), next(iter(value.uses), None))
+    return module_of(reader) if reader else ""
+
+
+def kind_text(params: Params) -> str:
+    """Such as "int8[-8..7] per group of 32": all but the numbers, which differ from block to block."""
+    bounds = params.quant_min, params.quant_max
+    text = str(params.dtype)
+    if bounds != ops.RANGES.get(params.dtype):
+        text += "[" + "..".join(it.value.name if isinstance(it, Held) else f"{it:.10g}" for it in bounds) + "]"
+    match params.granularity:
+        case "channel":
+            return f"{text} per channel, axis {params.axis}"
+        case "group":
+            return f"{text} per group of {params.axes[-1].block or 'a row'}"
+        case "block":
+            return f"{text} per block of {'x'.join(str(axis.block or '*') for axis in params.axes)}"
+    return text + " per token" * (params.granularity == "token")
+
+
+def numbers_text(program: Program, params: Params, which: Numbers) -> str:
+    found = stored.numbers(program, params, which)
+    if not found:
+        return "" if not isinstance(which, Held) else which.weight or f"computed ({which.value.name})"
+    low, high = min(found), max(found)
+    return f"{low:.4g}" if len(found) == 1 or low == high else f"{low:.4g} to {high:.4g}"
+
+
+def params_text(program: Program, params: Params) -> str:
+    scale, zero = (numbers_text(program, params, it) for it in (params.scale, params.zero_point))
+    return f"{kind_text(params)} (scale {scale}" + (")" if zero == "0" else f", zero point {zero})")
+
+
+def params_json(program: Program, params: Params, value: Value) -> Record:
+    entry: Record = map_values(records.encode_params(params, value), lambda it: it.name)
+    for key, which in (("scale", params.scale), ("zero_point", params.zero_point)):
+        if isinstance(which, Held) and (found := stored.numbers(program, params, which)):
+            entry[key] = {"weight": which.weight, "min": _plain(min(found)), "max": _plain(max(found))}
+            if params.granularity in ("tensor", "channel"):
+                entry[key]["values"] = [_plain(number) for number in found]
+    return entry
+
+
+def _plain(number: float) -> float | str:
+    return encode_float(number) if isinstance(number, float) else number
+
+
+def graph_path(value: Value) -> str:
+    names, graph = [], value.graph
+    while graph.owner is not None and graph.owner.graph is not None:
+        names.append(graph.name)
+        graph = graph.owner.graph
+    return ".".join(reversed(names))
+
+
+def _listed(analysis: Analysis) -> Iterator[Value]:
+    """Every quantized tensor once, in the order of use: a Q's or DQ's result only repeats its operand."""
+    seen = set()
+    for node in analysis.program.graph.walk():
+        for value in (*node.operands, *node.results):
+            if value in analysis.tensors and value not in seen and value.producer not in analysis.calls:
+                seen.add(value)
+                yield value
+
+
+def _weight_names(program: Program) -> dict[Value, str]:
+    names = {value: program.inputs[value].target for value in program.weight_inputs}
+    for graph in program.graph.graphs()[1:]:
+        assert graph.owner is not None
+        names |= {inner: names[outer] for inner, outer in subgraphs.bindings(graph.owner) if outer in names}
+    return names
+
+
+def tensors(analysis: Analysis) -> tuple[Table, list[Record]]:
+    program, weights = analysis.program, _weight_names(analysis.program)
+    modules: dict[str, list[Value]] = {}
+    for value in _listed(analysis):
+        modules.setdefault(_owner(value), []).append(value)
+    rows: list[tuple[str, ...]] = []
+    entries: list[dict[str, Any]] = []
+    for module, values in modules.items():
+        for value in values:
+            params, origin, inherited = analysis.tensors[value]
+            scale, zero = (numbers_text(program, params, it) for it in (params.scale, params.zero_point))
+            kind = kind_text(params) + " (inherited)" * (origin == "flow")
+            rows.append((module or "(top level)", weights.get(value, value.name), kind, scale, zero))
+            entries.append(
+                {
+                    "name": value.name,
+                    "graph": graph_path(value),
+                    "module": module,
+                    "weight": weights.get(value),
+                    "shape": records.static_shape(value),
+                    "origin": origin,
+                    "params": params_json(program, params, value),
+                    "inherited": inherited and params_json(program, inherited, value),
+                }
+            )
+    return Table("Parameters", ["module", "tensor", "quantized as", "scale", "zero point"], rows, None), entries

@@ -1,0 +1,135 @@
+"""The quantize and dequantize ops, and how each spells its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+from lowering.ir.expressions import Dim, Sym
+from lowering.ir.graph import Arg, Node, Value
+from lowering.ir.types import DType, ScalarType, generic_size
+from lowering.passes.qdq.params import Granularity, Held, Numbers, Params
+
+_FAMILIES = (
+    "quantized_decomposed.{}_per_tensor.default",
+    "quantized_decomposed.{}_per_tensor.tensor",
+    "quantized_decomposed.{}_per_tensor.tensor2",
+    "quantized_decomposed.{}_per_channel.default",
+    "quantized_decomposed.{}_per_token.default",
+    "quantized_decomposed.{}_per_channel_group.default",
+    "torchao.{}_affine.default",
+    "torchao.{}_affine_float8_non_decomposed.default",
+    "torchao.{}_affine_float8.default",
+)
+QUANTIZE = frozenset(family.format("quantize") for family in _FAMILIES)
+DEQUANTIZE = frozenset(family.format("dequantize") for family in _FAMILIES)
+QDQ = QUANTIZE | DEQUANTIZE
+
+_FLOAT8 = {"e4m3fn": 448.0, "e4m3fnuz": 240.0, "e5m2": 57344.0, "e5m2fnuz": 57344.0}
+RANGES: dict[DType, tuple[float, float]] = {
+    **{DType[f"int{bits}"]: (-(1 << bits - 1), (1 << bits - 1) - 1) for bits in (8, 16, 32, 64)},
+    **{DType[f"uint{bits}"]: (0, (1 << bits) - 1) for bits in (8, 16, 32)},
+    **{DType[f"float8_{name}"]: (-largest, largest) for name, largest in _FLOAT8.items()},
+}
+
+
+def chooses_params(node: Node) -> bool:
+    return node.op.startswith(("quantized_decomposed.", "torchao.")) and "choose_" in node.op
+
+
+def is_fake_quantize(node: Node) -> bool:
+    """The ops of a model that was prepared for training or calibration, and not yet converted."""
+    return "fake_quant" in node.op or "obs_fq" in node.op
+
+
+def read(node: Node, hold: Callable[[Value], Held]) -> Params:
+    """The parameters of a Q or DQ node. Raises ValueError, with the reason, for one that makes no sense."""
+    tensor = node.arg(0, None)
+    if type(tensor) is not Value or not tensor.is_tensor or len(node.results) != 1 or not node.result.is_tensor:
+        raise ValueError("it does not take and give one tensor")
+    given, made = tensor.tensor, node.result.tensor
+    if given.sizes != made.sizes:
+        raise ValueError("its scales broadcast the tensor to another shape")
+    codes, floats = (made, given) if node.op in QUANTIZE else (given, made)
+
+    def numbers(arg: Arg, default: float | None = None) -> Numbers:
+        if type(arg) is Value:
+            return hold(arg)
+        number = default if arg is None else arg
+        if not isinstance(number, int | float):
+            raise ValueError("a scale or a bound is missing")
+        return number
+
+    low, high = RANGES.get(codes.dtype, (None, None))
+    scale, zero_point = (node.arg(name, node.arg(f"{name}s", None)) for name in ("scale", "zero_point"))
+    params = Params(
+        node.op,
+        codes.dtype,
+        floats.dtype,
+        numbers(node.arg("quant_min", None), low),
+        numbers(node.arg("quant_max", None), high),
+        numbers(scale),
+        numbers(zero_point, 0),
+    )
+    count = _count(scale)
+    if type(zero_point) is Value and _count(zero_point) != count:
+        raise ValueError("its scales and zero points differ in number")
+    if "per_tensor" not in node.op and type(scale) is Value and scale.is_tensor:
+        blocks, granularity = _blocks(node, given.shape, scale.tensor.shape)
+        params = params.over(blocks, given.shape, granularity)
+    if params.entries != count:
+        raise ValueError("its scales do not fit the tensor")
+    return params
+
+
+def _count(arg: Arg) -> int:
+    return prod(map(generic_size, arg.tensor.shape)) if type(arg) is Value and arg.is_tensor else 1
+
+
+def _blocks(node: Node, shape: Sequence[Dim], scales: Sequence[Dim]) -> tuple[list[int | None], Granularity | None]:
+    """The block's size along each axis, and the name that the op gives to that."""
+    if "per_channel_group" in node.op:
+        size = node.arg("group_size", 128)
+        if len(shape) != 2 or type(size) is not int or size < 1:
+            raise ValueError("its groups do not fit the tensor")
+        return [1, None if size >= generic_size(shape[1]) else size], "group"
+    if "per_channel" in node.op:
+        axis = node.arg("axis", None)
+        if type(axis) is not int or not -len(shape) <= axis < len(shape):
+            raise ValueError("its axis is not one of the tensor's")
+        if all(size == 1 for size in scales) and shape[axis] != 1:
+            return [None] * len(shape), None
+        return [1 if at == axis % len(shape) else None for at in range(len(shape))], "channel"
+    if (sizes := node.arg("block_size", None)) is not None:
+        if type(sizes) is not tuple or len(sizes) != len(shape):
+            raise ValueError("its block size does not fit the tensor")
+        return [_block(*pair) for pair in zip(sizes, shape, strict=True)], None
+    counts = [*[1] * (len(shape) - len(scales)), *scales][-len(shape) :] if shape else []
+    blocks = [_share(*pair) for pair in zip(counts, shape, strict=True)]
+    if "per_token" in node.op and shape and counts[-1] == 1 and all(block == 1 for block in blocks[:-1]):
+        return [*blocks[:-1], None], "token"
+    return blocks, None
+
+
+def _block(block: Any, size: Dim) -> int | None:
+    if type(block) is Value and isinstance(block.type, ScalarType):
+        block = block.type.value
+    if block == 1:
+        return 1
+    if isinstance(block, int | Sym) and generic_size(block) == generic_size(size):
+        return None
+    if type(block) is not int or block < 1:
+        raise ValueError("its block size is dynamic")
+    return block
+
+
+def _share(count: Dim, size: Dim) -> int | None:
+    """The block that `count` scales cut an axis into."""
+    if generic_size(count) == generic_size(size):
+        return 1
+    if count == 1:
+        return None
+    if not isinstance(count, int) or not isinstance(size, int) or not count or not size or size % count:
+        raise ValueError("its scales do not fit the tensor")
+    return size // count
