@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -55,9 +55,9 @@ class Tracer:
         return self._fakes
 
     @property
-    def constants(self) -> list[Value]:
+    def constants(self) -> Collection[Value]:
         """The weights that rules added."""
-        return list(self._constants.values())
+        return self._constants.values()
 
     def call(
         self,

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 import fixtures
 from tests.backends import executorch_runner, onnx_runner
 from tests.complex.checks import assert_real, check
-from tests.judge import judge_fixture
+from tests.judge import as_pairs, judge_fixture
 from tests.programs import Function, export, lower
 
 MODELS = ["llama4_text", "llama4_text_dyn", "llama4_text_bf16", "llama4_vision", "lumina_next", "qwenimage", "zimage"]
@@ -19,14 +19,16 @@ MODELS = ["llama4_text", "llama4_text_dyn", "llama4_text_bf16", "llama4_vision",
 def test_a_rotary_model_matches_the_eager_one(name, tmp_path):
     assert lower(fixtures.path(name), tmp_path / "out.pt2", "complex", verify=True).verification
     assert_real(tmp_path / "out.pt2")
-    judge_fixture(tmp_path / "out.pt2", name, **({} if "bf16" in name else {"atol": 1e-5, "rtol": 1e-5}))
+    judge_fixture(
+        tmp_path / "out.pt2", name, convert=as_pairs, **({} if "bf16" in name else {"atol": 1e-5, "rtol": 1e-5})
+    )
 
 
 @pytest.mark.parametrize("name", ["llama4_text", "lumina_next", "qwenimage", "zimage"])
 def test_a_rotary_model_runs_in_onnx_runtime(name, tmp_path):
     lower(fixtures.path(name), tmp_path / "out.pt2", "complex")
     call = fixtures.references(name)[-1]
-    inputs = [it for it in pytree.tree_leaves((call["args"], call["kwargs"])) if torch.is_tensor(it)]
+    inputs = [it for it in pytree.tree_leaves(as_pairs((call["args"], call["kwargs"]))) if torch.is_tensor(it)]
     outputs = onnx_runner(tmp_path / "out.pt2")(*inputs)
     torch.testing.assert_close(outputs, pytree.tree_leaves(call["outputs"]), atol=1e-4, rtol=1e-4)
 

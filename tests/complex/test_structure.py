@@ -75,7 +75,7 @@ def test_a_live_program_may_hold_a_conjugated_weight():
 def in_cond(x, w):
     y = torch.fft.fftshift(x) * w
     return torch.cond(
-        y.real.sum() > 0, lambda y, w: (y * w.conj(), y.abs()), lambda y, w: (y.clone(), y.imag + 1), (y, w)
+        y.real.sum() > 0, lambda y, w: (y * w.conj(), y.abs()), lambda y, w: (y.clone(), (y * w).imag + 1), (y, w)
     )
 
 

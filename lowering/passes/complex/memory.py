@@ -23,10 +23,9 @@ class Memory:
     def reach(self, node: Node) -> None:
         self._now = self._positions.get(node, self._now)
 
-    def replace(self, old: Value, new: Value) -> None:
-        """A new value takes over the memory of an old one, if that is still to be written."""
-        if self.is_pinned(old):
-            self._stands_for[new] = self._stands_for.get(old, old)
+    def stand_in(self, old: Value, new: Value) -> None:
+        """A new value takes over the memory of an old one."""
+        self._stands_for[new] = self._stands_for.get(old, old)
 
     def group(self, value: Value) -> Value:
         return self._aliases.group(self._stands_for.get(value, value))

@@ -7,7 +7,7 @@ original's bytes, so every view and in-place write means what it did.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +20,8 @@ from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
 from lowering.ir import effects, subgraphs
 from lowering.ir.expressions import Sym, depends_on_data
-from lowering.ir.graph import Arg, Argument, Graph, Node, Value, map_values
-from lowering.ir.types import TensorType, expressions_in
+from lowering.ir.graph import Argument, Graph, Node, Value, map_values, values_in
+from lowering.ir.types import TensorType, Type, expressions_in
 from lowering.passes.complex import table
 from lowering.passes.complex.expansion import NO_REAL_FORM
 from lowering.passes.complex.memory import Memory, origin
@@ -30,7 +30,7 @@ from lowering.passes.complex.table import Held, Wanted
 _CONJUGATING = table.aten_ops("_conj conj mH adjoint matrix_H")
 
 
-def _pairs(held: Held) -> Tensor:
+def _interleaved(held: Held) -> Tensor:
     return table.unpack(held).pairs
 
 
@@ -51,8 +51,8 @@ class Rewriter:
         self._nodes, self._chosen = nodes, chosen
         self._native: dict[Value, Value] = {}  # the complex form of a value, where the graph still has one
         self._replaced: list[Node] = []
-        self._watched = {it.latest for call in tracer.program.calls for it in leaves_of((call.inputs, call.outputs))
-                         if type(it) is Value}  # fmt: skip
+        # Where export preserved a module's call signature, only these values may cross the module's edge.
+        self._preserved = {it.latest for it in values_in([(it.inputs, it.outputs) for it in tracer.program.calls])}
 
     def rewrite(self, graph: Graph, *, complex_outputs: Callable[[int], bool] = lambda position: False) -> None:
         """The graph's complex inputs must be in `held`. Its outputs become pairs, but for `complex_outputs`."""
@@ -63,27 +63,39 @@ class Rewriter:
                 self._enter(node)
             elif node in self._nodes:
                 self._visit(node)
-        outputs = []
+        outputs = list(graph.outputs)
         owners = {value: self.memory.group(value) for value in graph.inputs}
+        is_strict = graph.owner is not None and graph.owner.op not in subgraphs.WRAPPERS
         for position, (old, new) in enumerate(zip(before, graph.outputs, strict=True)):
-            if type(new) is Value and new.is_tensor:
-                like = old.producer or graph.sink
-                is_complex = new in self.held
-                if is_complex and complex_outputs(position) and new in self._native:
-                    outputs.append(self._native[new])
-                    continue
-                if is_complex:
-                    is_strict = graph.owner is not None and graph.owner.op not in subgraphs.WRAPPERS
-                    new = self.pairs(new, graph.sink, like, as_it_lay=is_strict or complex_outputs(position))
-                # An output that had memory of its own must not become a view of an input, a table or another output.
-                source, group = origin(new), self.memory.group(old)
-                if owners.setdefault(source, group if source.producer else source) is not group:
-                    new = self._copy(new, new.tensor, graph.sink, like)
-                if is_complex and complex_outputs(position):
-                    new = self.tracer.call(torch.view_as_complex, new, before=graph.sink, like=like)
-            outputs.append(new)
+            if type(new) is not Value or not new.is_tensor:
+                continue
+            like, stays_complex = old.producer, new.is_complex and complex_outputs(position)
+            if stays_complex and new in self._native:
+                outputs[position] = self._native[new]
+                continue
+            if new.is_complex:
+                new = self._pairs(new, graph.sink, like, as_it_lay=is_strict or stays_complex)
+            new = self._apart(old, new, owners, graph.sink, like)
+            if stays_complex:
+                new = self.tracer.call(torch.view_as_complex, new, before=graph.sink, like=like)
+            outputs[position] = new
         if tuple(outputs) != graph.outputs:
             graph.outputs = outputs
+
+    def _apart(self, old: Value, new: Value, owners: dict[Value, Value], before: Node, like: Node | None) -> Value:
+        """At the edge of a graph, a value that had memory of its own must not have become a view of another."""
+        source, group = origin(new), self.memory.group(old)
+        is_table = source.producer is None and source in self.tracer.constants
+        if is_table or owners.setdefault(source, group) is not group:
+            return self._copy(new, new.tensor, before, like)
+        return new
+
+    def relabel(self, value: Value, kind: Type | None = None) -> Value:
+        """Hold an input of a graph, or a result of a subgraph, as a new value of the same name: its pairs."""
+        pairs = value.replacement = Value(value.graph, value.name, kind or value.tensor.as_pairs())
+        self.memory.stand_in(value, pairs)
+        self.held[value] = Held(pairs)
+        return pairs
 
     def remove_replaced(self) -> None:
         for node in self._replaced:
@@ -99,11 +111,12 @@ class Rewriter:
             plain = node.result
         self.held[value] = Held(self.tracer.call(torch.view_as_real, plain, before=before, like=like))
 
-    def pairs(self, value: Value, before: Node, like: Node | None = None, *, as_it_lay: bool = False) -> Value:
+    def _pairs(self, value: Value, before: Node, like: Node | None = None, *, as_it_lay: bool = False) -> Value:
         """A held value as pairs. With `as_it_lay`, its axes lie in memory in the order that they did."""
         held, is_pinned = self.held[value], self.memory.is_pinned(value)
-        pairs: Value = self.tracer.call(_pairs, held, before=before, like=like, share=not is_pinned)
-        was = value.tensor.as_pairs() if value.is_complex else value.tensor
+        share = not is_pinned and not self._preserved
+        pairs: Value = self.tracer.call(_interleaved, held, before=before, like=like, share=share)
+        was = value.tensor.as_pairs()
         if as_it_lay and not is_pinned and not replace(was, offset=0).lies_like(replace(pairs.tensor, offset=0)):
             return self._copy(pairs, was, before, like)
         return pairs
@@ -152,7 +165,7 @@ class Rewriter:
                 given,
                 _wanted(node),
                 before=node,
-                share=not pinned and not any(map(self.memory.is_pinned, node.results)),
+                share=not (pinned or self._preserved or any(map(self.memory.is_pinned, node.results))),
                 expect=kinds * 2 if len(kinds) == 1 else kinds,
             )
         finally:
@@ -173,7 +186,7 @@ class Rewriter:
     def _owned(self, old: Value, new: Any, node: Node) -> Any:
         """A pinned result gets memory of its own, laid out as the original's was."""
         was = old.tensor.as_pairs() if old.is_complex else old.tensor
-        value = self.tracer.call(_pairs, new, before=node) if old.is_complex else new
+        value = self.tracer.call(_interleaved, new, before=node) if old.is_complex else new
         is_new = value.producer is not None and not any(value is it for it in self._operands_of(node))
         if not is_new or origin(value) is not value or not was.lies_like(value.tensor):
             value = self._copy(value, was, node)
@@ -196,11 +209,13 @@ class Rewriter:
     def _define(self, old: Value, new: Any, node: Node) -> None:
         if old.is_complex:
             self.held[old] = new
-            if old in self._watched:
-                old.replacement = self.pairs(old, node)
+            if old in self._preserved:
+                old.replacement = self._pairs(old, node)
+                if not self.memory.is_pinned(old):
+                    self.held[old] = Held(old.replacement)
             return
-        if type(new) is Value:
-            self.memory.replace(old, new)
+        if type(new) is Value and self.memory.is_pinned(old):
+            self.memory.stand_in(old, new)
         self.tracer.substitute(old, new)
 
     def _keep(self, node: Node) -> None:
@@ -230,32 +245,39 @@ class Rewriter:
         return self._native[value]
 
     def _even(self, value: Value, before: Node) -> Value:
-        pairs = self.pairs(value, before, as_it_lay=True)
+        pairs = self._pairs(value, before, as_it_lay=True)
         return pairs if pairs.tensor.offset == 0 else self._copy(pairs, pairs.tensor, before)
 
     def _enter(self, node: Node) -> None:
         """Pairs cross the edges of a subgraph."""
         is_wrapper = node.op in subgraphs.WRAPPERS
-        passed = {}
+        passed: dict[Value, Value] = {}
         for value in dict.fromkeys(node.operands):
-            if value in self.held:
+            if value.is_complex:
                 if self.held[value].is_conj and self.memory.is_pinned(value):
                     reason = "it takes a conjugate whose memory is written in place"
                     raise CannotLower("cannot enter a subgraph", problems=[Problem(reason, node.site)])
-                passed[value] = self.pairs(value, node, as_it_lay=not is_wrapper)
-        for inner, outer in subgraphs.bindings(node):
-            if inner.is_complex:
-                inner.type = passed[outer].type if is_wrapper else inner.tensor.as_pairs()
-                self.held[inner] = Held(inner)
-        if passed:
-            node.substitute(passed)
+                passed[value] = self._pairs(value, node, as_it_lay=not is_wrapper)
+        if not is_wrapper:  # PyTorch's control flow takes no operands that share memory
+            owners: dict[Value, Value] = {}
+            for value in (it for it in dict.fromkeys(node.operands) if it.is_tensor):
+                passed[value] = self._apart(value, passed.get(value, value), owners, node, node)
+        received = {
+            inner: self.relabel(inner, passed[outer].type if is_wrapper else None)
+            for inner, outer in subgraphs.bindings(node)
+            if inner.is_complex
+        }
+        node.substitute({old: new for old, new in passed.items() if old is not new})
         for subgraph in node.subgraphs:
+            subgraph.inputs[:] = [received.get(value, value) for value in subgraph.inputs]
             self.rewrite(subgraph)
-        outputs: Sequence[Arg] = [it for it in node.subgraphs[0].outputs if type(it) is Value]
-        for position, value in enumerate(node.results):
-            if value.is_complex:
-                value.type = outputs[position].type if is_wrapper else value.tensor.as_pairs()
-                self.held[value] = Held(value)
+        returned = [it for it in node.subgraphs[0].outputs if type(it) is Value]
+        results = {
+            value: self.relabel(value, returned[position].type if is_wrapper else None)
+            for position, value in enumerate(node.results)
+            if value.is_complex
+        }
+        node.set_outputs(map_values(node.outputs, lambda value: results.get(value, value)))
 
 
 def _wanted(node: Node) -> list[Wanted | None]:

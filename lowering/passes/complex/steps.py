@@ -14,7 +14,6 @@ from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
 from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, table
 from lowering.passes.complex.rewriter import Rewriter
-from lowering.passes.complex.table import Held
 
 assert rules  # imported for its entries in the table
 
@@ -69,6 +68,7 @@ def _take_inputs(rewriter: Rewriter, program: Program, keep_signature: bool) -> 
     given = [value for value in values if program.inputs[value].kind is InputKind.USER]
     if given and not keep_signature:
         _retype_samples(program, given)
+    kept = set(given) if keep_signature else set()
     for value in values:
         if weight := program.weight_of(value):
             target = program.inputs[value].target
@@ -76,11 +76,11 @@ def _take_inputs(rewriter: Rewriter, program: Program, keep_signature: bool) -> 
                 raise CannotLower(f"the complex weight {target} is a pickled tensor subclass, which is never opened")
             if weight.type.is_complex:
                 program.weights[target] = replace(weight, type=weight.type.as_pairs())
-        elif keep_signature:
+        elif value in kept:
             rewriter.hold_native(value, first, first)
-            continue
-        value.type = value.tensor.as_pairs()
-        rewriter.held[value] = Held(value)
+    pairs = {value: rewriter.relabel(value) for value in values if value not in kept}
+    program.graph.inputs[:] = [pairs.get(value, value) for value in program.graph.inputs]
+    program.inputs = {pairs.get(value, value): spec for value, spec in program.inputs.items()}
 
 
 def _retype_samples(program: Program, given: list[Value]) -> None:
