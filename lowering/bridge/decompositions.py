@@ -1,0 +1,162 @@
+"""PyTorch's own decompositions, as rules that take one op all the way down."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import _decomp
+from torch.export._trace import _ignore_backend_decomps
+from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lowering.bridge import operators
+from lowering.bridge.core_aten import is_core
+from lowering.bridge.operators import Overload
+from lowering.bridge.recorder import map_leaves, trusted
+from lowering.errors import CannotLower
+
+aten, prims = torch.ops.aten, torch.ops.prims
+Decomposition = Callable[..., Any]
+Level = Callable[[Overload], Decomposition | None]
+
+_MATCHED_BY_BACK_ENDS = ("quantized_decomposed", "torchao")
+_QUERIES = ("aten.sym_", "aten.size.", "aten.stride.", "aten.is_", "aten.dim.", "aten.numel.", "prim.")
+
+
+def _composite(op: Overload) -> Decomposition | None:
+    if str(op).startswith(_QUERIES) or op.namespace in _MATCHED_BY_BACK_ENDS or not operators.is_composite(op):
+        return None
+
+    def definition(*args: Any, **kwargs: Any) -> Any:
+        with trusted():  # export ran this same definition, and has guarded what it asks about sizes
+            return op.decompose(*args, **kwargs)
+
+    return definition
+
+
+@cache
+def aliasing(op: Overload) -> Decomposition | None:
+    """Any composite op, so that what is left says in its schema which memory it shares."""
+    return _composite(op)
+
+
+@cache
+def functional(op: Overload) -> Decomposition | None:
+    """The composite ops that may write to an operand or return one, such as `reshape` and `batch_norm`."""
+    shares = any(formal.alias_info for formal in operators.schema_of(op).arguments)
+    return _composite(op) if shares or _decomp._should_decompose_because_unsafe_op(op) else None
+
+
+@cache
+def _core_table() -> dict[Any, Decomposition]:
+    return {
+        **_decomp._core_aten_decompositions_post_autograd(),
+        aten._unsafe_view.default: torch.reshape,  # an earlier decomposition may have changed the operand's strides
+        aten.lift_fresh_copy.default: torch.clone,
+        aten.diagonal_scatter.default: _diagonal_scatter,  # PyTorch's writes through a diagonal, which is this op again
+        aten.empty_permuted.default: _empty_permuted,
+        aten.max.default: torch.amax,
+        aten.min.default: torch.amin,
+        aten.exp2.default: lambda a: torch.pow(2.0, a),
+        aten.var_mean.correction: _var_mean,
+        aten.rand_like.default: partial(_drawn_like, torch.rand),
+        aten.randn_like.default: partial(_drawn_like, torch.randn),
+        prims.copy_to.default: lambda a, b: a.copy_(b),
+        prims.convert_element_type.default: lambda a, dtype: a.to(dtype),
+        prims.broadcast_in_dim.default: _broadcast_in_dim,
+    }
+
+
+def _diagonal_scatter(a: torch.Tensor, src: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    steps = torch.arange(src.shape[-1], device=a.device)
+    places = (steps + max(-offset, 0), steps + max(offset, 0))
+    written = a.movedim((dim1, dim2), (0, 1)).index_put(places, src.movedim(-1, 0).to(a.dtype))
+    return written.movedim((0, 1), (dim1, dim2))
+
+
+def _empty_permuted(size: list[int], physical_layout: list[int], **options: Any) -> torch.Tensor:
+    stored = torch.empty([size[dim] for dim in physical_layout], **options)
+    return stored.permute([physical_layout.index(dim) for dim in range(len(size))])
+
+
+def _var_mean(a: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return aten.var.correction(a, dim, correction=correction, keepdim=keepdim), a.mean(dim, keepdim)
+
+
+def _drawn_like(draw: Decomposition, a: torch.Tensor, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    return draw(a.shape, dtype=dtype or a.dtype, device=device or a.device)
+
+
+def _broadcast_in_dim(a: torch.Tensor, shape: list[int], broadcast_dimensions: list[int]) -> torch.Tensor:
+    for dim in sorted(set(range(len(shape))).difference(broadcast_dimensions)):
+        a = a.unsqueeze(dim)
+    return a.expand(shape)
+
+
+@cache
+def core(op: Overload) -> Decomposition | None:
+    """What `run_decompositions()` applies to ops outside Core ATen. A write waits until it is made functional."""
+    if operators.schema_of(op).is_mutable and op.namespace != "prims":
+        return _composite(op)
+    if is_core(str(op)) and (op in PRESERVED_ATEN_CIA_OPS or not _composite(op)):
+        return None
+    return _core_table().get(op) or _composite(op)
+
+
+@cache
+def further(op: Overload) -> Decomposition | None:
+    """For an op that the default table leaves: PyTorch's other decompositions, as long as they end in Core ATen."""
+    name = str(op)
+    if (found := core(op)) or is_core(name) or name.startswith(_QUERIES) or operators.schema_of(op).is_mutable:
+        return found
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise CannotLower(f"PyTorch has no decomposition of {name} to Core ATen")
+
+    return _decomp.decomposition_table.get(op, refuse) if op.namespace == "aten" else refuse
+
+
+class _Expansion(TorchDispatchMode):
+    def __init__(self, level: Level) -> None:
+        super().__init__()
+        self._level = level
+        self.has_decomposed = self.reads_layout = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if decomposition := self._level(func):
+            with self:
+                result = decomposition(*args, **kwargs)
+            self.has_decomposed = result is not NotImplemented
+            if self.has_decomposed:
+                return result
+        self.reads_layout |= func is aten.as_strided.default
+        return func(*args, **kwargs)
+
+
+def expanded(op: str, level: str, args: Any, kwargs: Any, layout_stays: bool) -> Any:
+    """A rule: the op, with all that the named level decomposes taken apart.
+
+    A decomposition that uses `as_strided` gets copies of its operands, unless their layout is sure to stay.
+    """
+    with _ignore_backend_decomps(), _Expansion(LEVELS[level]) as expansion:
+        result = operators.resolve(op)(*args, **kwargs)
+    if not expansion.has_decomposed:
+        raise CannotLower("PyTorch does not decompose it for these arguments")
+    if expansion.reads_layout and not layout_stays:
+        return expanded(op, level, map_leaves(args, _dense_copy), kwargs, True)
+    return result
+
+
+def _dense_copy(leaf: Any) -> Any:
+    return leaf.clone(memory_format=torch.contiguous_format) if isinstance(leaf, torch.Tensor) else leaf
+
+
+LEVELS: dict[str, Level] = {it.__name__: it for it in (aliasing, functional, core, further)}

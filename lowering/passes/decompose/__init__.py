@@ -1,0 +1,40 @@
+"""The `decompose` pass. Only `apply` imports torch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from lowering.ir.program import Program
+from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.sections import Table, plural
+
+
+@dataclass(frozen=True)
+class Decompose(Pass):
+    """Lower to functional or Core ATen with PyTorch's own decompositions.
+
+    In-place ops become pure ones, a write to a buffer or an input becomes an output, and autocast and
+    no_grad regions are inlined. Shape guards, sample inputs, annotations and custom ops stay.
+    """
+
+    name = "decompose"
+    fidelity = Fidelity.ROUNDING
+
+    to: Literal["functional", "core"] = option("core", "functional keeps ops such as linear and attention whole")
+
+    def apply(self, program: Program) -> Changes:
+        from lowering.passes.decompose.expansion import decompose
+
+        done = decompose(program, to_core=self.to == "core")
+        ops = Counter({op.removesuffix(".default"): count for op, count in done.decomposed.items()})
+        rows = sorted(ops.items(), key=lambda row: (-row[1], row[0]))
+        return Changes(
+            f"decomposed {plural(ops.total(), 'op')}, made {plural(done.writes, 'write')} functional"
+            f" and inlined {plural(done.regions, 'region')}",
+            counts={"decomposed": ops.total(), "writes": done.writes, "regions": done.regions},
+            tables=[Table("Decomposed", ["op", "nodes"], rows)] if rows else [],
+            data={"ops": dict(rows)},
+            left=done.left,
+        )

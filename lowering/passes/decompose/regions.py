@@ -1,0 +1,90 @@
+"""Inline the regions that run once, such as `torch.autocast` and `torch.no_grad`. Autocast becomes casts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lowering.bridge import operators
+from lowering.bridge.expansion import has_autocast_rule
+from lowering.bridge.recorder import leaves_of
+from lowering.bridge.tracer import TraceError, Tracer, at
+from lowering.errors import CannotLower
+from lowering.ir import effects
+from lowering.ir.graph import Arg, Graph, Node, Value, copy_annotations, map_values
+from lowering.ir.subgraphs import WRAPPERS, passed_by
+from lowering.ir.types import FLOATING, REAL_OF, DType, TensorType
+from lowering.passes.decompose.splice import hand_over
+
+_AUTOCAST = "higher_order.wrap_with_autocast"
+
+
+def inline_regions(tracer: Tracer, graph: Graph, autocast: frozenset[str] = frozenset()) -> int:
+    """`autocast` holds the kinds of device for which it is on. Returns how many regions there were."""
+    count = 0
+    for node in graph:
+        if not node.op.startswith("higher_order."):
+            if autocast:
+                _spell_out_casts(tracer, node, autocast)
+            continue
+        inside = autocast
+        if node.op == _AUTOCAST:
+            inside = autocast | {node.arg(0)} if node.arg(2) else autocast - {node.arg(0)}
+        count += sum(inline_regions(tracer, subgraph, inside) for subgraph in node.subgraphs)
+        if node.op in WRAPPERS or node.op == "higher_order.hints_wrapper":
+            _inline(graph, node)
+            count += 1
+    return count
+
+
+def _inline(graph: Graph, owner: Node) -> None:
+    (body,) = owner.subgraphs
+    mapping: dict[Value, Arg] = dict(zip(body.inputs, passed_by(owner), strict=True))
+    copies = [(node, graph.copy_node(node, mapping, before=owner)) for node in body]
+    for node, copy in copies:
+        copy_annotations(node, copy, mapping)
+        if not copy.modules and "nn_module_stack" in owner.metadata:
+            copy.metadata = {**copy.metadata, "nn_module_stack": owner.metadata["nn_module_stack"]}
+    if copies:
+        hand_over(owner, copies[-1][1])
+    for old, new in zip(leaves_of(owner.outputs), map_values(body.outputs, mapping.__getitem__), strict=False):
+        if type(old) is Value:
+            old.replace_uses(new)
+    graph.remove(owner)
+
+
+def _call(op: str, args: Any, kwargs: Any) -> Any:
+    return operators.resolve(op)(*args, **kwargs)
+
+
+def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype)
+
+
+def _spell_out_casts(tracer: Tracer, node: Node, devices: frozenset[str]) -> None:
+    """Whatever autocast's policy for an op, it runs the op in the dtype that the result was recorded with."""
+    results = [it.tensor.dtype for it in node.results if it.is_tensor]
+    if not results or not node.op.startswith("aten.") or effects.written_by(node):
+        return
+    dtype = REAL_OF.get(results[0], results[0])
+    floats = [it for it in dict.fromkeys(node.operands) if it.is_tensor and it.tensor.dtype in FLOATING]
+    others = [it for it in floats if it.tensor.device.kind in devices and it.tensor.dtype not in (dtype, DType.float64)]
+    if not others or dtype not in FLOATING:
+        return
+    op = operators.resolve(node.op)
+    if any(has_autocast_rule(op, kind) for kind in devices) or not _holds_as_it_is(tracer, node):
+        node.substitute({value: tracer.call(_cast, value, dtype, before=node) for value in others})
+        if not _holds_as_it_is(tracer, node):
+            problem = at(node, CannotLower("the casts inside it cannot be told from its result"))
+            raise CannotLower("cannot inline an autocast region", problems=[problem])
+
+
+def _holds_as_it_is(tracer: Tracer, node: Node) -> bool:
+    """Whether the op gives its recorded dtypes outside the region too."""
+    try:
+        inferred = tracer.infer(_call, node.op, node.args, node.kwargs)
+    except TraceError:
+        return False
+    pairs = zip(leaves_of(node.outputs), leaves_of(inferred), strict=False)
+    return all(old.tensor.dtype == new.dtype for old, new in pairs if old and isinstance(new, TensorType))

@@ -1,0 +1,214 @@
+"""Make a graph functional. Each write gives its base tensor a new value, and views are taken again from that.
+
+Composite ops that may alias have been decomposed before, so an op's name says exactly what it shares. The
+new value of a base lies in memory as the base did, so every recorded type stays true.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from lowering.bridge import operators
+from lowering.bridge.recorder import leaves_of
+from lowering.bridge.strides import laid_out
+from lowering.bridge.tracer import TraceError, Tracer
+from lowering.errors import CannotLower, Problem
+from lowering.ir import effects
+from lowering.ir.graph import Arg, Argument, Graph, Node, Operator, Value, values_in
+from lowering.ir.program import InputKind, OutputSpec
+from lowering.ir.types import TensorType
+from lowering.passes.decompose import counterparts, inverses
+from lowering.passes.decompose.splice import hand_over
+
+_MUTATION = {
+    InputKind.USER: "user_input_mutation",
+    InputKind.BUFFER: "buffer_mutation",
+    InputKind.PARAMETER: "parameter_mutation",
+}
+
+
+def written_names(node: Node) -> tuple[str, ...]:
+    try:
+        return () if node.op.startswith("higher_order.") else counterparts.written_names(node.op)
+    except operators.Unavailable:
+        return ()
+
+
+def remove_writes(tracer: Tracer) -> int:
+    """Returns how many nodes wrote in place."""
+    count = 0
+    for graph in tracer.program.graph.graphs():
+        if writes := sum(bool(written_names(node)) for node in graph):
+            _Memory(tracer, graph).rewrite()
+            count += writes
+    return count
+
+
+def _refuse(node: Node, reason: str) -> NoReturn:
+    raise CannotLower("cannot make the program functional", problems=[Problem(f"{node.site.op}: {reason}", node.site)])
+
+
+class _Memory:
+    """Values of the original graph name places in memory; `read` gives what a place holds by now."""
+
+    def __init__(self, tracer: Tracer, graph: Graph) -> None:
+        self._tracer, self._graph = tracer, graph
+        self._parent: dict[Value, Value] = {}  # of a view
+        self._base: dict[Value, Value] = {}  # of a view
+        self._held: dict[Value, Value] = {}  # what a written base holds, or a view when it was last taken
+        self._taken_from: dict[Value, Value] = {}  # what a view's base held then
+        self._writer: dict[Value, Node] = {}  # of a base
+
+    def rewrite(self) -> None:
+        for node in self._graph:
+            names = written_names(node)
+            if names and counterparts.changes_only_metadata(node.op):
+                self._make_view(node)
+                names = ()
+            places = [value for name in names for value in values_in(node.arg(name, None))]
+            given = {argument.name: argument.value for argument in node.arguments} if names else {}
+            viewed = node.operands[0] if node.packet in effects.VIEWS and node.operands else None
+            self._refresh(node)
+            if names:
+                self._write_purely(node, places, given)
+            elif viewed is not None:
+                base = self._base.get(viewed, viewed)
+                for view in node.results:
+                    self._parent[view], self._base[view] = viewed, base
+                    self._taken_from[view] = self._held.get(base, base)
+        self._refresh(self._graph.sink)
+        self._return_mutations()
+
+    def _refresh(self, node: Node) -> None:
+        if changes := {it: now for it in node.operands if (now := self._read(it, node)) is not it}:
+            node.substitute(changes)
+
+    def _read(self, place: Value, before: Node) -> Value:
+        base = self._base.get(place, place)
+        current, stale, view = self._held.get(base, base), [], place
+        while view is not base and self._taken_from[view] is not current:
+            stale.append(view)
+            view = self._parent[view]
+        for view in reversed(stale):
+            assert view.producer is not None
+            parent = self._parent[view]
+            mapping: dict[Value, Arg] = {value: value for value in view.producer.operands}
+            mapping[view.producer.operands[0]] = self._held.get(parent, parent)
+            self._tracer.added.add(self._graph.copy_node(view.producer, mapping, before))
+            for result in view.producer.results:
+                self._held[result], self._taken_from[result] = mapping[result], current
+        return self._held.get(place, place)
+
+    def _make_view(self, node: Node) -> None:
+        """Export makes later nodes take the result of `x.t_()`, so the op can be the plain view."""
+        pure = counterparts.counterpart(node.op)
+        if pure is None or pure.rpartition(".")[0] not in effects.VIEWS:
+            _refuse(node, "it changes which memory a tensor holds")
+        if node.operands[0].producer is None and node.packet != "aten.detach_":
+            _refuse(node, "it changes the shape of an input")
+        node.retarget(pure)
+
+    def _write_purely(self, node: Node, places: list[Value], given: dict[str, Arg]) -> None:
+        try:
+            own, contents = self._compute(node, places)
+            hand_over(node, next((it.producer for it in contents if it.producer), node.previous))
+            for place, new in zip(places, contents, strict=True):
+                self._write(place, new, node)
+        except TraceError as error:
+            _refuse(node, error.message)
+        results = iter(own)
+        for output, name in zip(node.outputs, counterparts.returned_names(node.op), strict=False):
+            new = given[name] if name else next(results)
+            for was, now in zip(leaves_of(output), leaves_of(new), strict=False):
+                if type(was) is not Value:
+                    continue
+                if name:
+                    self._follow(was, now, node)
+                else:
+                    self._tracer.substitute(was, now)
+        self._graph.remove(node)
+
+    def _follow(self, result: Value, place: Value, node: Node) -> None:
+        """Users of an in-place op's result go on naming the place; annotations mean what it holds now."""
+        for user in list(result.uses):
+            user.replace_operand(result, place)
+        result.replace_uses(self._read(place, node))
+
+    def _compute(self, node: Node, places: list[Value]) -> tuple[list[Any], list[Value]]:
+        given = {argument.name: argument.value for argument in node.arguments}
+        if not node.op.startswith("aten."):
+            return self._wrap_custom_op(node, given)
+        if node.packet == "aten.copy_" and self._can_take(places[0], given["src"]):
+            return [], [given["src"]]
+        own, contents = self._tracer.call(counterparts.purely, node.op, given, before=node)
+        return own, contents
+
+    def _can_take(self, place: Value, source: Arg) -> bool:
+        """Whether the scatter that writes `place` back can read `source` itself, with no copy between."""
+        if place not in self._parent or type(source) is not Value or not source.is_tensor:
+            return False
+        a, b = place.tensor, source.tensor
+        is_part = place.producer is not None and place.producer.packet in ("aten.select", "aten.slice")
+        is_whole = a.shape == self._parent[place].tensor.shape
+        return is_part and not is_whole and (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device)
+
+    def _wrap_custom_op(self, node: Node, given: dict[str, Arg]) -> tuple[list[Any], list[Value]]:
+        written = [given.get(name) for name in counterparts.written_names(node.op)]
+        if any(counterparts.returned_names(node.op)) or not all(type(it) is Value for it in written):
+            _refuse(node, "it is a custom op that returns what it writes, or writes to a list")
+        arguments = [Argument("", Operator(node.target)), *(Argument(key, it, True) for key, it in given.items())]
+        own = [it.type if type(it) is Value else None for it in node.outputs] or [None]
+        kinds = [*own, *(it.type for it in values_in(written))]
+        outputs = self._graph.add("higher_order.auto_functionalized", arguments, kinds, before=node, like=node).outputs
+        return list(outputs[: len(own)]), list(outputs[len(own) :])
+
+    def _write(self, place: Value, new: Value, node: Node) -> None:
+        call, base = self._tracer.call, self._base.get(place, place)
+        if str(new.tensor) != str(place.tensor) and place.tensor.is_static:
+            _refuse(node, "it resizes the tensor that it writes to")
+        chain = [place]
+        while chain[-1] is not base:
+            chain.append(self._parent[chain[-1]])
+        views = [(view, view.producer) for view in chain[:-1] if view.producer]
+        if all(producer.packet in inverses.INVERTIBLE for _, producer in views):
+            for view, producer in views:
+                given = {argument.name: argument.value for argument in producer.arguments[1:]}
+                whole, index = self._read(self._parent[view], node), producer.results.index(view)
+                new = call(inverses.written_back, producer.op, whole, new, index, given, before=node)
+        else:
+            kind, order = place.tensor, base.tensor.axis_order
+            if not _is_dense(base.tensor) or any(it.tensor.dtype != kind.dtype or it.is_complex for it in chain):
+                _refuse(node, "it writes through a view that cannot be inverted")
+            new = call(inverses.written_at, self._read(base, node), new, order, kind.strides, kind.offset, before=node)
+        if not new.tensor.lies_like(base.tensor):
+            new = call(laid_out, new, base.tensor.axis_order, before=node)
+        if not new.tensor.lies_like(base.tensor):
+            self._tracer.restrided.setdefault(new, base.tensor)
+        self._held[base], self._writer[base] = new, node
+
+    def _return_mutations(self) -> None:
+        program, graph = self._tracer.program, self._graph
+        mutated = [value for value in graph.inputs if value in self._writer]
+        if not mutated:
+            return
+        if graph.owner is not None:
+            _refuse(self._writer[mutated[0]], "it writes to an operand of the control flow around it")
+        weights = {value: program.weight_of(value) for value in graph.inputs if value.uses or value in self._writer}
+        blobs = [weight.blob for weight in weights.values() if weight]
+        specs = []
+        for value in mutated:
+            spec, weight = program.inputs[value], weights[value]
+            if spec.kind not in _MUTATION:
+                _refuse(self._writer[value], f"it writes to {spec.target}, a plain tensor: register it as a buffer")
+            if weight and blobs.count(weight.blob) > 1:
+                _refuse(self._writer[value], f"it writes to {spec.target}, whose memory another weight shares")
+            specs.append(OutputSpec(_MUTATION[spec.kind], spec.target or value.name))
+        start = sum(spec.kind == "token" for spec in program.outputs)
+        program.outputs[start:start] = specs
+        outputs = list(graph.sink.arguments)
+        outputs[start:start] = (Argument("", self._held[value]) for value in mutated)
+        graph.sink.arguments = outputs
+
+
+def _is_dense(kind: TensorType) -> bool:
+    return kind.offset == 0 and kind.extent == kind.nbytes
