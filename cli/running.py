@@ -43,6 +43,7 @@ class Request(NamedTuple):
     dump_after: list[str] | None
     as_json: bool
     reports: list[Path] | None
+    diff: bool
     quiet: bool
     depfile: Path | None
     workers: int
@@ -125,6 +126,7 @@ def _template(request: Request) -> Job:
         rtol=base.rtol,
         require=recipe.read_requirements([*base.require, *(request.require or ())]),
         dry_run=request.dry_run,
+        diff=request.diff,
         dump_after=tuple(spelt.get(name.lower(), name) for name in dumps),
     )
     return replace(job, **settings)
@@ -175,6 +177,8 @@ def _tell(request: Request, outcomes: list[Outcome], seconds: float) -> None:
 
     for path in request.reports or ():
         write_text(path, json_text(document()) + "\n" if path.suffix.lower() in _JSON else page())
+    if request.diff and not request.as_json:
+        view.print_diffs(outcomes)
     if request.as_json:
         print_json(document())
     elif request.quiet:

@@ -15,6 +15,8 @@ _HOME = {
     "verify": "api",
     "graph_pass": "custom",
     "qparams": "passes.qdq.exported",
+    "complex_rule": "passes.complex.extension",
+    "Complex": "passes.complex.number",
     "Program": "ir.program",
     "LoweringError": "errors",
     "BadInput": "errors",
@@ -23,8 +25,10 @@ _HOME = {
 __all__ = [
     "BadInput",
     "CannotLower",
+    "Complex",
     "LoweringError",
     "Program",
+    "complex_rule",
     "graph_pass",
     "load",
     "lower",
@@ -41,6 +45,8 @@ if TYPE_CHECKING:
     from lowering.errors import BadInput, CannotLower, LoweringError
     from lowering.ir.program import Program
     from lowering.passes.qdq.exported import qparams
+    from lowering.passes.complex.extension import complex_rule
+    from lowering.passes.complex.number import Complex
 
 
 def __getattr__(name: str) -> Any:
@@ -49,3 +55,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOME:
         raise AttributeError(f"module 'lowering' has no attribute {name!r}")
     return getattr(import_module(f"lowering.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -33,6 +33,7 @@ class Job:
     require: tuple[str, ...] = ()
     dry_run: bool = False
     dump_after: tuple[str, ...] = ()  # names of passes
+    diff: bool = False
 
     @property
     def writes_folder(self) -> bool:
@@ -78,7 +79,7 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
     passes = pipeline.Run(program, job.passes)
     for position, step in enumerate(job.passes):
         announce(step.name)
-        passes.apply(step)
+        passes.apply(step, with_diff=job.diff)
         if dump := job.dumps.get(position):
             storage.save(passes.sign(program.copy()), dump)
     passes.sign(program)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from lowering import history
 from lowering.errors import BadInput, LoweringError
@@ -38,8 +38,19 @@ class Run:
         self.reports: list[PassReport] = []
         self._digest = history.digest(program) if passes else ""
 
-    def apply(self, step: Pass) -> None:
-        self.reports += [_apply_one(model, step, bool(self.program.others)) for model in _models(self.program)]
+    def apply(self, step: Pass, *, with_diff: bool = False) -> None:
+        earlier = self.program.copy() if with_diff and not step.writes_folder else None
+        reports = [_apply_one(model, step, bool(self.program.others)) for model in _models(self.program)]
+        if earlier is not None:
+            from lowering.diff import compare
+
+            diff = compare(earlier, self.program, quick=True)
+            diff.old, diff.new = (
+                diff.old._replace(path=f"before {step.name}"),
+                diff.new._replace(path=f"after {step.name}"),
+            )
+            reports[0] = reports[0]._replace(diff=diff)
+        self.reports += reports
 
     def sign(self, program: Program) -> Program:
         """Record the passes so far in the history of the program, or of a copy of it."""
@@ -50,12 +61,10 @@ class Run:
         return program
 
 
-def apply(program: Program, passes: Sequence[Pass], announce: Callable[[str], None] | None = None) -> list[PassReport]:
+def apply(program: Program, passes: Sequence[Pass]) -> list[PassReport]:
     """Edit the program in place."""
     run = Run(program, passes)
     for step in passes:
-        if announce:
-            announce(step.name)
         run.apply(step)
     run.sign(program)
     return run.reports

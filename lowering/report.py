@@ -13,6 +13,7 @@ from lowering.passes.base import Changes, Fidelity
 from lowering.snapshot import PARTS, Change, Outline, changes
 
 if TYPE_CHECKING:
+    from lowering.diff.results import Diff
     from lowering.verification.results import Verification
 
 VERSION = 1
@@ -25,6 +26,7 @@ class PassReport(NamedTuple):
     fidelity: Fidelity
     seconds: float
     changes: Changes
+    diff: Diff | None = None  # if one was asked for; it covers all the models of an archive
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -39,6 +41,7 @@ class PassReport(NamedTuple):
             "details": self.changes.data,
             "left": [problem_json(problem) for problem in self.changes.left],
             "warnings": self.changes.warnings,
+            "diff": None if self.diff is None else self.diff.to_json(),
         }
 
 

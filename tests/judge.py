@@ -33,7 +33,11 @@ def run_stock(path, calls, imports=()):
     imports `imports` first, for custom ops. The calls share one module, so buffers carry over.
     """
     with tempfile.NamedTemporaryFile() as exchange:
-        torch.save({"path": str(path), "calls": calls, "imports": imports}, exchange.name, pickle_module=pickle)
+        torch.save(
+            {"path": str(Path(path).absolute()), "calls": calls, "imports": imports},
+            exchange.name,
+            pickle_module=pickle,
+        )
         print(exchange.name, file=_stock().stdin, flush=True)
         if not _stock().stdout.readline():
             _stock.cache_clear()

@@ -52,6 +52,7 @@ def command(
     ] = None,
     as_json: Annotated[bool, _report("--json", help="Print the report as JSON.")] = False,
     reports: Annotated[Paths, _report("--report", metavar="FILE", help="Also write it to a .json or .md file.")] = None,
+    diff: Annotated[bool, _report("--diff", help="Show the diff of each pass.")] = False,
     dump_after: Annotated[
         Texts, _report(metavar="PASS", help="Also write OUT.after-PASS.pt2.", autocompletion=completion.pass_names)
     ] = None,

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from lowering.sections import Section, Table
 
 from .terminal import cell_text, numeric_columns, plain
 
-_ROWS = 100  # a comment on a pull request has a limit on its length
+if TYPE_CHECKING:
+    from lowering.diff.results import Hunk
+
+_ROWS, _DIFF_LINES = 100, 300  # a comment on a pull request has a limit on its length
 _OPEN_ROWS = 12
 # Words that Markdown, or a host of pull requests, would take for more than text.
 _ACTIVE = re.compile(r"[\\`*_\[\]<>&~$@#!|]|://|www\.|:\w+:")
 _STARTS_A_BLOCK = re.compile(r"^(\d+)([.)])(?= |$)|^()([-+=])")
 
 
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
 def _code(text: str) -> str:
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    fence = _fence(text, 1)
     space = " " if text[0] == "`" or text[-1] == "`" else ""
     return f"{fence}{space}{text}{space}{fence}"
 
@@ -58,3 +66,13 @@ def document(title: str, sections: Iterable[Section]) -> str:
         lines += [("  - " if it.startswith(" ") else "- ") + _line(it) for it in items] + [""] * bool(items)
         lines += (line for table in section.tables if table.rows for line in _table(table))
     return "\n".join(lines).rstrip() + "\n"
+
+
+def diff(title: str, hunks: Iterable[Hunk]) -> str:
+    lines = []
+    for hunk in hunks:
+        lines += [f"@@ {hunk.module or '(top level)'} @@ {hunk.source}", *(f"{it.sign} {it.text}" for it in hunk.lines)]
+    if len(lines) > _DIFF_LINES:
+        lines[_DIFF_LINES:] = [f"  ... and {len(lines) - _DIFF_LINES:,} more lines"]
+    body = "\n".join(map(plain, lines))
+    return f"### {inline(title)}\n\n{_fence(body, 3)}diff\n{body}\n{_fence(body, 3)}\n"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from lowering.errors import Problem
 from lowering.report import Outcome, PassReport, Report, changed_ops
@@ -12,7 +14,7 @@ from lowering.snapshot import Change
 
 from . import markdown
 
-_ROWS = 12
+_OPS, _ROWS = 15, 10
 _REASONS = 8
 _RESULTS = {0: "done", 1: "mismatch", 2: "bad input", 3: "cannot lower", None: "skipped"}
 
@@ -59,18 +61,38 @@ def _left(problems: Sequence[Problem]) -> Iterator[str]:
 
 
 def _changes(report: Report) -> Iterator[Table]:
-    def rows(changes: Sequence[Change]) -> list[tuple[str, str, str]]:
-        return [(name, old or "-", "new values" if old == new else new or "-") for name, old, new in changes]
-
     # The ops that are gone come first, and then those whose counts changed most.
     ops = sorted(changed_ops(report.before.ops, report.after.ops), key=lambda it: (it[2] > 0, -abs(it[2] - it[1])))
-    yield Table("", ["op", "before", "after"], [(_op_text(op), old, new) for op, old, new in ops], _ROWS)
+    yield Table("", ["op", "before", "after"], [(_op_text(op), old, new) for op, old, new in ops], _OPS)
     modules = [(it.module or "(top level)", it.before, it.after) for it in report.grouped_modules]
     if any(it.module for it in report.grouped_modules):
-        yield Table("", ["nodes in module", "before", "after"], modules, _ROWS)
-    yield Table("", ["input", "before", "after"], rows(report.changed("inputs")), _ROWS)
-    yield Table("", ["output", "before", "after"], rows(report.changed("outputs")), _ROWS)
-    yield Table("", ["weight", "before", "after"], rows(report.grouped_weights), _ROWS)
+        yield Table("", ["nodes in module", "before", "after"], _repeated_first(modules), _ROWS)
+    yield Table("", ["input", "before", "after"], list(map(_row, report.changed("inputs"))), _ROWS)
+    yield Table("", ["output", "before", "after"], list(map(_row, report.changed("outputs"))), _ROWS)
+    kinds = Counter(map(_kind_of, report.changed("weights")))
+    title = "Weights: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+    yield Table(title, ["weight", "before", "after"], _repeated_first(map(_row, report.grouped_weights)), _ROWS)
+
+
+def _repeated_first(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """A table is cut short, and a row that stands for many blocks tells the most."""
+    return sorted(rows, key=lambda row: not row[0].endswith(" blocks)"))
+
+
+def _kind_of(change: Change) -> str:
+    if change.before is None or change.after is None:
+        return "removed" if change.before else "added"
+    if change.before == change.after:
+        return "rewritten"
+    return "retyped" if change.before.partition("[")[0] != change.after.partition("[")[0] else "reshaped"
+
+
+def _row(change: Change) -> tuple[str, str, str]:
+    name, before, after = change.name, change.before or "-", change.after or "-"
+    if before == after:
+        return name, before, "new values"
+    (old, _, old_shape), (new, _, new_shape) = before.partition("["), after.partition("[")
+    return (name, old, new) if old_shape == new_shape else (name, before, after)
 
 
 def _sizes(before: int, after: int) -> str:
@@ -100,6 +122,17 @@ def _result(report: Report) -> Section:
     state += "" if report.passes else "a checked copy, "
     paths = f"{report.input} -> {report.output}" if report.output else report.input
     return Section(f"{paths} ({state}{seconds_text(report.seconds)})", lines)
+
+
+def print_diffs(outcomes: Sequence[Outcome]) -> None:
+    from .diff import print_diff
+
+    for outcome in outcomes:
+        for entry in outcome.report.passes if outcome.report else ():
+            if diff := entry.diff:
+                old, new = (side._replace(path=f"{outcome.input}, {side.path}") for side in (diff.old, diff.new))
+                print_diff(replace(diff, old=old, new=new))
+                print()
 
 
 def error_text(outcome: Outcome) -> str:
@@ -148,7 +181,9 @@ def as_markdown(outcome: Outcome) -> str:
     *details, result = sections(outcome.report) if outcome.report else [Section("Nothing was written")]
     if outcome.failure:
         result = result._replace(lines=[*result.lines, *f"error: {outcome.failure.text}".split("\n")])
-    return markdown.document(f"lower-model: {outcome.input}", [result, *details])
+    passes = outcome.report.passes if outcome.report else []
+    diffs = [markdown.diff(f"The diff of {it.name}", it.diff.hunks) for it in passes if it.diff and it.diff.hunks]
+    return "\n".join([markdown.document(f"lower-model: {outcome.input}", [result, *details]), *diffs])
 
 
 def batch_as_markdown(outcomes: Sequence[Outcome], seconds: float, *, dry_run: bool) -> str:

@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from lowering.errors import CannotLower
+from lowering.errors import CannotLower, Problem
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
 from lowering.passes.complex import regions
@@ -41,14 +41,16 @@ class RemoveComplex(Pass):
         if "shard" in program.annotations:
             raise CannotLower("it would outdate the program's placements", hint="put -p complex before -p shard")
 
+        from lowering.passes.complex.extension import load_installed
         from lowering.passes.complex.steps import lower
 
+        broken = load_installed()
         outcome = lower(program, chosen, keep_signature=self.io == "keep", truncate=self.truncate_double)
         if outcome.refused and self.unsupported == "error":
             these = "this op" if len(outcome.refused) == 1 else "these ops"
             raise CannotLower(
                 f"cannot lower {plural(len(outcome.refused), 'node')}",
-                problems=outcome.refused,
+                problems=[*outcome.refused, *map(Problem, broken)],
                 hint=f"-p complex:unsupported=keep lowers the rest and leaves {these} complex",
             )
         left = [*outcome.refused, *outcome.skipped]
@@ -59,7 +61,7 @@ class RemoveComplex(Pass):
             [_table(program, found)] if found else [],
             {"regions": [region._asdict() for region in found], "notes": [it.reason for it in outcome.notes]},
             left,
-            [f"{note.reason} ({note.site})" for note in outcome.notes],
+            [f"{note.reason} ({note.site})" for note in outcome.notes] + broken,
             Fidelity.LOSSY if outcome.narrowed else None,
             _SINGLE_PRECISION if outcome.narrowed else None,
         )

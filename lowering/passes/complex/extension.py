@@ -1,0 +1,51 @@
+"""Complex rules that are not ours: from `--import`, or from the entry points of installed packages."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lowering import plugins
+from lowering.errors import CannotLower, LoweringError
+from lowering.passes.complex import rules, table  # noqa: F401  (ours come first, so that a clash is the plug-in's)
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def complex_rule(*ops: Any) -> Callable[[F], F]:
+    """Make a function the real form of ops, such as `torch.ops.mylib.rotate` or "mylib.rotate".
+
+    It takes the op's arguments in order. Each complex tensor arrives as a `Complex`, and so does any other
+    argument whose parameter is annotated `Complex`. It returns what the op does, with `Complex` for complex.
+    """
+    names = [str(op).removeprefix("torch.ops.").replace("::", ".") for op in ops]
+    if not names or not all(all(map(str.isidentifier, name.split("."))) and "." in name for name in names):
+        raise TypeError("complex_rule takes ops, as in @complex_rule(torch.ops.mylib.rotate)")
+
+    def declare(function: F) -> F:
+        @functools.wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except LoweringError:
+                raise
+            except Exception as error:
+                raise CannotLower(f"its rule {function.__name__} raised {plugins.describe(error)}") from error
+
+        table.rule(*names)(guarded)
+        return function
+
+    return declare
+
+
+@functools.cache
+def load_installed() -> list[str]:
+    """Import the rules of installed packages, and return a warning for each package that is broken."""
+    warnings = []
+    for entry in plugins.entry_points(plugins.COMPLEX_RULES):
+        try:
+            entry.load()
+        except (Exception, SystemExit) as error:
+            warnings.append(f"the plug-in rules {entry.name} cannot be loaded: {plugins.describe(error)}")
+    return warnings
