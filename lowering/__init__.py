@@ -44,9 +44,9 @@ if TYPE_CHECKING:
     from lowering.custom import graph_pass
     from lowering.errors import BadInput, CannotLower, LoweringError
     from lowering.ir.program import Program
-    from lowering.passes.qdq.exported import qparams
     from lowering.passes.complex.extension import complex_rule
     from lowering.passes.complex.number import Complex
+    from lowering.passes.qdq.exported import qparams
 
 
 def __getattr__(name: str) -> Any:
