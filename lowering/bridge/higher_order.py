@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,10 +55,10 @@ def _associative_scan(body: Body, mapped: Sequence[torch.Tensor], extra: Sequenc
     return _stacked(rows)
 
 
-def _autocast(device: str, dtype: Any, enabled: bool, cached: bool | None, body: Body, *args: Any) -> Any:
-    if device != "cpu" and enabled:
-        raise Unavailable(f"a region under autocast for {device} cannot be run on the CPU")
-    with torch.autocast("cpu", dtype if enabled else None, enabled, cached):
+def _autocast(here: str, device: str, dtype: Any, enabled: bool, cached: bool | None, body: Body, *args: Any) -> Any:
+    if device != here and enabled:
+        raise Unavailable(f"a region under autocast for {device} cannot be run on the {here.upper()}")
+    with torch.autocast("cpu" if here == "meta" else here, dtype if enabled else None, enabled, cached):
         return body(*args)
 
 
@@ -72,7 +73,6 @@ _MEANINGS: dict[str, Body] = {
     "map_impl": _map,
     "scan": _scan,
     "associative_scan": _associative_scan,
-    "wrap_with_autocast": _autocast,
     "wrap_with_set_grad_enabled": lambda enabled, body, *args: body(*args),
     "wrap": lambda body, *args: body(*args),
     "invoke_subgraph": lambda body, name, *args: body(*args),
@@ -81,8 +81,10 @@ _MEANINGS: dict[str, Body] = {
 }
 
 
-def resolve(node: Node) -> Body:
+def resolve(node: Node, device: str = "cpu") -> Body:
     name = node.op.removeprefix("higher_order.")
+    if name == "wrap_with_autocast":
+        return partial(_autocast, device)
     if name in _MEANINGS:
         return _MEANINGS[name]
     if name in _AS_IN_TORCH and name in _higher_order_ops:

@@ -46,11 +46,20 @@ class Values(dict[Value, Any]):
 
 
 class Interpreter:
-    """`overrides` stand in for ops, by name. `observe` sees each result as it is made."""
+    """`overrides` stand in for ops, by name. `observe` sees each result as it is made.
 
-    def __init__(self, overrides: Mapping[str, Callable[..., Any]] | None = None, observe: Observer | None = None):
+    `device` stands in for each device that the graph names. The caller of `run_graph` puts the inputs there.
+    """
+
+    def __init__(
+        self,
+        overrides: Mapping[str, Callable[..., Any]] | None = None,
+        observe: Observer | None = None,
+        device: torch.device | str = "cpu",
+    ):
         self._overrides = overrides or {}
         self._observe = observe
+        self._device = torch.device(device)
 
     def run(self, program: Program, inputs: Sequence[Any]) -> Outcome:
         """`inputs` has one entry for each of `program.user_inputs`. They are written to if the program does so."""
@@ -101,7 +110,11 @@ class Interpreter:
             return self._overrides[node.op]
         if node.op == "aten._assert_tensor_metadata.default":
             return _assert_metadata
-        return higher_order.resolve(node) if node.op.startswith("higher_order.") else operators.resolve(node.op)
+        return (
+            higher_order.resolve(node, self._device.type)
+            if node.op.startswith("higher_order.")
+            else operators.resolve(node.op)
+        )
 
     def _assign(self, output: Arg, result: Any, values: Values) -> None:
         if type(output) is tuple:
@@ -135,7 +148,7 @@ class Interpreter:
         if kind is Opaque:
             raise CannotLower("an argument is of a kind from a newer PyTorch")
         if kind is Device:
-            return torch.device("meta" if arg.kind == "meta" else "cpu")
+            return torch.device("meta") if arg.kind == "meta" else self._device
         return tensors.to_torch(arg) if kind in (DType, Layout, MemoryFormat) else arg
 
 

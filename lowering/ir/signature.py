@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from lowering.archive.blobs import MemoryBlob
 from lowering.archive.pickles import read_saved, write_saved
 from lowering.errors import BadInput, CannotLower
 from lowering.ir import guards, samples
@@ -106,6 +107,21 @@ def _guards_without(program: Program, known: Mapping[Value, Any]) -> list[str]:
         return known[value] if value in known else moved[value]
 
     return [guard for guard in (guards.rewrite(it, change) for it in program.guards) if guards.paths_in(guard)]
+
+
+def flatten(program: Program) -> None:
+    """Make the caller pass each leaf as a positional argument, named after its value."""
+    positions, values, leaves = _positions(program), program.user_inputs, samples.read(program)
+
+    def change(path: Path) -> range:
+        if path not in positions:
+            raise CannotLower(f"a guard reads {path}, which cannot be matched to an input")
+        return range(positions[path], positions[path] + 1)
+
+    program.guards = [guards.rewrite(guard, change) for guard in program.guards]
+    is_whole = len(leaves) == len(values)
+    program.samples = samples.of_leaves([leaves[value] for value in values]) if is_whole else MemoryBlob(b"")
+    program.in_tree, program.argument_names = Tree.of_call(len(values)), [value.name for value in values]
 
 
 def _bound_member(program: Program) -> str:

@@ -1,0 +1,117 @@
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, Literal
+
+from lowering.errors import BadInput, CannotLower
+from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.sections import Table, plural, size_text
+
+if TYPE_CHECKING:
+    from lowering.ir.program import Program
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?(?:e\d{1,2})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+_OUTPUT_KINDS = ("user_output", "token", "buffer_mutation", "parameter_mutation", "user_input_mutation")
+
+
+@dataclass(frozen=True)
+class Offload(Pass):
+    """Cut the program into stages that each hold only their own weights.
+
+    -o DIR gets stage0.pt2, stage1.pt2, ... and manifest.json, which says how values flow between them.
+    lowering.runtime.load(DIR) runs them with one in memory while the next is read. With no option, each block
+    is a stage; so are the layers before the first block, and those after the last.
+    """
+
+    name = "offload"
+    fidelity = Fidelity.EXACT
+    writes_folder = True
+
+    blocks: int | None = option(None, "The most blocks in a stage.")
+    max_bytes: str | None = option(None, "The most weight bytes in a stage, such as 500MB or 2GiB.")
+    level: Literal["block", "leaf"] = option("block", "Cut between blocks, or between single layers.")
+
+    def __post_init__(self) -> None:
+        if self.blocks is not None and self.blocks < 1:
+            raise BadInput(f"offload: blocks must be at least 1, not {self.blocks}")
+        if self.blocks is not None and self.level == "leaf":
+            raise BadInput("offload: level=leaf cuts between layers, so it takes no blocks", hint="give one of them")
+        if self.max_bytes is not None:
+            _bytes_in(self.max_bytes)
+
+    def apply(self, program: Program) -> Changes:
+        from lowering.bundle import Bundle
+        from lowering.ir import signature
+        from lowering.passes.offload import regions
+        from lowering.passes.offload.cuts import Cutter
+        from lowering.passes.offload.flow import Flow
+        from lowering.passes.offload.holdings import Holdings, size_of
+        from lowering.passes.offload.stages import Stages
+
+        if odd := next((spec.kind for spec in program.outputs if spec.kind not in _OUTPUT_KINDS), None):
+            raise CannotLower(f"the program has an output of the kind {odd}, and only inference can be staged")
+        whole = program.copy()
+        signature.flatten(whole)
+        opened = regions.open_all(whole)
+        holdings = Holdings(whole)
+        cutter = Cutter(whole, holdings)
+        limit = None if self.max_bytes is None else _bytes_in(self.max_bytes)
+        by_layer = self.level == "leaf"
+        if not by_layer and limit is None and not cutter.structure.stacks:
+            raise CannotLower("no stack of blocks was found", hint="level=leaf and max_bytes=SIZE cut between layers")
+        blocks = self.blocks or (None if by_layer or limit else 1)
+        pieces = cutter.stages(by_layer=by_layer, blocks=blocks, max_bytes=limit)
+        flow = Flow(whole, holdings, [piece.nodes for piece in pieces])
+        stages = Stages(whole, holdings, flow, opened)
+        held = [{holdings.weights[value].blob for value in stage.weights} for stage in flow.stages]
+        notes = [
+            {"modules": list(piece.modules), "nodes": len(stage.nodes), "weight_bytes": size_of(blobs)}
+            for piece, stage, blobs in zip(pieces, flow.stages, held, strict=True)
+        ]
+        stored = set().union(*held)
+        changes = _report(stages.files, notes, size_of(stored))
+        changes.counts["unused_bytes"] = unused = size_of({it.blob for it in holdings.weights.values()} - stored)
+        changes.counts["state_bytes"] = size_of(stored & holdings.state.keys())
+        changes.summary += f"; left out {size_text(unused)} that nothing reads" * bool(unused)
+        if lost := sorted(program.annotations.keys() - {"history"}):
+            changes.warnings.append(f"the stages lack what {', '.join(lost)} recorded of the program as a whole")
+        changes.bundle = Bundle("offload", stages.programs, lambda: stages.manifest(program, notes))
+        return changes
+
+
+def _bytes_in(text: str | int) -> int:
+    if match := _SIZE.fullmatch(str(text).strip().replace("_", "")):
+        power = " kmgt".index((match[2] or " ").lower())
+        if size := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power):
+            return size
+    raise BadInput(f"offload: max_bytes takes a size above zero, such as 500MB or 2GiB, not {text!r}")
+
+
+def _report(files: list[str], notes: list[dict[str, Any]], distinct: int) -> Changes:
+    def span(paths: list[str]) -> str:
+        return ", ".join(paths) if len(paths) < 3 else f"{paths[0]} ... {paths[-1]}"
+
+    sizes = [note["weight_bytes"] for note in notes]
+    resident = max(map(sum, zip(sizes, [*sizes[1:], 0], strict=True)))
+    repeated = sum(sizes) - distinct
+    summary = (
+        f"cut into {plural(len(files), 'stage')}; with the next one read ahead, "
+        f"at most {size_text(resident)} of {size_text(distinct)} of weights are in memory"
+    )
+    rows = [
+        (name, span(it["modules"]), it["nodes"], size_text(it["weight_bytes"]))
+        for name, it in zip(files, notes, strict=True)
+    ]
+    return Changes(
+        summary + f"; {size_text(repeated)} that several stages read are stored in each" * bool(repeated),
+        counts={
+            "stages": len(files),
+            "largest_bytes": max(sizes),
+            "resident_bytes": resident,
+            "repeated_bytes": repeated,
+        },
+        tables=[Table("Stages", ("file", "modules", "nodes", "weights"), rows)],
+        data={"stages": [{"file": name, **note} for name, note in zip(files, notes, strict=True)]},
+    )

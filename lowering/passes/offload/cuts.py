@@ -1,0 +1,159 @@
+"""Choose where to cut. A stage is a run of consecutive nodes, so writes, asserts and random draws keep their order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from lowering.archive.blobs import Blob
+from lowering.errors import CannotLower, Problem
+from lowering.ir import effects
+from lowering.ir.graph import Node, Value
+from lowering.ir.program import Program
+from lowering.passes.offload.holdings import Holdings, size_of
+from lowering.sections import size_text
+from lowering.structure.scopes import Scope
+from lowering.structure.stacks import Structure
+
+
+@dataclass
+class Piece:
+    nodes: list[Node] = field(default_factory=list)
+    blobs: set[Blob] = field(default_factory=set)
+    blocks: dict[Scope, None] = field(default_factory=dict)
+    modules: dict[str, None] = field(default_factory=dict)  # whole blocks, and otherwise layers, by path
+    size: int = 0
+
+    def size_with(self, other: Piece) -> int:
+        return self.size + size_of(other.blobs - self.blobs)
+
+    def absorb(self, other: Piece) -> None:
+        self.size = self.size_with(other)
+        self.nodes += other.nodes
+        self.blobs |= other.blobs
+        self.blocks |= other.blocks
+        self.modules |= other.modules
+
+
+class Cutter:
+    def __init__(self, program: Program, holdings: Holdings) -> None:
+        self._graph, self._holdings = program.graph, holdings
+        self._static = self._find_static()
+        self._delay_static()
+        self.structure = Structure(program)
+
+    def _find_static(self) -> set[Node]:
+        """The nodes that compute from unchanging weights alone, as one that dequantizes or transposes a weight does."""
+        static: set[Node] = set()
+
+        def is_fixed(value: Value) -> bool:
+            return value.producer in static or (value in self._holdings.weights and not self._holdings.is_state(value))
+
+        for node in self._graph:
+            if node.operands and all(
+                is_fixed(it) and not self._holdings.aliases.is_mutated(it) for it in node.operands
+            ):
+                if node.op == effects.METADATA_ASSERT:  # it held at export, and would tie the weight to this place
+                    self._graph.remove(node)
+                elif effects.is_pure(node):
+                    static.add(node)
+        return static
+
+    def _delay_static(self) -> None:
+        """A quantizer dequantizes every weight at the start of the graph. Move such work to where it is needed."""
+        nodes = [*self._graph.nodes(), self._graph.sink]
+        place = {node: at for at, node in enumerate(nodes)}
+        first = list(nodes)  # at each place, the earliest of the node and those that were moved before it
+        for node in reversed(nodes):
+            users = [user for value in node.results for user in (*value.uses, *(value.mentions or ()))]
+            at = min(map(place.__getitem__, users), default=0)
+            if node in self._static and not node.module and at > place[node]:
+                self._graph.insert(node, before=first[at])
+                place[node], first[at] = at, node
+
+    def stages(self, *, by_layer: bool, blocks: int | None, max_bytes: int | None) -> list[Piece]:
+        nodes = [*self._graph.nodes(), self._graph.sink]
+        pieces = self._layers(nodes) if by_layer else self._blocks(nodes)
+        if max_bytes is not None:
+            pieces = self._fitted(pieces, max_bytes)
+        stages: list[Piece] = []
+        for piece in pieces:
+            if stages and _fits(stages[-1], piece, blocks, max_bytes):
+                stages[-1].absorb(piece)
+            else:
+                stages.append(piece)
+        return stages
+
+    def _piece(self, nodes: Iterable[Node]) -> Piece:
+        piece = Piece(list(nodes))
+        piece.blobs = self._holdings.blobs(piece.nodes)
+        piece.blocks = dict.fromkeys(filter(None, map(self.structure.block_of, piece.nodes)))
+        readers = (self.structure.scopes.of(node).path for node in piece.nodes if self._holdings.read_by(node))
+        piece.modules = dict.fromkeys(filter(None, readers))
+        piece.size = size_of(piece.blobs)
+        return piece
+
+    def _blocks(self, nodes: list[Node]) -> list[Piece]:
+        """Each block, with the lighter layers that follow it. What lies before the first and after the last is apart."""
+        runs = [self._piece(run) for _, run in groupby(nodes, self.structure.block_of)]
+        for run in runs:
+            run.modules = {block.path: None for block in run.blocks} or run.modules
+        heaviest = max((run.size for run in runs if run.blocks), default=0)
+        pieces = runs[:1]
+        for run in runs[1:]:
+            last = pieces[-1]
+            if run.blocks:
+                joins = run.blocks == last.blocks or not (last.blobs or last.blocks)
+            else:
+                joins = not run.blobs or (run.size <= heaviest and run is not runs[-1])
+            if joins:
+                last.absorb(run)
+            else:
+                pieces.append(run)
+        return pieces
+
+    def _layers(self, nodes: list[Node]) -> list[Piece]:
+        """Each module that reads weights, with the weightless nodes that follow it."""
+        return self._starting_at_weights(self._piece(run) for _, run in groupby(nodes, self.structure.scopes.of))
+
+    def _calls(self, nodes: list[Node]) -> list[Piece]:
+        """Each node that reads weights, together with the nodes that prepare weights for it."""
+        runs: list[list[Node]] = [[]]
+        for node in nodes:
+            runs[-1].append(node)
+            if node not in self._static:
+                runs.append([])
+        return self._starting_at_weights(map(self._piece, runs))
+
+    @staticmethod
+    def _starting_at_weights(runs: Iterable[Piece]) -> list[Piece]:
+        pieces = [Piece()]
+        for run in runs:
+            if pieces[-1].blobs and not run.blobs <= pieces[-1].blobs:
+                pieces.append(run)
+            else:
+                pieces[-1].absorb(run)
+        return pieces
+
+    def _fitted(self, pieces: list[Piece], limit: int) -> list[Piece]:
+        """Cut what is too heavy into layers, and a layer that is too heavy into calls."""
+        for cut in (self._layers, self._calls):
+            pieces = [part for it in pieces for part in (cut(it.nodes) if it.size > limit else [it])]
+        if (worst := max(pieces, key=lambda it: it.size)).size > limit:
+            node = max(worst.nodes, key=lambda it: size_of(self._holdings.blobs([it])))
+            raise CannotLower(
+                f"no stage can be smaller than {size_text(worst.size)}",
+                problems=[Problem(f"one call needs {worst.size:,} bytes of weights", node.site)],
+                hint=f"max_bytes={worst.size} is the least that works; -p cast before it makes weights smaller",
+            )
+        return pieces
+
+
+def _fits(stage: Piece, piece: Piece, blocks: int | None, max_bytes: int | None) -> bool:
+    if max_bytes is not None and stage.size_with(piece) > max_bytes:
+        return False
+    if blocks is None:
+        return max_bytes is not None
+    count = len(stage.blocks) + sum(block not in stage.blocks for block in piece.blocks)
+    return bool(stage.blocks) == bool(piece.blocks) and count <= blocks

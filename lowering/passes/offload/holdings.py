@@ -1,0 +1,57 @@
+"""What a stage must store for the weights that it reads, and which weights are state that outlives a call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from lowering.archive.blobs import Blob
+from lowering.ir.aliases import Aliases
+from lowering.ir.graph import Node, Value, values_in
+from lowering.ir.program import Data, InputKind, Program, Weight
+from lowering.weights.elements import trimmed
+
+
+class Holdings:
+    def __init__(self, program: Program) -> None:
+        # A custom op may well update a buffer, such as a cache. One that wrote to parameters would be training.
+        self.aliases = Aliases(program.graph, trust_custom_ops=True)
+        wary = Aliases(program.graph)
+        targets = {spec.target for spec in program.outputs}
+
+        def is_written(value: Value) -> bool:
+            spec = program.inputs[value]
+            aliases = self.aliases if spec.kind is InputKind.PARAMETER else wary
+            return spec.kind is InputKind.OBJECT or aliases.is_mutated(value) or (spec.target or value.name) in targets
+
+        stored = {value: program.weights[program.inputs[value].target] for value in program.weight_inputs}
+        shared = {weight.blob for value, weight in stored.items() if is_written(value)}
+        # By the memory that they share. Such weights are stored once, and passed on to later stages.
+        self.state: dict[Blob, list[Value]] = {}
+        self.written_inputs = [value for value in program.user_inputs if value.is_tensor and is_written(value)]
+        self.weights: dict[Value, Weight] = {}
+        windows: dict[Any, Blob] = {}
+        for value, weight in stored.items():
+            if weight.blob in shared:
+                self.state.setdefault(weight.blob, []).append(value)
+            elif weight.type and not weight.is_pickled and not self.aliases.is_pinned(value):
+                # Weights may be slices of one flat storage, which no stage should carry whole.
+                kind, blob = trimmed(Data(weight.type, weight.blob))
+                blob = windows.setdefault((weight.blob, weight.type.extent, blob.size), blob)
+                weight = replace(weight, type=kind, blob=blob)
+            self.weights[value] = weight
+
+    def is_state(self, value: Value) -> bool:
+        return value in self.weights and self.weights[value].blob in self.state
+
+    def read_by(self, node: Node) -> list[Value]:
+        """The weights among a node's operands, and those that its annotations refer to."""
+        return [value for value in (*node.operands, *values_in(node.annotations)) if value in self.weights]
+
+    def blobs(self, nodes: Iterable[Node]) -> set[Blob]:
+        return {self.weights[value].blob for node in nodes for value in self.read_by(node)}
+
+
+def size_of(blobs: Iterable[Blob]) -> int:
+    return sum(blob.size for blob in blobs)

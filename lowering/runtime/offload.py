@@ -1,0 +1,127 @@
+"""Run the stages that `offload` wrote, with the weights of one in memory while those of the next are read."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowering.archive.blobs import Blob
+from lowering.bridge import calls, tensors
+from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values
+from lowering.errors import BadInput
+from lowering.ir.program import USER_OUTPUT, Program
+from lowering.runtime.schedule import Schedule
+from lowering.verification.inputs import misfit
+
+# An open stage holds a file descriptor. Those after these are opened anew on each call.
+_KEPT_OPEN = 192
+
+
+def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = "cpu", prefetch: bool = True) -> Staged:
+    return Staged(Schedule(folder, manifest), _usable(device), prefetch)
+
+
+def interpret(folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any]) -> Outcome:
+    return load(folder, manifest)._run(inputs)
+
+
+def _usable(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise BadInput(f"the device {device} cannot be used: {cause}") from error
+
+
+class Staged:
+    """Takes the original program's arguments and returns its results. Buffers that it writes last between calls."""
+
+    def __init__(self, schedule: Schedule, device: torch.device, prefetch: bool) -> None:
+        self._schedule, self._device, self._prefetch = schedule, device, prefetch
+        self._interpreter = Interpreter(device=device)
+        self._state: dict[str, torch.Tensor] = {}
+        self._open: dict[int, Program] = {}
+        for at in range(len(schedule.steps)):
+            self._stage(at)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        schedule = self._schedule
+        outcome = self._run(calls.flatten(schedule.in_tree, schedule.arguments, args, kwargs))
+        return calls.unflatten(schedule.out_tree, iter(outcome.outputs), schedule.named_tuples)
+
+    def _stage(self, at: int) -> Program:
+        program = self._open.get(at) or self._schedule.open(at)
+        if at < _KEPT_OPEN:
+            self._open[at] = program
+        return program
+
+    @torch.no_grad()
+    def _run(self, inputs: Sequence[Any]) -> Outcome:
+        schedule, first = self._schedule, self._stage(0)
+        if why := misfit(first, dict(zip(first.user_inputs, inputs, strict=True))):
+            raise RunError(f"the program does not accept these inputs: {why}")
+        given = dict(zip(schedule.inputs, inputs, strict=True))
+        live = {name: it.to(self._device) if isinstance(it, torch.Tensor) else it for name, it in given.items()}
+        for step, spent, (program, values) in zip(schedule.steps, schedule.spent, self._loaded(), strict=True):
+            for value in program.user_inputs:
+                values[value] = live.pop(value.name) if value.name in spent else live[value.name]
+            results = zip(self._interpreter.run_graph(program.graph, values), program.outputs, strict=True)
+            live.update(zip(step.outputs, (it for it, spec in results if spec.kind == USER_OUTPUT), strict=True))
+            values.clear()
+        self._write_back(live)
+        for name in schedule.mutated_inputs:
+            if live[name] is not given[name] and not live[name].is_meta:
+                given[name].copy_(live[name])
+        mutated = {target: self._state[name] for name, target in schedule.state.items()}
+        mutated |= {name: given[name] for name in schedule.mutated_inputs}
+        return Outcome([live[name] for name in schedule.outputs], mutated)
+
+    def _write_back(self, live: Mapping[str, Any]) -> None:
+        """A functional program returns the new contents of what it mutates. One may be a view of another's old."""
+        writes = [(live[to], live[source]) for to, source in self._schedule.writes]
+        targets = {to.untyped_storage().data_ptr() for to, _ in writes}
+        for to, new in [(to, it.clone() if it.untyped_storage().data_ptr() in targets else it) for to, it in writes]:
+            to.copy_(new)
+
+    def _loaded(self) -> Iterator[tuple[Program, Values]]:
+        """Each stage with its weights. The one after it is read while the caller works."""
+        count = len(self._schedule.steps)
+        if not self._prefetch:
+            yield from map(self._read, range(count))
+            return
+        with ThreadPoolExecutor(1, "offload") as reader:
+            coming = reader.submit(self._read, 0)
+            for at in range(1, count):
+                ready, coming = coming.result(), reader.submit(self._read, at)
+                yield ready
+            yield coming.result()
+
+    def _read(self, at: int) -> tuple[Program, Values]:
+        program = self._stage(at)
+        values, memory = Values(program), {}
+        for value in program.weight_inputs:
+            if value.name in self._state:
+                values[value] = self._state[value.name]
+                continue
+            kind, blob = program.data_of(value)
+            if blob not in memory:
+                memory[blob] = self._bytes_of(blob)
+            flat = memory[blob][: kind.extent].view(tensors.to_torch(kind.dtype))
+            values[value] = flat.as_strided(kind.sizes, kind.strides, kind.offset if kind.numel else 0)
+            if value.name in self._schedule.state:
+                self._state[value.name] = values[value]
+        return program, values
+
+    def _bytes_of(self, blob: Blob) -> torch.Tensor:
+        """On the CPU a large weight is mapped, not copied, and the system is asked to start reading it."""
+        if not blob.size:
+            return torch.empty(0, dtype=torch.uint8, device=self._device)
+        memory = blob.map()
+        if isinstance(memory, memoryview) and isinstance(memory.obj, mmap.mmap):
+            memory.obj.madvise(mmap.MADV_WILLNEED)
+        return torch.frombuffer(memory, dtype=torch.uint8).to(self._device)

@@ -1,0 +1,85 @@
+"""An offload manifest, checked in itself and against its stages. No torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lowering.bundle import MANIFEST
+from lowering.errors import BadInput
+from lowering.ir import storage
+from lowering.ir.codec import text
+from lowering.ir.program import Program
+from lowering.ir.trees import MAPPINGS, SEQUENCES, Tree
+
+
+class Step(NamedTuple):
+    path: Path
+    inputs: list[str]
+    outputs: list[str]
+
+
+def _names(raw: Any) -> list[str]:
+    return [text.checked(name, str) for name in text.checked(raw, list)]
+
+
+class Schedule:
+    def __init__(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+        self.label = str(folder / MANIFEST)
+        with text.reading(self.label):
+            call = manifest["call"]
+            self.arguments = None if call["arguments"] is None else _names(call["arguments"])
+            self.in_tree, self.out_tree = (Tree.loads(text.checked(call[side], str)) for side in ("inputs", "outputs"))
+            self.named_tuples = {name: _names(it) for name, it in text.checked(call["named_tuples"], dict).items()}
+            stages = text.checked(manifest["stages"], list)
+            if [stage["file"] for stage in stages] != manifest["files"]:
+                raise ValueError("its stages are not its files")
+            self.steps = [Step(folder / it["file"], _names(it["inputs"]), _names(it["outputs"])) for it in stages]
+            self.state = {name: text.checked(it, str) for name, it in text.checked(manifest["state"], dict).items()}
+            self.inputs = [entry["name"] for entry in manifest["inputs"]]
+            self.mutated_inputs, self.outputs = _names(manifest["mutated_inputs"]), _names(manifest["outputs"])
+            self.writes = [_names([it["to"], it["from"]]) for it in text.checked(manifest["writes"], list)]
+            self._check_call()
+            self._check_flow()
+        final = {*self.outputs, *self.mutated_inputs, *(name for write in self.writes for name in write)}
+        last = {name: step.path for step in self.steps for name in (*step.outputs, *step.inputs) if name not in final}
+        # For each stage, the values that nothing needs once it has them.
+        self.spent = [{name for name in step.inputs if last.get(name) == step.path} for step in self.steps]
+
+    def _check_call(self) -> None:
+        sides = self.in_tree.children
+        if len(sides) != 2 or sides[0].type not in SEQUENCES or sides[1].type not in MAPPINGS:
+            raise ValueError("its call is not one of positional and keyword arguments")
+        if self.arguments and len(self.arguments) != sum(len(side.children) for side in sides):
+            raise ValueError("its argument names do not match its call")
+        if (self.in_tree.size, self.out_tree.size) != (len(self.inputs), len(self.outputs)):
+            raise ValueError("its call does not match its inputs and outputs")
+
+    def _check_flow(self) -> None:
+        known = set(self.inputs)
+        if self.steps[0].inputs != self.inputs or not known.issuperset(self.mutated_inputs):
+            raise ValueError("its inputs are not those of the first stage")
+        for step in self.steps:
+            if missing := [name for name in step.inputs if name not in known]:
+                raise ValueError(f"{step.path.name} takes {missing[0]}, which no earlier stage gives")
+            known.update(step.outputs)
+        wanted = [*self.outputs, *self.state, *(source for _, source in self.writes)]
+        if missing := [name for name in wanted if name not in known]:
+            raise ValueError(f"no stage gives {missing[0]}")
+        if stray := [to for to, _ in self.writes if to not in self.state and to not in self.mutated_inputs]:
+            raise ValueError(f"it writes to {stray[0]}, which is neither state nor a mutated input")
+
+    def open(self, at: int) -> Program:
+        """A stage, once it is known to be the one that the manifest describes, with every weight at hand."""
+        step = self.steps[at]
+        program = storage.load(step.path)
+        outputs = program.user_outputs
+        fits = [value.name for value in program.user_inputs] == step.inputs and len(outputs) == len(step.outputs)
+        stored = {value.name: program.inputs[value].target for value in program.weight_inputs}
+        owned = [name for name in step.outputs if name in self.state and name not in step.inputs]
+        if not fits or any(stored.get(name) != self.state[name] for name in owned):
+            raise BadInput(f"{step.path} is not the stage that {self.label} describes")
+        for value in program.weight_inputs:
+            program.data_of(value)
+        return program
