@@ -9,7 +9,7 @@ from itertools import zip_longest
 GAP = "  "
 _NARROWEST = 12
 # A line breaks after a space; within a word that is too long, after a dot, comma or the like.
-_WORDS = re.compile(r"(?:[^ \[]|\[[^\[\]]{0,40}\]|\[)+ *| +")
+_WORDS = re.compile(r"(?:\[[^\[\]]{0,40}\]|\([^()]{0,14}\)|[^ ])+ *| +")
 _PIECES = re.compile(r"[^ .,/+_]*[ .,/+_]* *")
 
 
@@ -58,7 +58,7 @@ def table_lines(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int
         return space + text if right[column] else text + space
 
     def lines(row: Sequence[str]) -> list[str]:
-        cells = (wrap(text, room, " ") for text, room in zip(row, widths, strict=True))
+        cells = (wrap(text, widths[column], "" if column else GAP) for column, text in enumerate(row))
         return [GAP.join(map(padded, line, range(len(row)))).rstrip() for line in zip_longest(*cells, fillvalue="")]
 
     return [lines(row) for row in rows]

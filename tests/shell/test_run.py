@@ -114,6 +114,7 @@ def test_the_history_names_the_input_by_its_contents():
         ("absent.pt2 -o o.pt2 -p vision:config=nowhere.json", "nowhere.json: No such file"),
         ("mel.pt2 -o o.pt2 --require rael", "did you mean real?"),
         ("mel.pt2 -o o.pt2 -p prune --dump-after fold", "this run has prune"),
+        ("mel.pt2 -o o.pt2 -j two", "invalid value for '-j'"),
         ("mel.pt2 -o o.pt2 --atol 1", "without --verify"),
         ("mel.pt2 -o o.pt2 --verify --rtol nan", "--rtol takes a number"),
         ("mel.pt2 -o o.pt2 --report r.txt", ".json or .md"),
