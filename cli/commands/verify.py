@@ -5,26 +5,43 @@ from typer import Argument, Exit, Option
 
 
 def command(
-    reference: Annotated[Path, Argument(metavar="A.pt2")],
+    reference: Annotated[Path, Argument(metavar="A.pt2", help="The original.")],
     candidate: Annotated[Path, Argument(metavar="B.pt2", help="A program, or a folder of partition or offload.")],
-    inputs: Annotated[Path | None, Option(help="A safetensors file of inputs, by name.")] = None,
-    atol: Annotated[float | None, Option(min=0, help="Absolute tolerance.")] = None,
-    rtol: Annotated[float | None, Option(min=0, help="Relative tolerance.")] = None,
+    inputs: Annotated[Path | None, Option(metavar="FILE", help="A safetensors file of inputs, by name.")] = None,
+    atol: Annotated[float | None, Option(metavar="X", help="Absolute tolerance. By default, by dtype.")] = None,
+    rtol: Annotated[float | None, Option(metavar="X", help="Relative tolerance. By default, by dtype.")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="Only this model of an archive with several.")] = None,
+    imports: Annotated[
+        list[str] | None, Option("--import", metavar="MODULE", help="Import a module or .py file of custom ops.")
+    ] = None,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="Give up after this long.")] = None,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Print nothing if they agree.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Run two programs and compare their results."""
-    from lowering.ir import storage
-    from lowering.sections import Section
+    """Run two programs and compare their results.
 
-    from ..views.terminal import print_json, print_sections
+    The inputs are A's samples, or seeded ones, and each dynamic dimension is tried at a second size. On a mismatch
+    it names the first module whose values differ.
+
+    Examples:
+      lower-model verify model.pt2 real.pt2
+      lower-model verify model.pt2 real.pt2 --inputs batch.safetensors --atol 1e-3
+
+    Exit status: 0 they agree; 1 they differ; 2 bad usage or input; 3 nothing can be told.
+    """
+    from lowering import plugins
+    from lowering.ir import storage
+
+    from ..views.terminal import print_json
+    from ..views.verify import print_verification
 
     first, second = storage.load(reference), candidate if candidate.is_dir() else storage.load(candidate)
-    from lowering.verification import compare
+    plugins.import_modules(imports)
+    from lowering.verification import compare  # only now, so that a bad file is refused before torch is loaded
 
-    result = compare.verify(first, second, inputs=inputs, atol=atol, rtol=rtol)
+    result = compare.verify(first, second, inputs=inputs, atol=atol, rtol=rtol, model=model, timeout=timeout)
     if as_json:
         print_json(result.to_json())
-    else:
-        lines = [str(result)] if result else [str(row) for row in result.comparisons if not row.ok]
-        print_sections([Section("Verified" if result else "The programs differ", [*lines, *result.notes])])
-    raise Exit(0 if result else 1)
+    elif not (quiet and result.ok):
+        print_verification(result)
+    raise Exit(0 if result.ok else 1)

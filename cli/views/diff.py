@@ -145,7 +145,7 @@ def _header(hunk: Hunk, width: int | None) -> list[str]:
 
 def _marks(signs: Sequence[str], texts: Sequence[str]) -> dict[int, range]:
     """Where as many lines are added as removed, the characters in which each differs from its partner."""
-    marks = {}
+    marks: dict[int, range] = {}
     for is_kept, group in groupby(range(len(signs)), lambda at: signs[at] == " "):
         run = list(group)
         half = sum(signs[at] == "-" for at in run)

@@ -21,7 +21,7 @@ def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]
     return (if_true if predicate else if_false)(*operands)
 
 
-def _while_loop(condition: Body, body: Body, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+def while_loop(condition: Body, body: Body, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
     def holds() -> bool:
         result = condition(*carried, *extra)
         return bool(result[0] if isinstance(result, tuple) else result)
@@ -69,7 +69,7 @@ def _with_effects(token: torch.Tensor, op: Body, *args: Any, **kwargs: Any) -> A
 
 _MEANINGS: dict[str, Body] = {
     "cond": _cond,
-    "while_loop": _while_loop,
+    "while_loop": while_loop,
     "map_impl": _map,
     "scan": _scan,
     "associative_scan": _associative_scan,

@@ -64,7 +64,7 @@ def _compare(
     if is_wanted is None:
         spell_old, spell_new = alignment.spell_old, alignment.spell_new
         diff.signature = outline.signature(old, new, spell_old, spell_new)
-        diff.annotations = changes(outline.annotations(old, spell_old), outline.annotations(new, spell_new))
+        diff.annotations = changes(outline.annotated(old, spell_old), outline.annotated(new, spell_new))
         diff.archive, diff.notes = outline.archive(old, new), outline.notes(old, new)
     is_wanted = is_wanted or (lambda path: True)
     diff.weights = weights.compare(alignment, is_wanted, quick=quick)

@@ -7,9 +7,8 @@ from typing import TypeVar
 
 from lowering.diff.matching import Matching
 from lowering.ir.graph import Value
-from lowering.ir.listing import Listing, names_of, path_text
+from lowering.ir.listing import Listing, input_names, names_of
 from lowering.ir.program import InputKind, Program
-from lowering.ir.signature import input_paths
 from lowering.ir.types import ScalarType, TensorType, Type
 
 T = TypeVar("T")
@@ -84,11 +83,6 @@ def _symbols_of(kind: Type) -> list[frozenset[str]]:
 
 def tokens(program: Program) -> list[Value]:
     return [value for value in program.graph.inputs if program.inputs[value].kind is InputKind.TOKEN]
-
-
-def input_names(program: Program) -> dict[Value, str]:
-    """Each user input as the caller knows it, whatever the graph calls it."""
-    return dict(zip(program.user_inputs, map(path_text, input_paths(program)), strict=True))
 
 
 def paired(olds: Sequence[T], news: Sequence[T], rules: Iterable[Callable[[T], Hashable]]) -> list[tuple[T, T]]:

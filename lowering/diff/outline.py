@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 
 from lowering import history
-from lowering.diff.alignment import input_names, tokens
+from lowering.archive.blobs import Blob
+from lowering.diff.alignment import tokens
 from lowering.diff.weights import same_bytes
 from lowering.ir.codec.text import without
 from lowering.ir.expressions import parse
 from lowering.ir.graph import Value
-from lowering.ir.listing import Listing, call_text, tree_text
+from lowering.ir.listing import Listing, call_text, input_names, range_text, tree_text
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.ir.trees import Tree
 from lowering.sections import plural, size_text
@@ -64,13 +65,7 @@ def _signature(program: Program, spell: Listing) -> dict[str, str]:
     return entries
 
 
-def range_text(low: int | None, high: int | None) -> str:
-    if low is None:
-        return "any" if high is None else f"at most {high}"
-    return f"at least {low}" if high is None else f"{low} to {high}"
-
-
-def annotations(program: Program, spell: Listing) -> dict[str, str]:
+def annotated(program: Program, spell: Listing) -> dict[str, str]:
     """The program's own, and how many nodes have each kind."""
     counts = Counter(key for node in program.graph.walk() for key in node.annotations)
     own = without(spell.remarks(program.graph.sink), "history")
@@ -82,9 +77,12 @@ def archive(old: Program, new: Program) -> list[Change]:
     for name in {**old.members, **new.members}:
         ours, theirs = old.members.get(name), new.members.get(name)
         if not name.startswith(_BOOKKEEPING) and not (ours and theirs and same_bytes(ours, theirs)):
-            before, after = (it and f"{size_text(it.size)}, CRC {it.checksum():08x}" for it in (ours, theirs))
-            found.append(Change(f"file {name}", before, after))
+            found.append(Change(f"file {name}", _contents(ours), _contents(theirs)))
     return found
+
+
+def _contents(blob: Blob | None) -> str | None:
+    return None if blob is None else f"{size_text(blob.size)}, CRC {blob.checksum():08x}"
 
 
 def _fields(program: Program) -> dict[str, str]:
@@ -108,8 +106,9 @@ def dialect(program: Program) -> str:
 def notes(old: Program, new: Program) -> list[Change]:
     found = changes(_provenance(old), _provenance(new))
     if not same_bytes(old.samples, new.samples):
-        before, after = (f"{size_text(it.size)}, CRC {it.checksum():08x}" for it in (old.samples, new.samples))
-        found.append(Change("sample inputs", before if old.samples.size else None, after if new.samples.size else None))
+        found.append(
+            Change("sample inputs", *(_contents(it.samples if it.samples.size else None) for it in (old, new)))
+        )
     return found
 
 

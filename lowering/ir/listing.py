@@ -9,7 +9,7 @@ from typing import Any
 from lowering.ir.expressions import Apply, Expr, Sym, Symbol, show
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, map_values, op_of
 from lowering.ir.program import Program
-from lowering.ir.signature import arguments
+from lowering.ir.signature import arguments, input_paths
 from lowering.ir.trees import Path, Tree
 from lowering.ir.types import CPU, Layout, ScalarType, TensorType, Type
 
@@ -139,6 +139,11 @@ def names_of(program: Program) -> Callable[[Value], str]:
     return lambda value: weights.get(value) or value.name
 
 
+def input_names(program: Program) -> dict[Value, str]:
+    """Each user input as the caller knows it, whatever the graph calls it."""
+    return dict(zip(program.user_inputs, map(path_text, input_paths(program)), strict=True))
+
+
 def path_text(path: Path) -> str:
     """("cache", 0, "keys") as `cache[0].keys`."""
     steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in path)
@@ -167,3 +172,9 @@ def call_text(program: Program) -> str:
     if keywords.children:
         words.insert(len(positional.children), "*")
     return f"({', '.join(words)})"
+
+
+def range_text(low: int | None, high: int | None) -> str:
+    if low is None:
+        return "any" if high is None else f"at most {high}"
+    return f"at least {low}" if high is None else f"{low} to {high}"

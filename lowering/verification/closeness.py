@@ -1,17 +1,27 @@
-"""Whether two results agree."""
+"""Whether two results agree. Default tolerances follow the dtype and the size of the expected values."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from lowering.verification.results import Comparison
 
-# By the width of a real number. The default rtol, and the default atol as a share of the largest expected value.
-_BY_DTYPE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+ZERO, NOT_FINITE, EMPTY, NOTHING, LOOSE = (
+    "all zero",
+    "not finite anywhere",
+    "empty",
+    "None",
+    "within the tolerance of 0",
+)
+MOST_NOISE = 0.1  # no rounding excuses a relative error above this
+
+_RTOL = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _COARSE = 0.13  # float8
+_MASKED_BELOW, _MASKED_ABOVE = -9e3, 1e9  # a fill such as -1e9 in logits says nothing of the size of the rest
 
 
 class Tolerance(NamedTuple):
@@ -19,37 +29,129 @@ class Tolerance(NamedTuple):
     rtol: float | None = None
     error_bound: float = 0  # after a lossy pass, the relative error allowed of a whole output
 
+    @property
+    def is_default(self) -> bool:
+        return self.atol is None and self.rtol is None
 
-def _as_real(item: Any) -> torch.Tensor:
-    tensor = item if isinstance(item, torch.Tensor) else torch.tensor(item, dtype=torch.float64)
+
+def default_rtol(dtype: torch.dtype) -> float:
+    return _RTOL.get(dtype, _COARSE) if dtype.is_floating_point else 0
+
+
+def as_real(item: Any) -> torch.Tensor:
+    """A complex tensor in the form that the `complex` pass gives it, with a last axis of 2."""
+    tensor = item.to_dense() if isinstance(item, torch.Tensor) else torch.tensor(item, dtype=torch.float64)
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def compare(case: str, name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Comparison:
-    """A complex tensor agrees with its real form, which has a last axis of 2."""
-    if not all(isinstance(item, torch.Tensor | float) for item in (expected, actual)):
-        same = type(expected) is type(actual) and expected == actual
-        return Comparison(case, name, same, problem="" if same else f"is {actual!r:.40}, not {expected!r:.40}")
-    want, got = _as_real(expected), _as_real(actual)
-    if want.shape != got.shape:
-        return Comparison(case, name, False, problem=f"has the shape {list(got.shape)}, not {list(want.shape)}")
-    if want.dtype != got.dtype and (want.dtype, got.dtype) != (torch.float64, torch.float32):
-        return Comparison(case, name, False, problem=f"has the dtype {got.dtype}, not {want.dtype}")
-    default = _BY_DTYPE.get(got.dtype, _COARSE) if got.is_floating_point() else 0
-    if not got.is_floating_point() and torch.equal(want, got):
-        return Comparison(case, name, True)
-    is_whole = not got.is_floating_point()
-    want, got = want.double(), got.double()
-    same_entries = (want == got) | (want.isnan() & got.isnan())
-    error = torch.where(same_entries, 0, (want - got).abs()).nan_to_num(math.inf, math.inf)
-    size = torch.where(want.isfinite(), want.abs(), 0)
-    largest, peak = (float(it.max()) if it.numel() else 0.0 for it in (error, size))
-    relative = float((error / (peak or 1)).norm() / (size / peak).norm()) if peak else math.inf if largest else 0.0
-    if tolerance.error_bound and tolerance.atol is None and tolerance.rtol is None:
-        relative = float((error > 0).double().mean()) if is_whole else relative
+class Distance:
+    """How far one real tensor is from an expected one of its shape. NaN equals NaN."""
+
+    def __init__(self, expected: torch.Tensor, actual: torch.Tensor) -> None:
+        want, got = expected.double().flatten(), actual.double().flatten()
+        equal = (want == got) | (want.isnan() & got.isnan())
+        self.errors = (want - got).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(equal, 0)
+        self.sizes = want.abs().nan_to_num_(0, 0)
+        self.signal = self.sizes.masked_fill(equal & ((want < _MASKED_BELOW) | (want >= _MASKED_ABOVE)), 0)
+        self.largest, self.peak = _largest(self.errors), _largest(self.signal)
+        self.relative = math.inf if self.largest else 0.0
+        if self.largest and self.peak:
+            self.relative = float((self.errors / self.peak).norm() / (self.signal / self.peak).norm())
+
+    def typical(self) -> float:
+        """About the largest expected value, unless a few values tower over the rest."""
+        sizes = self.signal[self.signal > 0]
+        return min(self.peak, 16 * float(sizes.kthvalue(len(sizes) // 4 + 1).values)) if len(sizes) else 0.0
+
+    def excess(self, atol: float, rtol: float) -> torch.Tensor:
+        """Each element's error, in units of what it is allowed."""
+        return (
+            (self.errors / (atol + rtol * self.sizes)).nan_to_num_(math.inf, math.inf).masked_fill_(self.errors == 0, 0)
+        )
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return float(tensor.max()) if tensor.numel() else 0.0
+
+
+def compare(
+    case: str, name: str, expected: Any, actual: Any, tolerance: Tolerance, jittered: Sequence[Any] = ()
+) -> Comparison:
+    """`jittered` are what the original gives when it rounds otherwise. An error like theirs is allowed."""
+    row = Comparison(case, name, False)
+    if isinstance(expected, torch.Tensor) != isinstance(actual, torch.Tensor) or not (
+        isinstance(expected, torch.Tensor) or type(expected) is type(actual) is float
+    ):
+        if type(expected) is type(actual) and expected == actual:
+            return row._replace(ok=True, weakness=NOTHING if expected is None else "")
+        return row._replace(problem=f"is {_described(actual)}, not {_described(expected)}")
+    want, got = as_real(expected), as_real(actual)
+    is_narrowed = tolerance.error_bound and {want.dtype, got.dtype} == {torch.float64, torch.float32}
+    if want.shape != got.shape or (want.dtype != got.dtype and not is_narrowed):
+        return row._replace(problem=f"is {_described(actual)}, not {_described(expected)}")
+    # A Python float is a double, but most often it was read from a float32 tensor.
+    dtype = got.dtype if isinstance(actual, torch.Tensor) else torch.float32
+    distance = Distance(want, got)
+    row = row._replace(max_error=distance.largest, relative_error=distance.relative, weakness=_blankness(want))
+    if not dtype.is_floating_point and not tolerance.atol and not tolerance.rtol:
+        return _compare_whole(row, want, got, tolerance.error_bound if tolerance.is_default else 0)
+    rtol = default_rtol(dtype) if tolerance.rtol is None else tolerance.rtol
+    atol = default_rtol(dtype) * distance.typical() if tolerance.atol is None else tolerance.atol
+    excess = distance.excess(atol, rtol)
+    row = row._replace(ok=_largest(excess) <= 1, tolerance=f"atol {atol:.2g}, rtol {rtol:.2g}")
+    if not tolerance.is_default:
+        if distance.peak and bool((distance.signal <= atol + rtol * distance.signal).all()):
+            row = row._replace(weakness=LOOSE)
+    elif tolerance.error_bound:
         bound = tolerance.error_bound
-        return Comparison(case, name, relative <= bound, largest, relative, f"bound {bound:g}")
-    atol = default * peak if tolerance.atol is None else tolerance.atol
-    rtol = default if tolerance.rtol is None else tolerance.rtol
-    ok = bool((error <= atol + rtol * size).all()) and not (is_whole and not atol and not rtol)
-    return Comparison(case, name, ok, largest, relative, f"atol {atol:.2g}, rtol {rtol:.2g}")
+        return row._replace(ok=distance.relative <= bound + rtol, tolerance=f"bound {bound:.3g}")
+    elif not row.ok or distance.relative > rtol:
+        others = (as_real(it) for it in jittered)
+        noises = [Distance(want, it) for it in others if it.shape == want.shape]
+        margin = 4 if dtype.itemsize > 2 else 2
+        noise = margin * max((it.relative for it in noises if it.relative < math.inf), default=0)
+        peak = margin * max((_largest(it.excess(atol, rtol)) for it in noises if it.relative < math.inf), default=0)
+        ok = distance.relative <= max(rtol, min(noise, MOST_NOISE)) and _largest(excess) <= max(1, peak)
+        row = row._replace(ok=ok, tolerance=f"rounding noise {min(noise, MOST_NOISE):.2g}" if ok else row.tolerance)
+    return row if row.ok else row._replace(worst=_worst(want, got, excess))
+
+
+def _compare_whole(row: Comparison, want: torch.Tensor, got: torch.Tensor, bound: float) -> Comparison:
+    """Integers and booleans are equal or not. After a lossy pass, a share of them may differ."""
+    differs = (want != got).flatten()
+    if not differs.any():
+        return row._replace(ok=True, tolerance="exact")
+    share = float(differs.double().mean())
+    row = row._replace(ok=share <= bound, max_error=max(row.max_error, 1), relative_error=share)
+    row = row._replace(tolerance=f"bound {bound:.3g}" if bound else "exact")
+    return row if row.ok else row._replace(worst=_worst(want, got, 2 * differs.double()))
+
+
+def _blankness(expected: torch.Tensor) -> str:
+    if not expected.numel():
+        return EMPTY
+    if not expected.is_floating_point():
+        return ""
+    numbers = expected.float() if expected.dtype.itemsize == 1 else expected
+    if bool(numbers.nan_to_num(0, 0, 0).any()):
+        return ""
+    return ZERO if bool(numbers.isfinite().any()) else NOT_FINITE
+
+
+def _worst(want: torch.Tensor, got: torch.Tensor, excess: torch.Tensor) -> str:
+    at = int(excess.argmax())
+    index = [int(it) for it in torch.unravel_index(torch.tensor(at), want.shape)] if want.dim() else []
+    found, wanted = (it[tuple(index)].item() for it in (got, want))
+    digits = ".17g" if want.dtype == torch.float64 else ".8g" if want.is_floating_point() else ""
+    values = f"{found:{digits}}, not {wanted:{digits}}"
+    if not index:
+        return f"it is {values}"
+    count = int((excess > 1).sum())
+    share = f"{count:,} of {want.numel():,} elements are off" if count else "the whole is off by more than rtol"
+    return f"{share}; {index} is {values}"
+
+
+def _described(item: Any) -> str:
+    if isinstance(item, torch.Tensor):
+        return f"{str(item.dtype).removeprefix('torch.')}{list(item.shape)}"
+    return f"{item!r:.40}"

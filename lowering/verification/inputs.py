@@ -1,147 +1,116 @@
-"""Inputs that a program accepts: given, sampled at export, or seeded; and the same at other sizes."""
+"""The sets of inputs to try: those given, the samples of the export, and seeded ones."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lowering.bridge import tensors
-from lowering.errors import BadInput, CannotLower, suggestion
-from lowering.ir import effects, samples, signature
-from lowering.ir.expressions import Sym, evaluate, parse, symbols_of
+from lowering.errors import BadInput
+from lowering.ir import samples
 from lowering.ir.graph import Value
+from lowering.ir.listing import input_names
 from lowering.ir.program import Data, Program
-from lowering.ir.sizes import bind_sizes
-from lowering.ir.types import LiteralType, ScalarType, TensorType
+from lowering.ir.types import LiteralType
+from lowering.verification import seeds
+from lowering.verification.memory import check_fits
+from lowering.verification.shapes import Inputs, misfit, resized, sizes_of
 
-Inputs = dict[Value, Any]
+SAMPLES, SEEDED, GIVEN = "the sample inputs", "seeded inputs", "the given inputs"
+
+
+class Case(NamedTuple):
+    label: str
+    inputs: Inputs
+
+
+def names_of(program: Program) -> dict[str, Value]:
+    """An input answers to its name in the graph, and to the caller's, such as `cache[0].keys`."""
+    callers = {name: value for value, name in input_names(program).items()}
+    return callers | {value.name: value for value in program.user_inputs}
 
 
 def of_leaf(leaf: samples.Leaf) -> Any:
-    return tensors.to_tensor(leaf) if isinstance(leaf, Data) else leaf
+    if not isinstance(leaf, Data):
+        return leaf
+    check_fits(leaf.type.nbytes, "a sample input")
+    return tensors.to_tensor(leaf)
 
 
-def first_inputs(program: Program, given: Mapping[str, Any]) -> tuple[str, Inputs]:
-    """What to call the inputs, and the inputs: the given ones, then samples, then seeded ones."""
-    by_name = {value.name: value for value in program.user_inputs}
-    for name in given.keys() - by_name.keys():
-        hint = suggestion(name, by_name) or f"its inputs are {', '.join(by_name)}"
-        raise BadInput(f"{program.label} has no input {name}", hint=hint)
-    inputs = {by_name[name]: _as_input(by_name[name], item) for name, item in given.items()}
-    sizes = sizes_of(inputs)
-    stored = samples.read(program)
-    generator = torch.Generator().manual_seed(0)
-    label = "the given inputs" if given else "the sample inputs"
-    for value in program.user_inputs:
-        if isinstance(value.type, LiteralType):
-            inputs[value] = value.type.value
-        elif value not in inputs and value in stored:
-            inputs[value] = resized(value, of_leaf(stored[value]), sizes)
-        elif value not in inputs:
-            inputs[value] = resized(value, _seeded(value, generator), sizes)
-            label = label if given else "seeded inputs"
-    return label, inputs
-
-
-def _as_input(value: Value, item: Any) -> Any:
+def of_given(value: Value, item: Any) -> Any:
+    """A file holds a number as a tensor, and may hold a complex tensor as pairs."""
     if not isinstance(item, torch.Tensor):
         return item
+    item = item.detach().cpu()
     if not value.is_tensor:
-        return item.item()
-    if value.is_complex and not item.is_complex() and item.shape[-1:] == (2,):
-        return torch.view_as_complex(item.contiguous())
-    return item
+        return item.item() if item.numel() == 1 else item
+    if value.is_complex and item.dtype in (torch.float32, torch.float64) and item.shape[-1:] == (2,):
+        return torch.view_as_complex(item.clone(memory_format=torch.contiguous_format))
+    return torch.view_as_real(item.resolve_conj()) if item.is_complex() and not value.is_complex else item
 
 
-def _seeded(value: Value, generator: torch.Generator) -> Any:
-    kind = value.type
-    if isinstance(kind, ScalarType):
-        return kind.value.hint if isinstance(kind.value, Sym) else kind.value
-    if not isinstance(kind, TensorType):
-        raise CannotLower(f"the input {value.name} is an object, which cannot be made up")
-    dtype = tensors.to_torch(kind.dtype)
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(kind.sizes, generator=generator, dtype=torch.cfloat if dtype.is_complex else None).to(dtype)
-    if dtype == torch.bool or "mask" in value.name:
-        return torch.ones(kind.sizes, dtype=dtype)
-    return torch.randint(_index_limit(value), kind.sizes, generator=generator).to(dtype)
+class Supply:
+    """`given` inputs are the user's, and `bound` ones those that a pass fixed. Neither is ever changed."""
+
+    def __init__(self, program: Program, given: Inputs, bound: Inputs, notes: list[str]) -> None:
+        self._program, self._has_given, self._notes = program, bool(given), notes
+        literals = {it: it.type.value for it in program.user_inputs if isinstance(it.type, LiteralType)}
+        self._fixed = literals | bound | given
+        self._sizes = sizes_of(self._fixed)
+        self.is_dull = False  # whether the first case has a tensor of one value, on which many faults do not show
+
+    def first(self) -> Case:
+        program, stored = self._program, self._samples()
+        missing = [value for value in program.user_inputs if value not in self._fixed]
+        inputs = self._fixed | {it: resized(it, of_leaf(stored[it]), self._sizes) for it in missing if it in stored}
+        made_up = [value.name for value in missing if value not in stored]
+        if self._has_given and missing:
+            source = "the samples" if not made_up else "seeded" if len(made_up) == len(missing) else "samples or seeded"
+            self._notes.append(f"not given, and so {source}: {', '.join(value.name for value in missing)}")
+        elif made_up and len(made_up) < len(missing):
+            self._notes.append(f"seeded, since their samples cannot be opened: {', '.join(made_up)}")
+        label = GIVEN if self._has_given else SEEDED if made_up and len(made_up) == len(missing) else SAMPLES
+        case = Case(label, self._completed(inputs, seeds.WIDE))
+        if why := misfit(program, case.inputs):
+            if label != SAMPLES or misfit(program, (other := self._completed(self._fixed, seeds.WIDE))):
+                raise BadInput(f"{program.label} does not accept {label}: {why}")
+            self._notes.append(f"the sample inputs were not used, as they do not fit the program: {why}")
+            return Case(SEEDED, other)
+        self.is_dull = label == SAMPLES and any(_is_dull(it, inputs[it]) for it in missing if it in stored)
+        return case
+
+    def further(self, first: Case) -> Iterator[Case]:
+        """Seeded inputs in one style after another, for when the first case will not do."""
+        has_choice = any(value.is_tensor and value not in self._fixed for value in self._program.user_inputs)
+        for style in seeds.STYLES[first.label == SEEDED :] if has_choice and not self._has_given else ():
+            inputs = self._completed(self._fixed, style)
+            if not misfit(self._program, inputs):
+                yield Case(SEEDED if style == seeds.WIDE else f"{SEEDED} {style + 1}", inputs)
+
+    def _completed(self, inputs: Inputs, style: int) -> Inputs:
+        generator, sizes = torch.Generator().manual_seed(style), sizes_of(inputs)
+        values = self._program.user_inputs
+        return {it: inputs[it] if it in inputs else seeds.seeded(it, sizes, style, generator) for it in values}
+
+    def _samples(self) -> dict[Value, samples.Leaf]:
+        program = self._program
+        try:
+            return samples.read(program)
+        except BadInput as error:
+            program.samples.check()  # damage is an error
+            self._notes.append(f"the sample inputs cannot be opened: {error.message}")
+            return {}
 
 
-def _index_limit(value: Value) -> int:
-    """The length of the shortest table that the value, or a view of it, indexes; 2 if it indexes none."""
-    limits, pending, seen = [], [value], {value}
-    while pending:
-        current = pending.pop()
-        for node in current.uses:
-            if node.packet == "aten.embedding":
-                limits.append(node.arg(0).tensor.sizes[0])
-            elif node.packet in ("aten.index_select", "aten.gather") and node.arg(2) is current:
-                limits.append(node.arg(0).tensor.sizes[node.arg(1)])
-            elif node.packet == "aten.index" and current in node.arg(1):
-                limits.append(node.arg(0).tensor.sizes[node.arg(1).index(current)])
-            elif current in effects.aliased_by(node) or node.packet in ("aten._to_copy", "aten.clone"):
-                pending += (result for result in node.results if result not in seen)
-                seen.update(node.results)
-    return max(1, min(limits, default=2))
-
-
-def sizes_of(inputs: Inputs) -> dict[str, int]:
-    pairs = []
-    for value, item in inputs.items():
-        if isinstance(item, torch.Tensor) and value.is_tensor and item.dim() == value.tensor.rank:
-            pairs.append((value.type, tuple(item.shape)))
-        elif isinstance(item, int) and not value.is_tensor:
-            pairs.append((value.type, (item,)))
-    return bind_sizes(pairs)
-
-
-def resized(value: Value, item: Any, sizes: Mapping[str, int]) -> Any:
-    """The item at other sizes. Its own entries are repeated, so that indices and masks stay valid."""
-    kind = value.type
-    if isinstance(kind, ScalarType) and isinstance(kind.value, Sym) and kind.value.symbols <= sizes.keys():
-        return kind.value.evaluate(sizes)
-    if isinstance(kind, TensorType) and isinstance(item, torch.Tensor) and item.dim() == kind.rank:
-        for dim, size in enumerate(kind.shape):
-            if isinstance(size, Sym) and size.symbols <= sizes.keys() and item.shape[dim]:
-                item = item.index_select(dim, torch.arange(int(size.evaluate(sizes))) % item.shape[dim])
-    return item
-
-
-def misfit(program: Program, inputs: Inputs) -> str:
-    """Why the program does not accept these inputs; empty if it does."""
-    sizes, types = sizes_of(inputs), {}
-    for value, item in inputs.items():
-        types[value] = tensors.type_of(item) if isinstance(item, torch.Tensor) else item
-        if not _fits(value, types[value], sizes):
-            return f"its input {value.name} is {value.type}, not {types[value]}"
-    for key, (low, high) in program.ranges.items():
-        if symbols_of(parse(key)) <= sizes.keys():
-            size = evaluate(parse(key), sizes)
-            if (low is not None and low > 2 and size < low) or (high is not None and size > high):
-                return f"the size {key} = {size} is outside its range, {low} to {high}"
-    return next((f"its guard {guard} fails" for guard in signature.failed_guards(program, types)), "")
-
-
-def _fits(value: Value, actual: Any, sizes: Mapping[str, int]) -> bool:
-    kind = value.type
-    if isinstance(kind, LiteralType):
-        return repr(kind.value) == repr(actual)
-    if not isinstance(kind, TensorType):
-        return not isinstance(actual, TensorType)
-    if not isinstance(actual, TensorType) or (actual.dtype, actual.rank) != (kind.dtype, kind.rank):
+def _is_dull(value: Value, item: Any) -> bool:
+    """A mask of ones is what a mask usually is."""
+    if not isinstance(item, torch.Tensor) or item.numel() < 2 or item.dtype == torch.bool or "mask" in value.name:
         return False
-    known = (it.evaluate(sizes) if isinstance(it, Sym) and it.symbols <= sizes.keys() else it for it in kind.shape)
-    return all(isinstance(size, Sym) or size == found for size, found in zip(known, actual.shape, strict=True))
+    return bool((item == item.flatten()[0]).all())
 
 
-def at_other_sizes(program: Program, inputs: Inputs, symbol: str) -> Iterator[tuple[int, Inputs]]:
-    """The inputs with one dynamic size changed, for each of some other values that the program accepts."""
-    sizes = sizes_of(inputs)
-    now = sizes[symbol]
-    near = [now + 3, now + 1, now + 2, now - 1, now - 2, now + 4, now + 8, now * 2, now // 2, now * 4]
-    for size in dict.fromkeys(size for size in near if size >= 2 and size != now):
-        other = {value: resized(value, item, sizes | {symbol: size}) for value, item in inputs.items()}
-        if not misfit(program, other):
-            yield size, other
+def split_given(given: Mapping[str, Any], program: Program) -> Inputs:
+    names = names_of(program)
+    return {names[name]: of_given(names[name], item) for name, item in given.items() if name in names}

@@ -1,0 +1,42 @@
+"""The result of a verification, for people."""
+
+from __future__ import annotations
+
+from lowering.sections import Table
+from lowering.verification.results import Comparison, Culprit, Verification
+
+from .terminal import print_line, print_table
+
+_FAILURES = 5
+_ROWS = 12
+
+
+def print_verification(result: Verification) -> None:
+    if result.ok:
+        print_line(f"verified: {result}", "")
+    for failure in result.failures[:_FAILURES]:
+        print_line(f"mismatch: {failure}", "")
+        if failure.worst:
+            print_line(failure.worst)
+    if result.culprit:
+        _print_culprit(result.culprit)
+    for note in result.notes:
+        print_line(f"note: {note}", "")
+    if len(result.comparisons) > 1 or result.ok:
+        print()
+        rows = [_row(it) for it in sorted(result.comparisons, key=lambda it: it.ok)]
+        print_table(Table("", ["", "result", "on", "largest error", "relative", "tolerance"], rows, _ROWS))
+
+
+def _row(row: Comparison) -> tuple[str, ...]:
+    errors = ("-", "-") if row.problem else (f"{row.max_error:.2g}", f"{row.relative_error:.2g}")
+    return "ok" if row.ok else "off", row.name, row.case.removeprefix("the "), *errors, row.tolerance
+
+
+def _print_culprit(culprit: Culprit) -> None:
+    print()
+    print_line(f"The first difference is {culprit}", "")
+    if culprit.site.line:
+        print_line(f"at {culprit.site.line}   {culprit.site.code}")
+    error = "" if culprit.relative_error is None else f"the relative error there is {culprit.relative_error:.2g}"
+    print_line("; ".join(filter(None, [culprit.cause, error])))

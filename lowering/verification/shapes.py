@@ -1,0 +1,131 @@
+"""Which inputs a program accepts, and the same inputs at other sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from lowering.bridge import tensors
+from lowering.ir import signature
+from lowering.ir.expressions import Dim, Sym, evaluate, parse, symbols_of
+from lowering.ir.graph import Value
+from lowering.ir.listing import range_text
+from lowering.ir.program import Program
+from lowering.ir.sizes import bind_sizes
+from lowering.ir.types import LiteralType, ScalarType, TensorType
+
+Inputs = dict[Value, Any]
+Sizes = dict[str, int]
+
+_REACH = 130  # how far from a size to look for another that the guards accept
+
+
+def sizes_of(inputs: Mapping[Value, Any]) -> Sizes:
+    """The values of the symbols, read off tensors, their types, or numbers."""
+    pairs: list[Any] = []
+    for value, item in inputs.items():
+        if value.is_tensor and isinstance(item, torch.Tensor | TensorType) and len(item.shape) == value.tensor.rank:
+            pairs.append((value.type, tuple(item.shape)))
+        elif isinstance(item, int) and not value.is_tensor:
+            pairs.append((value.type, (item,)))
+    return bind_sizes(pairs)
+
+
+def size_at(size: Dim, sizes: Mapping[str, int], default: int) -> int:
+    if not isinstance(size, Sym):
+        return size
+    return int(size.evaluate(sizes)) if size.symbols <= sizes.keys() else default
+
+
+def _number_at(value: Value, item: Any, sizes: Mapping[str, int]) -> Any:
+    kind = value.type
+    is_size = isinstance(kind, ScalarType) and kind.kind == "int" and isinstance(kind.value, Sym)
+    return size_at(kind.value, sizes, item) if is_size else item  # type: ignore[union-attr,arg-type]
+
+
+def _shape_at(value: Value, item: torch.Tensor, sizes: Mapping[str, int]) -> list[int]:
+    if not value.is_tensor or item.dim() != value.tensor.rank:
+        return list(item.shape)
+    pairs = zip(value.tensor.shape, item.shape, strict=True)
+    return [max(size_at(size, sizes, now), 0) if isinstance(size, Sym) else now for size, now in pairs]
+
+
+def resized(value: Value, item: Any, sizes: Mapping[str, int]) -> Any:
+    """The item at other sizes, made of its own elements so that it stays valid.
+
+    Integers repeat in order, as indices and masks need. Other numbers are drawn at random: equal rows would hide
+    a mix-up of rows.
+    """
+    if not isinstance(item, torch.Tensor):
+        return _number_at(value, item, sizes)
+    generator = torch.Generator().manual_seed(0)
+    for dim, size in enumerate(_shape_at(value, item, sizes)):
+        shape = [*item.shape[:dim], size - item.shape[dim], *item.shape[dim + 1 :]]
+        if size <= item.shape[dim]:
+            item = item if size == item.shape[dim] else item.narrow(dim, 0, size).contiguous()
+        elif not item.numel():
+            item = torch.cat([item, item.new_ones(shape)], dim)
+        elif item.is_floating_point() or item.is_complex():
+            item = torch.cat([item, item.flatten()[torch.randint(item.numel(), shape, generator=generator)]], dim)
+        else:
+            item = torch.cat([item] * -(-size // item.shape[dim]), dim).narrow(dim, 0, size).contiguous()
+    return item
+
+
+def misfit(program: Program, inputs: Inputs) -> str:
+    """Why the program does not accept these inputs; empty if it does. A static type may stand for a tensor."""
+    types = {value: tensors.type_of(it) if isinstance(it, torch.Tensor) else it for value, it in inputs.items()}
+    sizes = sizes_of(types)
+    for value, actual in types.items():
+        if not _fits(value, actual, sizes):
+            symbols = sorted({it for size in getattr(value.type, "shape", ()) for it in getattr(size, "symbols", ())})
+            where = ", ".join(f"{symbol} = {sizes[symbol]}" for symbol in symbols if symbol in sizes)
+            return f"its input {value.name} is {value.type}{f' with {where}' if where else ''}, not {actual}"
+    for key, (low, high) in program.ranges.items():
+        if symbols_of(parse(key)) <= sizes.keys():
+            size = evaluate(parse(key), sizes)
+            # As in PyTorch, a lower bound of 2 only stands for the assumption that a size is not 0 or 1.
+            if (low is not None and low > 2 and size < low) or (high is not None and size > high):
+                return f"the size {key} is {size}, and must be {range_text(low, high)}"
+    return next((f"its guard {guard} fails" for guard in signature.failed_guards(program, types)), "")
+
+
+def _fits(value: Value, actual: Any, sizes: Mapping[str, int]) -> bool:
+    kind = value.type
+    if isinstance(kind, LiteralType):
+        return repr(kind.value) == repr(actual)
+    if not isinstance(kind, TensorType):
+        return not isinstance(actual, TensorType) and _number_at(value, actual, sizes) == actual
+    if not isinstance(actual, TensorType) or (actual.dtype, actual.rank) != (kind.dtype, kind.rank):
+        return False
+    return all(size_at(size, sizes, found) == found for size, found in zip(kind.shape, actual.sizes, strict=True))
+
+
+def other_sizes(program: Program, inputs: Inputs, symbol: str, free: Collection[str]) -> Iterator[Sizes]:
+    """Sizes that the ranges and guards accept, with another value for `symbol`.
+
+    Where a guard ties it to others of the `free` symbols, those change with it.
+    """
+    sizes = sizes_of(inputs)
+    now = sizes[symbol]
+    low, high = program.ranges.get(symbol, (None, None))
+    # An odd step comes first, so that a size of the other parity is tried. A model may divide a size by 2, 4, 8...
+    near = [now + 3, now + 1, now * 2, now - 1, now + 2, now + 8, now // 2, now * 3, now * 4]
+    near += (now + step * sign for step in range(2, _REACH) for sign in (1, -1))
+    near += [low or 2] + [high] * (high is not None and high <= 16 * now)  # type: ignore[list-item]
+    changes = [{symbol: size} for size in dict.fromkeys(near) if size >= 2 and size != now]
+    for group in [*([symbol, other] for other in free if other != symbol), list(free)]:
+        changes += ({it: sizes[it] + step for it in group} for step in (3, 1, 2, 4, 8, -1))
+        changes += ({it: sizes[it] * factor for it in group} for factor in (2, 3))
+    for change in changes:
+        new = sizes | change
+        types = {
+            value: TensorType.dense(tensors.from_torch(item.dtype), _shape_at(value, item, new))
+            if isinstance(item, torch.Tensor)
+            else _number_at(value, item, new)
+            for value, item in inputs.items()
+        }
+        if new[symbol] != now and min(change.values()) >= 2 and not misfit(program, types):
+            yield change
