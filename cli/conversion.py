@@ -16,6 +16,9 @@ class _Shortcut:
     def __init__(self, parameter: Any) -> None:
         self._typers_own = parameter.get_runtime_param
 
+    def __call__(self) -> _Shortcut:
+        return self
+
     def coerce(self, value: Any, param: Any, ctx: Any) -> Any:
         try:
             kind, info = param.type_descriptor.annotation, param.type_descriptor.parameter_info
@@ -38,7 +41,8 @@ def _plain(value: Any, kind: Any, info: Any) -> Any:
     return result
 
 
-def hasten(parameter: Any) -> None:
-    if hasattr(parameter, "get_runtime_param"):
-        shortcut = _Shortcut(parameter)
-        parameter.get_runtime_param = lambda: shortcut
+def hasten(group: Any) -> None:
+    for command in (group, *group.commands.values()):
+        for parameter in command.params:
+            if hasattr(parameter, "get_runtime_param"):
+                parameter.get_runtime_param = _Shortcut(parameter)

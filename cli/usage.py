@@ -7,8 +7,6 @@ from typing import Any
 
 from typer.core import TyperArgument, TyperCommand, TyperGroup
 
-from . import conversion
-
 
 def texts(docstring: str) -> dict[str, Any]:
     """A docstring's examples, and all after them, go below the options. Indented lines are not rewrapped."""
@@ -36,11 +34,6 @@ class Group(TyperGroup):
 
 class Command(TyperCommand):
     """Options are listed under the titles that their `rich_help_panel` gives."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        for parameter in self.params:
-            conversion.hasten(parameter)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *(_name_of(it) for it in self.params if isinstance(it, TyperArgument))]
