@@ -6,6 +6,7 @@ is built in another way is left as it is.
 
 from __future__ import annotations
 
+import inspect
 import typing
 from enum import Enum
 from pathlib import Path
@@ -41,8 +42,8 @@ def _plain(value: Any, kind: Any, info: Any) -> Any:
     return result
 
 
-def hasten(group: Any) -> None:
-    for command in (group, *group.commands.values()):
-        for parameter in command.params:
-            if hasattr(parameter, "get_runtime_param"):
-                parameter.get_runtime_param = _Shortcut(parameter)
+def hastened(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        if inspect.ismethod(getattr(parameter, "get_runtime_param", None)):
+            parameter.get_runtime_param = _Shortcut(parameter)
+    return parameters

@@ -18,7 +18,7 @@ from lowering.errors import BadInput
 from lowering.failures import Failure
 from lowering.interrupts import Interrupted, raise_on_signals
 
-from . import conversion, process, usage
+from . import process, usage
 from .views.terminal import print_error, print_json
 
 PROGRAM = "lower-model"
@@ -94,7 +94,6 @@ def execute(arguments: Sequence[str]) -> int:
     try:
         try:
             app = typer.main.get_command(build(flags[0] if flags else None))
-            conversion.hasten(app)
             status = app.main([*flags, *arguments[end:]] or ["--help"], PROGRAM, standalone_mode=False)
             sys.stdout.flush()
             return int(status or 0) if arguments else BadInput.status

@@ -7,6 +7,8 @@ from typing import Any
 
 from typer.core import TyperArgument, TyperCommand, TyperGroup
 
+from . import conversion
+
 
 def texts(docstring: str) -> dict[str, Any]:
     """A docstring's examples, and all after them, go below the options. Indented lines are not rewrapped."""
@@ -28,12 +30,18 @@ def _name_of(argument: TyperArgument) -> str:
 
 
 class Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return conversion.hastened(super().get_params(ctx))
+
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         _write_epilog(self.epilog, formatter)
 
 
 class Command(TyperCommand):
     """Options are listed under the titles that their `rich_help_panel` gives."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return conversion.hastened(super().get_params(ctx))
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *(_name_of(it) for it in self.params if isinstance(it, TyperArgument))]
