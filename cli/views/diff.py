@@ -8,18 +8,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from lowering.diff.hunks import fold_paths
 from lowering.diff.results import Diff, Hunk, WeightChange
+from lowering.ir.paths import fold_paths
 from lowering.sections import Table, size_text
 from lowering.snapshot import Change
 
 from . import layout
+from .listing import HANG, hanging
 from .terminal import columns, is_coloured, plain, print_line, print_table, styled
 
 _LIMIT = 20
 _LONGEST = 300  # characters of one entry of the summary
 _STYLES = {"-": "red", "+": "green", "~": "yellow", " ": ""}
-_HANG = "    "
 _TOKENS = re.compile(r"[\w.@']+|.")
 
 
@@ -116,8 +116,8 @@ def _print_entries(title: str, entries: Iterable[tuple[str, str]], limit: int | 
     shown = entries if limit is None or len(entries) <= limit + 1 else entries[:limit]
     width = columns()
     for sign, text in shown:
-        first, *rest = layout.wrap(plain(text), width - 4 - len(_HANG)) if width else [plain(text)]
-        print(f"  {styled(sign, _STYLES[sign])} {first}", *(f"    {_HANG}{it}" for it in rest), sep="\n")
+        first, *rest = layout.wrap(plain(text), width - 4 - len(HANG)) if width else [plain(text)]
+        print(f"  {styled(sign, _STYLES[sign])} {first}", *(f"    {HANG}{it}" for it in rest), sep="\n")
     if hidden := len(entries) - len(shown):
         print(styled(f"  ... and {hidden:,} more (--all shows them)", "dim"))
 
@@ -161,22 +161,11 @@ def _marks(signs: Sequence[str], texts: Sequence[str]) -> dict[int, range]:
 
 def _rendered(sign: str, text: str, width: int | None, style: str, marked: range) -> Iterator[str]:
     """A line of a hunk. Where it wraps, the rest hangs below it, with no sign."""
-    body = text.lstrip(" ")
-    lead, done = f"{sign} {text[: len(text) - len(body)]}", len(text) - len(body)
-    for piece in wrapped(body, width and width - len(lead)):
+    done = 0
+    for indent, piece in hanging(text, width and width - 2):
         done = text.index(piece, done)
         start, stop = (min(max(it - done, 0), len(piece)) for it in (marked.start, marked.stop))
-        parts = styled(lead + piece[:start], style), styled(piece[start:stop], style and f"reverse {style}")
-        yield "".join(parts) + styled(piece[stop:], style) if start < stop else styled(lead + piece, style)
-        lead, done = " " * (2 + len(text) - len(body)) + _HANG, done + len(piece)
-
-
-def wrapped(line: str, width: int | None) -> list[str]:
-    """A line of graph text in pieces, of which all but the first leave room to hang. It breaks best after the =."""
-    if width is None or layout.width_of(line) <= width:
-        return [line]
-    room = max(width - len(_HANG), 20)
-    results, equals, call = line.partition(" = ")
-    if equals and layout.width_of(results) + 2 <= width and layout.width_of(call) <= room:
-        return [f"{results} =", call]
-    return layout.wrap(line, room)
+        parts = f"{sign} {indent}{piece[:start]}", piece[start:stop], piece[stop:]
+        styles = style, f"reverse {style}", style
+        yield "".join(map(styled, parts, styles)) if start < stop else styled("".join(parts), style)
+        sign, done = " ", done + len(piece)

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from math import prod
 from os.path import commonprefix
-from typing import TypeVar
 
 from lowering.diff.alignment import Alignment
 from lowering.diff.edits import ADDED, KEPT, REMOVED, Row, module_of
 from lowering.diff.results import Hunk, Line
 from lowering.ir.graph import Graph, Value
 from lowering.ir.listing import INDENT, Listing
+from lowering.ir.paths import joined, pattern_of
 
-T = TypeVar("T")
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
-_DIGITS = re.compile(r"([0-9]{1,9})")
 
 
 @cache
@@ -79,7 +76,7 @@ class Hunks:
         def name(value: Value) -> str:
             if value not in numbers:
                 weight = (alignment.old.inputs.get(value) or alignment.new.inputs.get(value) or ("", ""))[1]
-                origin = value.producer.op if value.producer else _DIGITS.sub("", weight) or value.name
+                origin = value.producer.op if value.producer else pattern_of(weight) or value.name
                 numbers[value] = f"{len(numbers)} {origin}"
                 if partner := alignment.matching.values.get(value):
                     numbers[partner] = numbers[value]
@@ -96,7 +93,7 @@ class Hunks:
             before = [body[0] - 1]  # a remark says nothing without its node
         lines = [self._line(rows[at]) for at in (*before[::-1], *body, *after)]
         sources = (rows[at].node.site.line for at in body if rows[at].sign != KEPT)
-        return Hunk(_joined(modules), list(modules), next(filter(None, sources), ""), _removals_first(lines))
+        return Hunk(joined(modules), list(modules), next(filter(None, sources), ""), _removals_first(lines))
 
     def _around(self, start: int, step: int) -> list[int]:
         found: list[int] = []
@@ -131,22 +128,3 @@ def _removals_first(lines: list[Line]) -> list[Line]:
             added = []
         (added if line.sign == ADDED else ordered).append(line)
     return ordered + added
-
-
-def fold_paths(rows: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
-    """Merge the rows that say the same of paths that differ only in their numbers."""
-    groups: dict[tuple[str, T], list[str]] = {}
-    for path, entry in rows:
-        groups.setdefault((_DIGITS.sub("0", path), entry), []).append(path)
-    return [(_joined(paths), entry) for (_, entry), paths in groups.items()]
-
-
-def _joined(paths: Sequence[str]) -> str:
-    """Paths that differ only in their numbers, as one: "layers.{0-29}.mlp"."""
-    if len(distinct := set(paths)) == 1:
-        return paths[0]
-    from lowering.structure.grouping import spans
-
-    columns = [set(column) for column in zip(*map(_DIGITS.split, distinct), strict=True)]
-    text = "".join(min(words) if len(words) == 1 else f"{{{spans(set(map(int, words)))}}}" for words in columns)
-    return text if prod(map(len, columns)) == len(distinct) else f"{len(distinct):,} of {text}"

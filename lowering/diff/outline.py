@@ -11,7 +11,7 @@ from lowering.diff.weights import same_bytes
 from lowering.ir.codec.text import without
 from lowering.ir.expressions import parse
 from lowering.ir.graph import Value
-from lowering.ir.listing import Listing, call_text, input_names, range_text, tree_text
+from lowering.ir.listing import Listing, call_text, dialect, input_names, range_text, tree_text
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.ir.trees import Tree
 from lowering.sections import plural, size_text
@@ -96,11 +96,6 @@ def _fields(program: Program) -> dict[str, str]:
     if program.guards and not program.samples.size:
         entries["guards"] = "not checked by torch.export.load, for lack of sample inputs"
     return entries
-
-
-def dialect(program: Program) -> str:
-    names = program.fields.get("verifiers")
-    return " ".join(map(str, names)) if isinstance(names, list) and names else "ATEN"
 
 
 def notes(old: Program, new: Program) -> list[Change]:

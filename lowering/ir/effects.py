@@ -11,7 +11,7 @@ from lowering.ir.graph import Node, Value, values_in
 
 METADATA_ASSERT = "aten._assert_tensor_metadata.default"
 
-_KNOWN = ("aten.", "prims.", "_operator.", "math.", "torch.sym_", "torch._sym_", "quantized_decomposed.", "torchao.")
+KNOWN = ("aten.", "prims.", "_operator.", "math.", "torch.sym_", "torch._sym_", "quantized_decomposed.", "torchao.")
 
 
 def _aten(names: str) -> frozenset[str]:
@@ -69,7 +69,7 @@ _OUT_WRITES_ANY = _aten("""
 
 def is_known(node: Node) -> bool:
     """Whether the op is one whose effects are described here. Custom ops are not."""
-    return node.op.startswith(_KNOWN)
+    return node.op.startswith(KNOWN)
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from lowering.ir.expressions import Apply, Expr, Sym, Symbol, show
@@ -114,19 +114,18 @@ class Listing:
                 unknown[f"argument {argument.name}"] = argument.unknown
         return found | {"unknown fields": self.data(unknown)} if unknown else found
 
-    def graph(self, graph: Graph, depth: int = 0) -> Iterator[str]:
-        """The lines of a graph's body. A comment marks each change of module."""
-        indent, module = INDENT * depth, graph.owner.module if graph.owner else ""
-        for node in graph:
-            if node.module != module:
+    def nodes(self, nodes: Iterable[Node], depth: int = 0, module: str | None = None) -> Iterator[str]:
+        """Lines for some nodes, with their subgraphs. A comment marks each change of module."""
+        indent = INDENT * depth
+        for node in nodes:
+            if node.module != module and node.target != "output":
                 module = node.module
                 yield f"{indent}# {module or '(top level)'}"
             yield indent + self.node(node)
             yield from (f"{indent}{INDENT}# {key}: {text}" for key, text in self.remarks(node).items())
             for subgraph in node.subgraphs:
                 yield indent + INDENT + self.header(subgraph)
-                yield from self.graph(subgraph, depth + 2)
-        yield indent + self.node(graph.sink)
+                yield from self.nodes([*subgraph.nodes(), subgraph.sink], depth + 2, module)
 
 
 def op_text(target: str) -> str:
@@ -178,3 +177,8 @@ def range_text(low: int | None, high: int | None) -> str:
     if low is None:
         return "any" if high is None else f"at most {high}"
     return f"at least {low}" if high is None else f"{low} to {high}"
+
+
+def dialect(program: Program) -> str:
+    names = program.fields.get("verifiers")
+    return " ".join(map(str, names)) if isinstance(names, list) and names else "ATEN"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from typing import Any
 
+from lowering.ir.paths import spans
 from lowering.ir.program import Program
 from lowering.structure.scopes import plain_path
 from lowering.structure.stacks import Stack, Structure
@@ -52,9 +52,3 @@ def label(stack: Stack, numbers: Sequence[int]) -> str:
     if len(numbers) == 1:
         return stack.blocks[numbers[0]].path
     return stack.prefix + ("*" if len(numbers) == len(stack.blocks) else f"{{{spans(numbers)}}}")
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """Numbers as "0-3,7"."""
-    runs = ([n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
