@@ -17,6 +17,8 @@ _HOME = {
     "qparams": "passes.qdq.exported",
     "complex_rule": "passes.complex.extension",
     "Complex": "passes.complex.number",
+    "grid_tensors": "grids.api",
+    "export_tower": "grids.api",
     "Program": "ir.program",
     "LoweringError": "errors",
     "BadInput": "errors",
@@ -29,7 +31,9 @@ __all__ = [
     "LoweringError",
     "Program",
     "complex_rule",
+    "export_tower",
     "graph_pass",
+    "grid_tensors",
     "load",
     "lower",
     "qparams",
@@ -43,6 +47,7 @@ if TYPE_CHECKING:
     from lowering.api import load, lower, save, verify
     from lowering.custom import graph_pass
     from lowering.errors import BadInput, CannotLower, LoweringError
+    from lowering.grids.api import export_tower, grid_tensors
     from lowering.ir.program import Program
     from lowering.passes.complex.extension import complex_rule
     from lowering.passes.complex.number import Complex

@@ -37,7 +37,7 @@ def take_branches(decided: Mapping[Node, Graph], tracer: Tracer) -> None:
 def narrow_subgraphs(graph: Graph) -> bool:
     """Drop unread and repeated operands of higher-order ops, and unread results of wrappers. True if any went."""
     owners = [node for node in graph.walk() if node.op.startswith("higher_order.") and eligibility.can_enter(node)]
-    return any([_drop_operands(node) | _drop_results(node) for node in reversed(owners)])
+    return sum(_drop_operands(node) + _drop_results(node) for node in reversed(owners)) > 0
 
 
 def _drop_operands(node: Node) -> bool:

@@ -43,7 +43,7 @@ class Store:
         self._weight_in = {group(value): value for value in self._program.weight_inputs}
         self._sharers = Counter(weight.blob for weight in self._program.weights.values())
         self._laid_out = {
-            group(it.operands[0]) for it in knowledge.position if effects.reads_layout(it) and it.operands
+            group(it) for node in filter(effects.reads_layout, knowledge.position) for it in node.operands
         }
         graphs = [it for it in self._program.graph.graphs() if not it.owner or it.owner.op not in subgraphs.WRAPPERS]
         self._returned = {group(value) for graph in graphs for value in graph.sink.operands}

@@ -1,0 +1,1 @@
+"""The index tensors that Qwen-VL style vision towers derive from their image grid."""
