@@ -39,6 +39,11 @@ def resolve(op: str) -> Any:
     return _resolved[op]
 
 
+def call(op: str, args: Any, kwargs: Any) -> Any:
+    """The op itself as a rule, for a `Tracer`."""
+    return resolve(op)(*args, **kwargs)
+
+
 def _look_up(op: str) -> OpOverload:
     if targets.reaches_outside(op):
         raise Unavailable(f"{op} is never run: it can reach outside the program")

@@ -179,7 +179,7 @@ class Knowledge:
         if any(data_symbols(value.type) for value in node.operands if not value.is_tensor):
             return
         try:
-            inferred = leaves_of(self.tracer.infer(_call, node.op, node.args, node.kwargs))
+            inferred = leaves_of(self.tracer.infer(operators.call, node.op, node.args, node.kwargs))
         except CannotLower as error:
             if certain and not any(data_symbols(value.type) for value in node.operands):
                 problem = Problem(error.message, node.site)
@@ -222,10 +222,6 @@ class Knowledge:
                 if isinstance(value.type.value, Sym):
                     value.type = origin.type
                 self._inline(value)
-
-
-def _call(op: str, args: Any, kwargs: Any) -> Any:
-    return operators.resolve(op)(*args, **kwargs)
 
 
 def _failure(node: Node, error: RunError) -> CannotLower:
