@@ -6,7 +6,7 @@ import fixtures
 from lowering import requirements
 from lowering.errors import BadInput, CannotLower
 from lowering.ir import storage
-from tests.judge import Rejected, judge, judge_module, run_stock
+from tests.judge import judge, judge_module, run_stock
 from tests.programs import Function, command, export, lower
 
 
@@ -48,8 +48,8 @@ def test_guards_and_annotations_stay(tmp_path):
     (heir,) = (node for node in storage.load(tmp_path / "b.pt2").graph if node.annotations)
     assert (heir.op, heir.annotations) == ("aten.mul.Tensor", {"note": {"of": heir.result}})
     judge_module(tmp_path / "b.pt2", Function(function), (torch.randn(20),))
-    with pytest.raises(Rejected, match="Guard failed"):
-        run_stock(tmp_path / "b.pt2", [((torch.randn(10),), {})])
+    with pytest.raises(AssertionError, match="Guard failed"):
+        torch.export.load(tmp_path / "b.pt2").module()(torch.randn(10))
 
 
 def test_regions_are_inlined_and_branches_are_decomposed(tmp_path):

@@ -286,4 +286,7 @@ def _wanted(node: Node) -> list[Wanted | None]:
     def size(dim: Any) -> Any:
         return None if isinstance(dim, Sym) and any(map(depends_on_data, dim.symbols - known)) else dim
 
-    return [Wanted(it.tensor.dtype, tuple(map(size, it.tensor.shape))) if it.is_tensor else None for it in node.results]
+    return [
+        Wanted(it.tensor.dtype, tuple(map(size, it.tensor.shape)), it.is_used) if it.is_tensor else None
+        for it in node.results
+    ]

@@ -41,6 +41,7 @@ class Wanted(NamedTuple):
 
     dtype: Any
     shape: tuple[Any, ...]
+    is_used: bool = True
 
 
 class Call(NamedTuple):

@@ -1,0 +1,173 @@
+"""Rules for linear systems. Small static ones are unrolled, since back ends have no solver, even a real one.
+
+A larger one becomes the real system of twice the size. An unrolled one raises no error for a singular
+matrix: its results are then not finite, and `info` says so.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import mul
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowering.bridge.recorder import trusted
+from lowering.errors import CannotLower
+from lowering.passes.complex.elimination import Eliminated, eliminate, first_zero, joined, part, substitute, with_batch
+from lowering.passes.complex.number import Complex, where
+from lowering.passes.complex.table import current, note, rule
+
+aten = torch.ops.aten
+UNROLLED = 16  # the largest size; each row costs about a hundred nodes
+
+
+def _is_small(a: Complex) -> bool:
+    return all(isinstance(size, int) and 0 < size <= UNROLLED for size in a.shape[-2:])
+
+
+def _transposed(z: Complex) -> Complex:
+    return z.map(lambda plane: plane.transpose(-1, -2))
+
+
+def _identity(a: Complex) -> Complex:
+    places = torch.arange(a.shape[-1], device=a.device)
+    return Complex((places.unsqueeze(1) == places).to(a.dtype))
+
+
+def _batch(a: Complex, b: Complex) -> Sequence[Any]:
+    with trusted():
+        return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+
+
+def _real_matrix(a: Complex) -> Tensor:
+    """Each entry becomes a 2 × 2 block, so that a triangle of blocks stays one."""
+    note(f"a matrix that is dynamic, or larger than {UNROLLED} × {UNROLLED}, needs a back end with a real solver")
+    blocks = torch.stack([torch.stack([a.re, -a.im], -1), torch.stack([a.im, a.re], -1)], -3)
+    return blocks.flatten(-2).flatten(-3, -2)
+
+
+def _of_real_columns(x: Tensor) -> Complex:
+    return Complex(x[..., 0::2, :], x[..., 1::2, :])
+
+
+def _solved(a: Complex, b: Complex, *, check: bool) -> tuple[Complex, Tensor]:
+    """The solution of a @ x = b, and `info`."""
+    batch, n = _batch(a, b), a.shape[-1]
+    b = with_batch(b, batch)
+    if not _is_small(a):
+        matrix, sides = _real_matrix(with_batch(a, batch)), torch.stack([b.re, b.im], -2).flatten(-3, -2)
+        x, info = torch.linalg.solve_ex(matrix, sides, check_errors=check)
+        return _of_real_columns(x), _of_matrices(a, (info + 1) // 2)
+    rows, _, pivots = eliminate(joined([with_batch(a, batch), b], -1))
+    x = substitute(part(rows, columns=slice(n)), part(rows, columns=slice(n, None)), upper=True)
+    return x, _of_matrices(a, first_zero(pivots))
+
+
+def _of_matrices(a: Complex, info: Tensor) -> Tensor:
+    """One entry for each matrix of `a`, from one for each system that it was broadcast to."""
+    kept = [slice(1) if isinstance(size, int) and size == 1 else slice(None) for size in a.shape[:-2]]
+    return info[(*[0] * (info.dim() - len(kept)), *kept)]
+
+
+@rule(aten.linalg_solve_ex)
+def solve_ex(a: Complex, b: Complex, *, left: bool, check_errors: bool) -> tuple[Complex, Tensor]:
+    with trusted():
+        is_vector = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
+    if is_vector:
+        x, info = _solved(a if left else _transposed(a), b.map(lambda plane: plane.unsqueeze(-1)), check=check_errors)
+        return x.map(lambda plane: plane.squeeze(-1)), info
+    if left:
+        return _solved(a, b, check=check_errors)
+    x, info = _solved(_transposed(a), _transposed(b), check=check_errors)
+    return _transposed(x), info
+
+
+@rule(aten.linalg_solve)
+def solve(a: Complex, b: Complex, *, left: bool) -> Complex:
+    return solve_ex(a, b, left=left, check_errors=True)[0]
+
+
+@rule(aten._linalg_solve_ex)
+def solve_with_factors(a: Complex, b: Complex, *, left: bool, check_errors: bool) -> Any:
+    x, info = solve_ex(a, b, left=left, check_errors=check_errors)
+    return x, *_unread_factors(a, 1), info
+
+
+def _unread_factors(a: Complex, position: int) -> tuple[Complex, Tensor]:
+    """Stand-ins for the LU factors and pivots, which these ops return for the sake of their gradients."""
+    if any(it and it.is_used for it in current().wanted[position : position + 2]):
+        raise CannotLower("its LU factors are read, and they have no real form")
+    return a, torch.zeros((), dtype=torch.int32, device=a.device)
+
+
+@rule(aten.linalg_inv_ex)
+def inv_ex(a: Complex, *, check_errors: bool) -> tuple[Complex, Tensor]:
+    return _solved(a, _identity(a), check=check_errors)
+
+
+@rule(aten.linalg_inv, aten.inverse)
+def inv(a: Complex) -> Complex:
+    return inv_ex(a, check_errors=True)[0]
+
+
+@rule(aten.linalg_solve_triangular)
+def solve_triangular(a: Complex, b: Complex, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Complex:
+    if not left:
+        return _transposed(
+            solve_triangular(_transposed(a), _transposed(b), upper=not upper, unitriangular=unitriangular)
+        )
+    b = with_batch(b, _batch(a, b))
+    if _is_small(a):
+        return substitute(a, b, upper=upper, unit=unitriangular)
+    if not unitriangular:  # a complex diagonal would reach across the real matrix's
+        diagonal = a.map(lambda plane: plane.diagonal(0, -2, -1).unsqueeze(-1))
+        a, b = a / diagonal, b / diagonal
+    strict = _real_matrix(a.map(lambda plane: plane.triu(1) if upper else plane.tril(-1)))
+    sides = torch.stack([b.re, b.im], -2).flatten(-3, -2)
+    return _of_real_columns(torch.linalg.solve_triangular(strict, sides, upper=upper, unitriangular=True))
+
+
+@rule(aten.triangular_solve)
+def triangular_solve(b: Complex, a: Complex, upper: bool, transpose: bool, unit: bool) -> tuple[Complex, Complex]:
+    return solve_triangular(_transposed(a) if transpose else a, b, upper=upper != transpose, unitriangular=unit), a
+
+
+@rule(aten.cholesky_solve)
+def cholesky_solve(b: Complex, factor: Complex, upper: bool) -> Complex:
+    lower = _transposed(factor).conj() if upper else factor
+    return solve_triangular(_transposed(lower).conj(), solve_triangular(lower, b, upper=False), upper=True)
+
+
+@rule(aten.cholesky_inverse)
+def cholesky_inverse(factor: Complex, upper: bool) -> Complex:
+    return cholesky_solve(_identity(factor), factor, upper)
+
+
+def _eliminated(a: Complex) -> Eliminated:
+    if not _is_small(a):
+        raise CannotLower(f"a determinant has a real form only for a static size from 1 to {UNROLLED}")
+    return eliminate(a)
+
+
+def _signed_product(factors: Complex, swaps: Tensor) -> Complex:
+    signed = where(swaps == 0, factors, -factors)
+    return reduce(mul, map(Complex, signed.re.unbind(-1), signed.im.unbind(-1)))
+
+
+@rule(aten._linalg_det)
+def det(a: Complex) -> Any:
+    _, swaps, pivots = _eliminated(a)
+    return _signed_product(pivots, swaps), *_unread_factors(a, 1)
+
+
+@rule(aten._linalg_slogdet)
+def slogdet(a: Complex) -> Any:
+    _, swaps, pivots = _eliminated(a)
+    scale = torch.maximum(pivots.re.abs(), pivots.im.abs())
+    scaled = pivots / Complex(torch.where(scale == 0, 1.0, scale))
+    norm = (scaled.re * scaled.re + scaled.im * scaled.im).sqrt()
+    sign = _signed_product(scaled / Complex(norm.clamp(min=1)), swaps)
+    return sign, (scale.log() + norm.log()).sum(-1), *_unread_factors(a, 2)

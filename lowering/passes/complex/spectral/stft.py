@@ -1,0 +1,114 @@
+"""Rules for `stft` and `istft`. Frames are gathered and summed with ops that every back end has."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lowering.passes.complex.number import Complex
+from lowering.passes.complex.spectral.fft import from_half, to_half, whole
+from lowering.passes.complex.spectral.transform import FORWARD, INVERSE, fit
+from lowering.passes.complex.table import current, rule
+
+aten = torch.ops.aten
+
+
+def _window(window: Complex | None, length: int, n_fft: int, like: Complex) -> Complex:
+    """Centred among `n_fft` samples."""
+    window = window or Complex(torch.ones(length, dtype=like.dtype, device=like.device))
+    left = (n_fft - length) // 2
+    return window if length == n_fft else window.map(lambda plane: pad(plane, (left, n_fft - length - left)))
+
+
+def _frames(x: Tensor, n_fft: int, hop: int, count: Any) -> Tensor:
+    """From (..., time) to (..., count, n_fft). Where the length is static, runs of samples are gathered at once."""
+    run = math.gcd(n_fft, hop) if isinstance(count, int) else 1
+    starts = torch.arange(count, device=x.device).unsqueeze(1) * (hop // run)
+    places = (starts + torch.arange(n_fft // run, device=x.device)).reshape(-1)
+    runs = x if run == 1 else fit(x, (count - 1) * hop + n_fft).unflatten(-1, (-1, run))
+    return runs.index_select(x.dim() - 1, places).reshape(*x.shape[:-1], count, n_fft)
+
+
+def _overlap_add(frames: Tensor, hop: int) -> Tensor:
+    """From (..., count, n_fft) to (..., time), which is rounded up to whole hops.
+
+    Each frame is cut into hops, and piece i must move i hops on. Rows that are read one place shorter than
+    they were written each start one place later than the last, so one sum adds all the pieces up.
+    """
+    *batch, count, n_fft = frames.shape
+    pieces = -(-n_fft // hop)
+    rows = fit(frames, pieces * hop).reshape(-1, count, pieces, hop).transpose(1, 2)
+    written = pad(rows, (0, 0, 0, pieces)).reshape(-1, pieces * (count + pieces), hop)
+    hops = count + pieces - 1
+    return written[:, : pieces * hops].reshape(-1, pieces, hops, hop).sum(1).reshape(*batch, hops * hop)
+
+
+def _padded(x: Tensor, left: int, right: int, mode: str) -> Tensor:
+    return pad(x.unsqueeze(0), (left, right), mode).squeeze(0)
+
+
+@rule(aten.stft.center, always=True)
+def stft(
+    signal: Any,
+    n_fft: int,
+    hop: int | None,
+    win_length: int | None,
+    window: Any,
+    center: bool,
+    pad_mode: str,
+    normalized: bool,
+    onesided: bool | None,
+    return_complex: bool | None,
+    align_to_window: bool | None,
+) -> Complex | Tensor:
+    if onesided is None:
+        onesided = not isinstance(signal, Complex) and not isinstance(window, Complex)
+    hop, win_length, z = hop or n_fft // 4, win_length or n_fft, Complex.of(signal)
+    margin = n_fft // 2 * 2 if center else n_fft - win_length if align_to_window else 0
+    if margin:
+        z = z.map(lambda plane: _padded(plane, margin // 2, margin - margin // 2, pad_mode))
+    count = 1 + (z.shape[-1] - n_fft) // hop
+    frames = z.map(lambda plane: _frames(plane, n_fft, hop, count))
+    if window is not None or win_length < n_fft:
+        frames *= _window(None if window is None else Complex.of(window), win_length, n_fft, z)
+    spectrum = (to_half if onesided else whole)(frames, [(-1, n_fft)], FORWARD, normalized / 2)
+    pairs, (wanted,) = spectrum.pairs.transpose(-2, -3), current().wanted
+    return Complex.of_pairs(pairs) if wanted and wanted.dtype.is_complex else pairs
+
+
+@rule(aten.stft.default, always=True)
+def stft_as_it_is(signal: Any, n_fft: int, hop: int | None, win_length: int | None, window: Any, *rest: Any) -> Any:
+    return stft(signal, n_fft, hop, win_length, window, False, "constant", *rest)
+
+
+@rule(aten.istft, always=True)
+def istft(
+    spectrum: Complex,
+    n_fft: int,
+    hop: int | None,
+    win_length: int | None,
+    window: Complex | None,
+    center: bool,
+    normalized: bool,
+    onesided: bool | None,
+    length: Any,
+    return_complex: bool,
+) -> Complex:
+    """PyTorch raises an error where the windows' overlap sums to zero; here those samples are not finite."""
+    hop, count, power = hop or n_fft // 4, spectrum.shape[-1], 0.5 if normalized else 1
+    rows = spectrum.map(lambda plane: plane.transpose(-1, -2))
+    frames = (whole if return_complex else from_half)(rows, [(-1, n_fft)], INVERSE, power)
+    window = _window(window, win_length or n_fft, n_fft, spectrum)
+    start, total = n_fft // 2 if center else 0, n_fft + hop * (count - 1)
+    end = total - start if length is None else total
+
+    def summed(plane: Tensor) -> Tensor:
+        return _overlap_add(plane, hop)[..., start:end]
+
+    envelope = (window * window).map(lambda plane: summed(plane.expand(count, n_fft)))
+    signal = (frames * window).map(summed) / envelope
+    return signal if length is None else signal.map(lambda plane: fit(plane, length))
