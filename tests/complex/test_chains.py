@@ -19,8 +19,9 @@ FRESH = [
     lambda a, b, r: a[torch.arange(N).flip(0)], lambda a, b, r: torch.polar(r, r), lambda a, b, r: a.sum(-1, True) * r,
 ]  # fmt: skip
 VIEWS = [
-    lambda a, b, r: a.t(), lambda a, b, r: a.conj(), lambda a, b, r: a.mH, lambda a, b, r: a.real, lambda a, b, r: r.t(),
-    lambda a, b, r: a.imag, lambda a, b, r: a.reshape(-1).view(N, N), lambda a, b, r: a.contiguous(),
+    lambda a, b, r: a.t(), lambda a, b, r: a.conj(), lambda a, b, r: a.mH, lambda a, b, r: a.real,
+    lambda a, b, r: r.t(), lambda a, b, r: a.imag,
+    lambda a, b, r: a.reshape(-1).view(N, N), lambda a, b, r: a.contiguous(),
     lambda a, b, r: a.resolve_conj(), lambda a, b, r: a.unsqueeze(-1).squeeze(-1), lambda a, b, r: a.to(a.dtype),
     lambda a, b, r: torch.view_as_complex(torch.view_as_real(a.resolve_conj())), lambda a, b, r: a.detach(),
 ]  # fmt: skip
