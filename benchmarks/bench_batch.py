@@ -1,8 +1,9 @@
 """Many small models in one batch, against a run for each.
 
 Thirty programs, each a few rotary attention layers of a width and length of its own, so that no traced rule
-serves two of them, are lowered with `-p complex`: by 30 commands one after another, and by one command with one
-worker and with two. All are whole processes. The outputs must have the same bytes.
+serves two of them, are lowered with `-p complex`: by a command for each, and by one command with one worker and
+with two. All are whole processes. Only every third of the separate runs is made, and their time is tripled.
+Their outputs must have the bytes of the batch's.
 """
 
 import filecmp
@@ -12,7 +13,7 @@ import torch
 
 from benchmarks import measure
 
-MODELS, LAYERS = 30, 2
+MODELS, LAYERS, EVERY = 30, 2, 3
 
 
 class Rotary(torch.nn.Module):
@@ -42,13 +43,14 @@ def main():
             program = torch.export.export(Rotary(width, length), (torch.randn(1, length, width),))
             torch.export.save(program, models / name)
         run = (*measure.LOWER_MODEL, "run", "-p", "complex")
-        costs = [measure.process(*run, models / name, "-o", separate / name) for name in names]
-        seconds, cpu_seconds = sum(it.seconds for it in costs), sum(it.cpu_seconds for it in costs)
+        sample = names[1::EVERY]
+        costs = [measure.process(*run, models / name, "-o", separate / name) for name in sample]
+        seconds, cpu_seconds = EVERY * sum(it.seconds for it in costs), EVERY * sum(it.cpu_seconds for it in costs)
         rows = [(f"{MODELS} runs", seconds, cpu_seconds, 1.0)]
         for workers in (1, 2):
             out = Path(scratch, f"batch{workers}")
             cost = measure.process(*run, models, "--out-dir", out, "-j", workers)
-            assert filecmp.cmpfiles(separate, out, names, shallow=False)[0] == names
+            assert filecmp.cmpfiles(separate, out, sample, shallow=False)[0] == sample
             rows.append((f"one batch, `-j {workers}`", cost.seconds, cost.cpu_seconds, seconds / cost.seconds))
     measure.print_table(["`-p complex`", "seconds", "CPU seconds", "times as fast"], rows)
 

@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
 
 
 def read(path: Path) -> Recipe:
-    table = userfiles.read_table(path)
+    table = _without_nulls(userfiles.read_table(path))
     keys = {options.normal(key): key for key in table}
     if key := keys.get("version"):
         with _at(path, key):
@@ -71,6 +71,11 @@ def _at(path: Path, *words: str) -> Iterator[None]:
         raise
 
 
+def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
+    """JSON's null stands for the default."""
+    return {key: raw for key, raw in table.items() if raw is not None}
+
+
 def _check_version(version: int) -> None:
     if version > VERSION:
         raise BadInput(f"the recipe is of version {version}; this reads version {VERSION}", hint="upgrade lower-model")
@@ -94,7 +99,7 @@ def _setting(name: str, raw: Any, folder: Path) -> Any:
 def _passes(path: Path, key: str, entries: Any) -> tuple[Pass, ...]:
     steps, seen = [], []
     for entry in entries if isinstance(entries, list) else [entries]:
-        given = dict(entry) if isinstance(entry, dict) else {"name": entry}
+        given = _without_nulls(entry) if isinstance(entry, dict) else {"name": entry}
         text = given.pop(next((it for it in given if options.normal(it) == "name"), ""), None)
         if not isinstance(text, str):
             with _at(path, key, *seen, *list(given)[:1]):

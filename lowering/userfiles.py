@@ -21,6 +21,8 @@ _MARKS = (
 _TOML_PLACE = re.compile(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", re.DOTALL)
 # What a line that does not parse may hold, and what to do about it.
 _SLIPS = (
+    (r"^\s*```", "remove the lines of the Markdown fence"),
+    (r"^\s*(//|/\*)", "JSON has no comments, and those of TOML start with #"),
     (r"[\u2018\u2019\u201c\u201d]", 'use straight quotes ("), not curly ones'),
     (r"[\u00a0\u200b\u2009\u202f\u3000\ufeff]", "the line holds an invisible or no-break space: type it again"),
     (r'"[^"]*\\', "write / in paths, or double each backslash"),

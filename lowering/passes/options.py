@@ -132,6 +132,8 @@ def _convert(raw: Any, hint: Any, folder: Path) -> Any:
         if (word := normal(text).removeprefix("torch.")) not in words:
             raise ValueError(raw)
         return words[word]
+    if last is int and isinstance(raw, float) and raw.is_integer():
+        return int(raw)
     if last is Path:
         return _path(text, folder)
     if isinstance(value := last(text), float) and not math.isfinite(value):

@@ -26,6 +26,8 @@ name = "cast"
 storage = "BFloat16"
 """
 INLINE = {
+    "version": 1.0,
+    "atol": None,
     "Verify": "yes",
     "require": "real, Core-ATen",
     "passes": [{"name": "complex:truncate_double", "only": ["@attention", "a+b"]}, "cast:storage=torch.bfloat16"],
