@@ -1,0 +1,112 @@
+"""Make Qwen-VL style vision towers static."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowering.errors import BadInput, CannotLower, Problem
+from lowering.folding.dependence import data_dependent_nodes
+from lowering.grids.config import geometry_of
+from lowering.grids.geometry import Grid, count_patches, read_grid, spell
+from lowering.ir.program import Program
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
+from lowering.passes.vision import record, roles
+from lowering.sections import Section, Table, plural
+
+_SMALL = 65536  # bytes of a constant that is never too large
+
+
+@dataclass(frozen=True)
+class Vision(Pass):
+    """Compute all that follows from the image grid, and drop those inputs.
+
+    With no options, the grid is that of the archive's sample inputs. Attention over segments of one length
+    becomes one batched call, and a patch embedding whose kernel covers its input becomes a linear layer.
+    The result is valid for that grid alone. With `grid`, the sizes are read off the samples where they can be.
+    """
+
+    name = "vision"
+    fidelity = Fidelity.ROUNDING
+
+    grid: str | None = option(None, "Frames, height and width of each image in patches, as in 1x6x10+2x4x4.")
+    video_grid: str | None = option(None, "The same for the videos of a model that takes images too.")
+    merge: tuple[int, ...] = option((), "The merge size, or one for each image.")
+    window: int | None = option(None, "The side of an attention window, in pixels.")
+    patch: int | None = option(None, "The side of a patch, in pixels.")
+    side: int | None = option(None, "The side of the square position table.")
+    config: Path | None = option(None, "A Hugging Face config.json to take those sizes from.")
+    inputs: Path | None = option(None, "A safetensors file of grid tensors, by input name, to use as given.")
+    bind: tuple[str, ...] = option((), "Further inputs that follow from the grid.")
+    keep: tuple[str, ...] = option((), "Inputs to leave in the signature.")
+
+    def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
+        try:
+            self._grids()
+            geometry_of(self.config, self.merge, self.window, self.patch, self.side)
+        except BadInput as error:
+            error.message = f"{self.name}: {error.message}"
+            raise
+
+    def _grids(self) -> dict[str, Grid]:
+        texts = {roles.IMAGE: self.grid, roles.VIDEO: self.video_grid}
+        return {modality: read_grid(text) for modality, text in texts.items() if text is not None}
+
+    def apply(self, program: Program) -> Changes:
+        from lowering.folding import folder
+        from lowering.folding.storing import Policy
+        from lowering.passes.vision import attention, embedding, plan
+
+        geometry = geometry_of(self.config, self.merge, self.window, self.patch, self.side)
+        chosen = plan.make(program, plan.Request(self._grids(), geometry, self.inputs, self.bind, self.keep))
+        named = ", ".join(map(spell, chosen.grids.values()))
+        rows = [(value.name, str(value.type), chosen.origins[value]) for value in chosen.leaves]
+        try:
+            folded = folder.fold(program, Policy(max(_SMALL, chosen.table_bytes), False), chosen.leaves, chosen.sizes)
+        except CannotLower as error:
+            error.message = f"the program cannot take the grid {named}: {error.message}" if named else error.message
+            raise
+        calls = attention.batch_segments(program)
+        linear, unchanged = embedding.linearise(program)
+        if calls.before or linear:
+            folder.sweep(program)
+        record.write(program, chosen.grids)
+        remaining = data_dependent_nodes(program.graph)
+        done = [f"bound {plural(len(rows), 'input')} for the grid {named}" if named else "found no grid to bind"]
+        done.append(f"folded {plural(folded.counts['nodes'], 'node')}")
+        done += [f"batched {calls.before:,} attention calls into {calls.after:,}"] * bool(calls.before)
+        done += [f"made {plural(linear, 'patch embedding')} linear"] * bool(linear)
+        return Changes(
+            "; ".join(done),
+            counts={
+                "inputs": len(rows),
+                **folded.counts,
+                "attention_before": calls.before,
+                "attention_after": calls.after,
+                "patch_embeddings": linear,
+            },
+            tables=[Table("Bound inputs", ("input", "type", "from"), rows)] if rows else [],
+            data={"grids": record.as_json(chosen.grids), "bound": [row[0] for row in rows]},
+            left=[
+                *(Problem(f"{node.site.op} depends on more than the grid", node.site) for node in remaining),
+                *folded.left,
+                *unchanged,
+            ],
+            warnings=chosen.warnings,
+            fidelity=Fidelity.EXACT if folded.is_exact and not (calls.before or linear) else None,
+        )
+
+    @classmethod
+    def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
+        if not (grids := record.read(program)):
+            return None
+        lines = [f"{name} = {spell(grid)} ({count_patches(grid):,} patches)" for name, grid in grids.items()]
+        caution = "The program is valid for this grid alone: it cannot tell another with as many patches."
+        return Section("Vision", [*lines, caution], data={"grids": record.as_json(grids)})
+
+    @classmethod
+    def obstacles(cls, program: Program) -> list[Obstacle]:
+        if not any(roles.is_grid(label) for label in roles.labels(program).values()):
+            return []
+        count = len(data_dependent_nodes(program.graph))
+        return [Obstacle(f"{plural(count, 'data-dependent op')} and an image grid as input", cls.name)] if count else []

@@ -1,0 +1,235 @@
+"""Attention that a tower runs segment by segment, as one batched call for each length of segment."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from lowering.bridge import core_aten, operators, strides
+from lowering.bridge.recorder import constant
+from lowering.bridge.tracer import Tracer
+from lowering.ir.aliases import Aliases
+from lowering.ir.graph import Graph, Node, Value, map_values
+from lowering.ir.program import Program
+from lowering.passes.vision import chains
+from lowering.passes.vision.chains import Chain
+from lowering.passes.vision.shapes import reshaped
+
+_CATS = ("aten.cat.default", "aten.concat.default", "aten.concatenate.default")
+_SPLITS = tuple(
+    f"aten.{name}" for name in "split split_copy split_with_sizes split_with_sizes_copy chunk tensor_split".split()
+)
+Runs = tuple[tuple[int, int], ...]  # of positions along an axis: the first, and how many
+
+
+class Calls(NamedTuple):
+    """How many attention calls were replaced, and by how many."""
+
+    before: int
+    after: int
+
+
+class _Segment(NamedTuple):
+    source: Value
+    dim: int
+    start: int
+
+
+def batch_segments(program: Program) -> Calls:
+    """The replaced nodes are left dead."""
+    cats = [node for node in program.graph.walk() if node.op in _CATS and len(node.operands) > 1]
+    if not cats:
+        return Calls(0, 0)
+    batcher = _Batcher(program)
+    counts = [batcher.rewrite(cat) for cat in cats]
+    strides.settle(batcher.tracer)
+    return Calls(sum(it.before for it in counts), sum(it.after for it in counts))
+
+
+class _Batcher:
+    def __init__(self, program: Program) -> None:
+        self.tracer = Tracer(program)
+        self._aliases = Aliases(program.graph)
+        self._position = {node: at for at, node in enumerate(program.graph.walk())}
+        self._segments: dict[Value, _Segment] = {}
+
+    def rewrite(self, cat: Node) -> Calls:
+        """`cat` joins the results of the segments."""
+        if not self._is_plain(cat):
+            return Calls(0, 0)
+        found = [chains.chain_of(part, cat) for part in cat.operands]
+        groups: dict[Any, list[int]] = {}
+        for at, chain in enumerate(found):
+            groups.setdefault(chain.signature if chain.attention_calls else at, []).append(at)
+        if len(groups) == len(found) or self._is_disturbed(found, cat):
+            return Calls(0, 0)
+        dim = cat.arg("dim", 0) % cat.result.tensor.rank
+        core = self.tracer.program.is_functional and all(core_aten.is_core(it.op) for c in found for it in c.nodes)
+        pieces = [self._batched([found[at] for at in group], cat, dim, core) for group in groups.values()]
+        lengths = [part.tensor.sizes[dim] for part in cat.operands]
+        order = [at for group in groups.values() for at in group]
+        starts = dict(zip(order, accumulate((lengths[at] for at in order), initial=0), strict=False))
+        runs = _merged([(starts[at], length) for at, length in enumerate(lengths)])
+        self.tracer.replace(cat, _assembled, pieces, dim, runs)
+        after = sum(found[group[0]].attention_calls for group in groups.values())
+        return Calls(sum(chain.attention_calls for chain in found), after)
+
+    def _is_plain(self, cat: Node) -> bool:
+        kind, graph = cat.result.tensor, cat.result.graph
+        if cat.annotations or not kind.is_static or self._aliases.is_pinned(cat.result) or _is_under_autocast(graph):
+            return False
+        alike = all((it.tensor.dtype, it.tensor.rank) == (kind.dtype, kind.rank) for it in cat.operands)
+        return alike and len(set(cat.operands)) == len(cat.operands) and all(it.tensor.is_static for it in cat.operands)
+
+    def _is_disturbed(self, found: list[Chain], cat: Node) -> bool:
+        """Whether memory that the chains read is written while they run. Batched, they all run at their end."""
+        nodes = [node for chain in found for node in chain.nodes]
+        nodes += (leaf.producer for chain in found for leaf in chain.leaves if leaf.producer and self._segment(leaf))
+        first, last = min(self._position.get(node, 0) for node in nodes), self._position[cat]
+        groups = {self._aliases.group(value) for node in set(nodes) for value in (*node.operands, *node.results)}
+        return any(first <= self._position[it] <= last for group in groups for it in self._aliases.writers(group))
+
+    def _batched(self, group: list[Chain], cat: Node, dim: int, core: bool) -> Value:
+        """The group's results, joined along `dim`."""
+        model, count = group[0], len(group)
+        if not model.attention_calls:
+            return model.result
+        like = model.nodes[0]
+        stacked = {
+            leaf: self._stacked([chain.leaves[at] for chain in group], cat, like, core)
+            for at, leaf in enumerate(model.leaves)
+        }
+        for node in model.nodes:
+            stacked[node.result] = self._replay(node, stacked, count, cat, core)
+        result: Value = self.tracer.call(_joined, stacked[model.result], count, dim, core, before=cat)
+        return result
+
+    def _stacked(self, parts: list[Value], cat: Node, like: Node, core: bool) -> Any:
+        segments = [segment for part in parts if (segment := self._segment(part))]
+        if len(segments) < len(parts) or len({segment[:2] for segment in segments}) > 1:
+            return parts[0] if len(parts) == 1 else self.tracer.call(_cat, parts, before=cat, like=like)
+        source, dim, _ = segments[0]
+        runs = _merged([(segment.start, parts[0].tensor.sizes[dim]) for segment in segments])
+        return self.tracer.call(_gathered, source, dim, runs, len(parts), core, before=cat, like=like)
+
+    def _segment(self, value: Value) -> _Segment | None:
+        """Where a value lies in the tensor that it was cut from."""
+        node = value.producer
+        if value in self._segments or node is None or not node.operands or not node.operands[0].is_tensor:
+            return self._segments.get(value)
+        source = node.operands[0]
+        if len(node.operands) > 1 or not source.tensor.is_static or not source.tensor.rank or node.annotations:
+            return None
+        if node.packet in _SPLITS:
+            dim = node.arg("dim", 0) % source.tensor.rank
+            starts = list(accumulate((part.tensor.sizes[dim] for part in node.results), initial=0))
+            if starts[-1] == source.tensor.sizes[dim] and not any(part.mentions for part in node.results):
+                pairs = zip(node.results, starts, strict=False)
+                self._segments.update((part, _Segment(source, dim, start)) for part, start in pairs)
+        elif node.packet in ("aten.slice", "aten.slice_copy", "aten.narrow") and node.arg("step", 1) == 1:
+            dim = node.arg("dim", 0) % source.tensor.rank
+            start = slice(node.arg("start", None), None).indices(source.tensor.sizes[dim])[0]
+            self._segments[value] = _Segment(source, dim, start)
+        return self._segments.get(value)
+
+    def _replay(self, node: Node, stacked: dict[Value, Value], count: int, cat: Node, core: bool) -> Any:
+        operands = chains.stacked_operands(node)
+        x, (rows, *rest) = stacked[operands[0]], node.result.tensor.sizes
+        shape = (rows * count, *rest)
+        if node.packet in chains.RESHAPES or node.packet in chains.EXPANSIONS:
+            if x.tensor.shape == shape:
+                return x
+            rule: Any = reshaped if node.packet in chains.RESHAPES else _expanded
+            return self.tracer.call(rule, x, shape, core, before=cat, like=node)
+        if node.packet in chains.PERMUTATIONS:
+            return self.tracer.call(_permuted, x, _order_of(node), count, core, before=cat, like=node)
+        args, kwargs = map_values((node.args, node.kwargs), lambda it: stacked[it] if it in operands else it)
+        return self.tracer.call(operators.call, node.op, args, kwargs, before=cat, like=node)
+
+
+def _is_under_autocast(graph: Graph) -> bool:
+    while (owner := graph.owner) is not None and owner.graph is not None:
+        if owner.op == "higher_order.wrap_with_autocast" and owner.args[2]:
+            return True
+        graph = owner.graph
+    return False
+
+
+def _order_of(node: Node) -> tuple[int, ...]:
+    rank = node.result.tensor.rank
+    if "permute" in node.packet:
+        return tuple(axis % rank for axis in node.arg(1))
+    a, b = node.arg(1) % rank, node.arg(2) % rank
+    return tuple({a: b, b: a}.get(axis, axis) for axis in range(rank))
+
+
+def _merged(runs: list[tuple[int, int]]) -> Runs:
+    merged = [runs[0]]
+    for start, length in runs[1:]:
+        if start == sum(merged[-1]):
+            merged[-1] = (merged[-1][0], merged[-1][1] + length)
+        else:
+            merged.append((start, length))
+    return tuple(merged)
+
+
+def _positions(runs: Runs) -> torch.Tensor:
+    return torch.cat([torch.arange(start, start + length) for start, length in runs])
+
+
+def _selected(x: torch.Tensor, dim: int, runs: Runs) -> torch.Tensor:
+    if len(runs) > 1:
+        return x.index_select(dim, constant("segment_rows", _positions, runs, device=x.device))
+    ((start, length),) = runs
+    return x if length == x.shape[dim] else x[(slice(None),) * dim + (slice(start, start + length),)]
+
+
+def _moved(x: torch.Tensor, axis: int, to: int) -> torch.Tensor:
+    order = [it for it in range(x.dim()) if it != axis]
+    return x.permute(*order[:to], axis, *order[to:])
+
+
+def _gathered(source: torch.Tensor, dim: int, runs: Runs, count: int, core: bool) -> torch.Tensor:
+    """Segments of `source` along `dim`, stacked. A first axis of 1 gives way, so the rank does not grow."""
+    x = _selected(source, dim, runs)
+    if count == 1 or dim == 0:
+        return x
+    outer, inner = tuple(x.shape[:dim]), (x.shape[dim] // count, *x.shape[dim + 1 :])
+    if outer[0] == 1:
+        return _moved(x.view(*outer[1:], count, *inner), dim - 1, 0)
+    return reshaped(_moved(x.view(*outer, count, *inner), dim, 0), (count * outer[0], *outer[1:], *inner), core)
+
+
+def _joined(x: torch.Tensor, count: int, dim: int, core: bool) -> torch.Tensor:
+    """Stacked segments, end to end along `dim`: the inverse of `_gathered`."""
+    if count == 1 or dim == 0:
+        return x
+    one = (x.shape[0] // count, *x.shape[1:])
+    if prod(one[:dim]) > 1:
+        x = _moved(x, 0, dim - 1) if one[0] == 1 else _moved(x.view(count, *one), 0, dim)
+    return reshaped(x, (*one[:dim], count * one[dim], *one[dim + 1 :]), core)
+
+
+def _permuted(x: torch.Tensor, order: tuple[int, ...], count: int, core: bool) -> torch.Tensor:
+    if order[0] == 0 or count == 1:
+        return x.permute(order)
+    x = x.view(count, x.shape[0] // count, *x.shape[1:]).permute(0, *(axis + 1 for axis in order))
+    return reshaped(x, (count * x.shape[1], *x.shape[2:]), core)
+
+
+def _expanded(x: torch.Tensor, shape: tuple[int, ...], core: bool) -> torch.Tensor:
+    return x.expand(shape)
+
+
+def _cat(parts: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(parts)
+
+
+def _assembled(pieces: list[torch.Tensor], dim: int, runs: Runs) -> torch.Tensor:
+    """The pieces hold the segments by length. `runs` put them back in their order."""
+    if len(pieces) == 1:
+        return pieces[0].clone(memory_format=torch.contiguous_format)
+    return _selected(torch.cat(pieces, dim), dim, runs)
