@@ -66,17 +66,17 @@ def neg(z: Complex) -> Complex:
 
 
 @rule(aten.add)
-def add(a: Complex, b: Complex, alpha: Any = 1) -> Complex:
+def add(a: Complex, b: Complex, alpha: complex = 1) -> Complex:
     return a + b * alpha
 
 
 @rule(aten.sub)
-def sub(a: Complex, b: Complex, alpha: Any = 1) -> Complex:
+def sub(a: Complex, b: Complex, alpha: complex = 1) -> Complex:
     return a - b * alpha
 
 
 @rule(aten.rsub)
-def rsub(a: Complex, b: Complex, alpha: Any = 1) -> Complex:
+def rsub(a: Complex, b: Complex, alpha: complex = 1) -> Complex:
     return b - a * alpha
 
 
@@ -103,12 +103,12 @@ def square(z: Complex) -> Complex:
 
 
 @rule(aten.addcmul)
-def addcmul(z: Complex, a: Complex, b: Complex, value: Any) -> Complex:
+def addcmul(z: Complex, a: Complex, b: Complex, value: complex) -> Complex:
     return z + a * b * value
 
 
 @rule(aten.addcdiv)
-def addcdiv(z: Complex, a: Complex, b: Complex, value: Any) -> Complex:
+def addcdiv(z: Complex, a: Complex, b: Complex, value: complex) -> Complex:
     return z + a * value / b
 
 

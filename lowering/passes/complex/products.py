@@ -22,23 +22,23 @@ def vdot(a: Complex, b: Complex) -> Complex:
     return product(torch.dot, a.conj(), b)
 
 
-def _accumulate(start: Complex, term: Complex, beta: Any, alpha: Any) -> Complex:
+def _accumulate(start: Complex, term: Complex, beta: complex, alpha: complex) -> Complex:
     """With a beta of 0, PyTorch does not read the start at all."""
     return term * alpha if beta == 0 else start * beta + term * alpha
 
 
 @rule(aten.addmm.default, aten.addmv, aten.baddbmm.default)
-def addmm(start: Complex, a: Complex, b: Complex, beta: Any, alpha: Any) -> Complex:
+def addmm(start: Complex, a: Complex, b: Complex, beta: complex, alpha: complex) -> Complex:
     return _accumulate(start, a @ b, beta, alpha)
 
 
 @rule(aten.addbmm)
-def addbmm(start: Complex, a: Complex, b: Complex, beta: Any, alpha: Any) -> Complex:
+def addbmm(start: Complex, a: Complex, b: Complex, beta: complex, alpha: complex) -> Complex:
     return _accumulate(start, (a @ b).map(lambda plane: plane.sum(0)), beta, alpha)
 
 
 @rule(aten.addr)
-def addr(start: Complex, a: Complex, b: Complex, beta: Any, alpha: Any) -> Complex:
+def addr(start: Complex, a: Complex, b: Complex, beta: complex, alpha: complex) -> Complex:
     return _accumulate(start, a.map(lambda plane: plane.unsqueeze(1)) * b, beta, alpha)
 
 

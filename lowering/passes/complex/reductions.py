@@ -61,7 +61,7 @@ def prod(z: Complex, dim: int | None = None, keepdim: bool = False, **_: Any) ->
 @rule(aten.logsumexp)
 def logsumexp(z: Complex, dims: list[int], keepdim: bool) -> Complex:
     if not z.dim():
-        return log(exp(z - z.re)) + z.re
+        return log(exp(Complex(0, z.im))) + Complex(z.re)
     if any(type(size) is int and not size for size in z.shape):
         return log(exp(z).map(lambda plane: plane.sum(dims, keepdim)))
     peak = z.re.amax(dims, keepdim=True)

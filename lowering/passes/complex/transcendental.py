@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lowering.passes.complex.elementwise import absolute, angle, atan2, eq, polar, scaled_parts, square, with_sign_of
 from lowering.passes.complex.number import Complex, is_zero, where
@@ -34,7 +35,7 @@ def exp(z: Complex) -> Complex:
         return Complex(z.re.exp())
     if is_zero(z.parts[0]):
         return polar(1, z.im)
-    root = (z.re * 0.5).exp()  # in two steps, since the modulus may overflow where neither part does
+    root: Tensor = (z.re * 0.5).exp()  # in two steps, since the modulus may overflow where neither part does
     return polar(root, z.im) * root
 
 
@@ -139,7 +140,7 @@ def tanh(z: Complex) -> Complex:
     """Kahan's form, which does not cancel near the poles."""
     s, t = z.re.clamp(-_SATURATED, _SATURATED).sinh(), z.im.tan()
     weighted = (1 + t * t) * s
-    return Complex(weighted * (1 + s * s).sqrt(), t) / (1 + weighted * s)
+    return Complex(weighted * (1 + s * s).sqrt(), t) / Complex(1 + weighted * s)
 
 
 @rule(aten.sin)
