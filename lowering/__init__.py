@@ -19,6 +19,7 @@ _HOME = {
     "Complex": "passes.complex.number",
     "grid_tensors": "grids.api",
     "export_tower": "grids.api",
+    "shard_tensor": "marker",
     "Program": "ir.program",
     "LoweringError": "errors",
     "BadInput": "errors",
@@ -39,6 +40,7 @@ __all__ = [
     "qparams",
     "runtime",
     "save",
+    "shard_tensor",
     "verify",
 ]
 
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from lowering.passes.complex.extension import complex_rule
     from lowering.passes.complex.number import Complex
     from lowering.passes.qdq.exported import qparams
+    from lowering.marker import shard_tensor
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,70 @@
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lowering.bundle import Bundle
+from lowering.errors import BadInput
+from lowering.ir.program import Program
+from lowering.passes.base import Changes, Fidelity, Pass
+from lowering.passes.partition.ranks import RankBuilder
+from lowering.sections import Section, plural
+from lowering.sharding import record
+from lowering.sharding.completion import Completion
+from lowering.sharding.mesh import Mesh
+from lowering.sharding.placements import is_split
+from lowering.sharding.transfers import Move, draws_of, traffic_of
+
+
+@dataclass(frozen=True)
+class Partition(Pass):
+    """Write a program for each rank of the mesh that `shard` recorded.
+
+    -o DIR gets rank0.pt2, rank1.pt2, ... and manifest.json. Each program holds its rank's slices of the weights,
+    takes the original's inputs and returns its outputs. Run them under torch.distributed, with
+    `lowering.runtime.load(DIR)`, or with stock `torch.export.load` if the mesh has one axis.
+    """
+
+    name = "partition"
+    fidelity = Fidelity.ROUNDING
+    writes_folder = True
+
+    def apply(self, program: Program) -> Changes:
+        record.refuse_rank(program)
+        if (mesh := record.mesh_of(program)) is None:
+            raise BadInput(f"{program.label} has no placements", hint="put -p shard:mesh=tp2,plan=auto before it")
+        completion = Completion(program, mesh)
+        completion.solve(record.seeds_of(completion.flow, mesh))
+        record.erase(program)
+        traffic = traffic_of(completion)
+        moves = Counter(it.move.value for it in traffic.transfers if it.move.is_collective)
+        moves.update(Move.BROADCAST.value for _, _, axes in draws_of(completion) for _ in axes)
+        weights = [value for value in program.weight_inputs if value.is_tensor and is_split(completion.of(value))]
+
+        def programs() -> Iterator[tuple[str, Program]]:
+            return ((f"rank{rank}.pt2", RankBuilder(completion, traffic, rank).build()) for rank in range(mesh.ranks))
+
+        def manifest() -> dict[str, Any]:
+            split = {
+                program.inputs[it].target: {"shape": it.tensor.shape, "placements": record.to_json(completion.of(it))}
+                for it in weights
+            }
+            return {"mesh": mesh.to_json(), "collectives": dict(sorted(moves.items())), "split_weights": split}
+
+        listed = ", ".join(f"{count:,} {op}" for op, count in sorted(moves.items())) or "no collective"
+        return Changes(
+            f"{plural(mesh.ranks, 'program')} on the mesh {mesh}, each with {listed}",
+            counts={"ranks": mesh.ranks, "collectives": moves.total(), "split_weights": len(weights)},
+            data={"mesh": mesh.to_json(), "collectives": dict(sorted(moves.items()))},
+            bundle=Bundle("partition", programs, manifest),
+        )
+
+    @classmethod
+    def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
+        match program.annotations.get(record.RANK_KEY):
+            case {"rank": int(rank), "mesh": raw}:
+                mesh = Mesh.from_json(raw)
+                return Section("Partition", [f"rank {rank} of the mesh {mesh}"], data={"rank": rank, "mesh": mesh.to_json()})
+        return None

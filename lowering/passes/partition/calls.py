@@ -1,0 +1,192 @@
+"""Ops whose arguments hold sizes or positions, which differ on a rank. Every other op runs as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+from lowering.ir.expressions import Dim, Sym
+from lowering.ir.graph import Arg, Argument, Node, Value
+from lowering.ir.types import DType, ScalarType, TensorType
+from lowering.passes.partition.nodes import Cursor
+from lowering.sharding.placements import PARTIAL, Placements, Rank, Shard, splits_on
+from lowering.sharding.rules.table import dims_of
+from lowering.sharding.rules.views import span_of
+
+_END = 2**63 - 1
+
+
+@dataclass
+class Call:
+    """A node of a rank's program that reads or gives a split tensor. Its values have their local types already."""
+
+    node: Node
+    original: Node
+    rank: Rank
+    placements: list[Placements]  # of each tensor operand, then each tensor result
+    before: Cursor
+    after: Cursor
+
+    def splits(self, port: int, dim: int) -> list[tuple[int, Shard]]:
+        return splits_on(self.placements[port], dim)
+
+    def then(self, make: Callable[[Value], Value]) -> None:
+        """Give the node's users what `make` adds after it."""
+        result = self.node.result
+        users = list(result.uses)
+        new = make(result)
+        for user in users:
+            user.replace_operand(result, new)
+
+
+Localizer = Callable[[Call], None]
+LOCALIZERS: dict[str, Localizer] = {}
+
+
+def localizes(names: str, namespace: str = "aten") -> Callable[[Localizer], Localizer]:
+    def register(localizer: Localizer) -> Localizer:
+        LOCALIZERS.update({f"{namespace}.{name}": localizer for name in names.split()})
+        return localizer
+
+    return register
+
+
+@localizes("view view_copy _unsafe_view reshape expand expand_copy broadcast_to unflatten")
+def sized(call: Call) -> None:
+    node, shape = call.node, call.node.result.tensor.shape
+    if node.op.endswith(".dtype"):
+        return
+    key, first = 1, 0
+    if node.packet == "aten.unflatten":
+        key, (first,) = 2, dims_of(node.arg("dim"), node.arg(0).tensor.rank)
+    sizes = enumerate(node.arg(key), first)
+    node.set_arg(key, tuple(call.before.size(shape[dim]) if call.splits(-1, dim) else size for dim, size in sizes))
+
+
+@localizes("squeeze squeeze_copy")
+def squeeze(call: Call) -> None:
+    """A rank may have one entry of a dim that has more."""
+    shape = call.original.arg(0).tensor.shape
+    dims = dims_of(call.node.arg("dim", tuple(range(len(shape)))), len(shape))
+    arguments = [Argument("self", call.node.arg(0)), Argument("dim", tuple(dim for dim in dims if shape[dim] == 1))]
+    call.node.retarget(f"{call.node.packet}.dims", arguments)
+
+
+@localizes("split split_copy split_with_sizes split_with_sizes_copy unsafe_split chunk unsafe_chunk tensor_split")
+def split(call: Call) -> None:
+    node = call.node
+    (dim,) = dims_of(node.arg("dim", 0), node.arg(0).tensor.rank)
+    if call.splits(0, dim):
+        sizes = tuple(value.tensor.shape[dim] for value in node.results)
+        op = "aten.split_with_sizes_copy.default" if "copy" in node.op else "aten.split_with_sizes.default"
+        node.retarget(op, [Argument("self", node.arg(0)), Argument("split_sizes", sizes), Argument("dim", dim)])
+
+
+@localizes("slice slice_copy narrow narrow_copy")
+def cut(call: Call) -> None:
+    node, source = call.node, call.node.arg(0)
+    (dim,) = dims_of(node.arg("dim", 0), source.tensor.rank)
+    if not call.splits(0, dim):
+        return
+    start, end = 0, _END
+    if span := span_of(call.original):  # every piece shrinks by the same ratio
+        start = span.start * source.tensor.sizes[dim] // call.original.arg(0).tensor.sizes[dim]
+        end = start + node.result.tensor.sizes[dim]
+    arguments = {"self": source, "dim": dim, "start": start, "end": end}
+    op = "aten.slice_copy.Tensor" if "copy" in node.op else "aten.slice.Tensor"
+    node.retarget(op, [Argument(*it) for it in arguments.items()])
+
+
+@localizes("sym_size sym_numel")
+def size(call: Call) -> None:
+    node, kind = call.node, call.node.result.type
+    assert isinstance(kind, ScalarType) and node.graph is not None and isinstance(kind.value, int | Sym)
+    if node.packet == "aten.sym_numel" or call.splits(0, node.arg("dim") % node.arg(0).tensor.rank):
+        node.result.replace_uses(call.before.size(kind.value))
+        node.graph.remove(node)
+
+
+@localizes("_assert_tensor_metadata")
+def metadata(call: Call) -> None:
+    for name in ("size", "stride"):
+        if call.node.arg(name, None) is not None:
+            call.node.set_arg(name, None)
+
+
+@localizes("mean")
+def mean(call: Call) -> None:
+    """Each rank's mean counts by its share of the elements."""
+    summed = [axis for axis, it in enumerate(call.placements[-1]) if it is PARTIAL]
+    if summed:
+        shards = [(axis, it) for axis in summed if isinstance(it := call.placements[0][axis], Shard)]
+        weight = prod(_static(call.rank.share(axis, it)) / _static(it.units) for axis, it in shards)
+        call.then(lambda x: call.after.add("aten.mul.Tensor", {"self": x, "other": weight}, x.tensor))
+
+
+@localizes("embedding")
+def embedding(call: Call) -> None:
+    """A rank looks up the tokens that it has, and gives zeros for the others. One that no rank has still fails."""
+    if not call.splits(0, 0):
+        return
+    node, at, ids = call.node, call.before, call.node.arg(1)
+    words = call.original.arg(0).tensor.sizes[0]
+    (own,) = call.rank.runs(words, 0, call.placements[0])
+    shifted = at.add("aten.sub.Tensor", {"self": ids, "other": own.start}, at.kind(ids))
+    bounds = {"min": 0 if own.start else None, "max": len(own) - 1 if own.stop < words else None}
+    clamped = at.add("aten.clamp.default", {"self": shifted, **bounds}, shifted.tensor)
+    foreign = at.add("aten.ne.Tensor", {"self": shifted, "other": clamped}, at.kind(ids, dtype=DType.bool))
+    mask = at.unsqueeze(foreign, ids.tensor.rank)
+    node.arguments = [Argument("weight", node.arg(0)), Argument("indices", clamped)]
+    call.then(lambda x: call.after.add("aten.masked_fill.Scalar", {"self": x, "mask": mask, "value": 0}, x.tensor))
+
+
+def _scale(call: Call, name: str, dim: int) -> None:
+    """Shrink an argument that counts groups of the first operand's dim."""
+    if (splits := call.splits(0, dim)) and (count := call.node.arg(name, None)) not in (None, 1):
+        call.node.set_arg(name, call.rank.narrowed(count, splits))
+
+
+@localizes("conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d")
+def convolution(call: Call) -> None:
+    _scale(call, "groups", call.node.arg(0).tensor.rank - call.node.arg(1).tensor.rank + 1)
+
+
+@localizes("group_norm native_group_norm")
+def group_norm(call: Call) -> None:
+    _scale(call, "num_groups", 1)
+    _scale(call, "group", 1)
+    for dim, name in enumerate("NC"):
+        if call.splits(0, dim) and call.node.arg(name, None) is not None:
+            call.node.set_arg(name, call.before.size(call.node.arg(0).tensor.shape[dim]))
+
+
+@localizes("scaled_dot_product_attention")
+def attention(call: Call) -> None:
+    """Where the key heads stayed whole, pick the one for each of this rank's query heads."""
+    node, query = call.node, call.node.arg(0).tensor
+    if not node.arg("enable_gqa", False) or not call.splits(0, query.rank - 3):
+        return
+    heads = call.original.arg(0).tensor.sizes[-3]
+    for port in (1, 2):
+        x = node.arg(port)
+        dim, count = x.tensor.rank - 3, x.tensor.sizes[-3]
+        if count > 1 and not call.splits(port, dim):
+            (own,) = call.rank.runs(heads, query.rank - 3, call.placements[0])
+            numbers = call.before.arange(x, own.start, len(own))
+            arguments: dict[str, Arg] = {"self": numbers, "other": heads // count}
+            index = call.before.add("aten.div.Tensor_mode", arguments, numbers.tensor, rounding_mode="floor")
+            node.set_arg(port, call.before.index_select(x, dim, index))
+
+
+@localizes("quantize_affine dequantize_affine choose_qparams_affine", "torchao")
+def affine(call: Call) -> None:
+    """A block that spans a whole dim spans what the rank has of it."""
+    whole: TensorType = call.original.arg(0).tensor
+    blocks = zip(call.node.arg("block_size"), whole.shape, call.node.arg(0).tensor.shape, strict=True)
+    call.node.set_arg("block_size", tuple(local if block == size else block for block, size, local in blocks))
+
+
+def _static(size: Dim) -> int:
+    assert isinstance(size, int)
+    return size

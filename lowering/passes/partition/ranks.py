@@ -1,0 +1,165 @@
+"""One rank's program: a copy of the whole with local types, the rank's weights, and collectives."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from lowering.ir import effects
+from lowering.ir.graph import Argument, Node, Value, map_values, values_in
+from lowering.ir.program import Data, Program
+from lowering.ir.sizes import Sizes
+from lowering.passes.partition.calls import LOCALIZERS, Call
+from lowering.passes.partition.nodes import Cursor, Shapes
+from lowering.passes.partition.resharding import Resharder
+from lowering.passes.partition.slices import part_of
+from lowering.sharding import record
+from lowering.sharding.completion import Completion
+from lowering.sharding.flow import Step
+from lowering.sharding.placements import REPLICATED, Placements, Rank, Shard, is_split
+from lowering.sharding.rules.table import DRAWN_BY_ELEMENT
+from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of
+
+# A rank's strides are not the original's, so a view may have to be a copy.
+_AS_RESHAPE = {"aten.view.default": "reshape", "aten._unsafe_view.default": "reshape", "aten.view_as.default": "reshape_as"}
+_NEED_DENSE = ("aten.view.dtype", "aten.view_as_complex.default")
+
+
+class RankBuilder:
+    def __init__(self, completion: Completion, traffic: Traffic, number: int) -> None:
+        whole = completion.flow.program
+        self._completion, self._traffic = completion, traffic
+        self._number, self._rank = number, Rank.of(completion.mesh, number)
+        self._program = program = whole.copy()
+        self._nodes: dict[Node, Node] = {}
+        self._values: dict[Value, Value] = {}
+        for graph, copy in zip(whole.graph.graphs(), program.graph.graphs(), strict=True):
+            self._nodes.update(zip((*graph.nodes(), graph.sink), (*copy.nodes(), copy.sink), strict=True))
+            self._values.update(zip(graph.values(), copy.values(), strict=True))
+        self._shapes, self._sizes = Shapes(whole), Sizes()
+
+    def build(self) -> Program:
+        completion = self._completion
+        self._set_types()
+        self._slice_weights()
+        self._reshard()
+        for step in completion.flow.calls.values():
+            self._localize(step)
+        for step, value, axes in draws_of(completion):
+            self._draw(step, value, axes)
+        for value in completion.flow.sources:
+            if value in completion.restrided:
+                self._restride(value)
+        identity = {"version": record.VERSION, "mesh": completion.mesh.to_json(), "rank": self._number}
+        self._program.annotate(record.RANK_KEY, identity)
+        return self._program
+
+    def _cursor(self, before: Node, like: Node) -> Cursor:
+        return Cursor(self._shapes, self._sizes, before, like)
+
+    def _set_types(self) -> None:
+        for value in self._completion.flow.sources:
+            if is_split(held := self._completion.held(value)):
+                kind = value.tensor
+                self._values[value].type = self._shapes.like(kind, self._rank.shape(kind.shape, held), kind.axis_order)
+
+    def _slice_weights(self) -> None:
+        completion, whole = self._completion, self._completion.flow.program
+        stored = {
+            value: Data(weight.type, weight.blob)
+            for value in whole.weight_inputs
+            if (weight := whole.weight_of(value)) and weight.type and value.is_tensor and not weight.is_pickled
+        }
+        cut = {data.blob for value, data in stored.items() if is_split(completion.of(value))}
+        parts: dict[tuple[Data, Placements], Data] = {}
+        for value, data in stored.items():
+            placements = completion.of(value)
+            # A replicated weight that lies inside a split one's storage must not bring all of that along.
+            is_inside = data.type.nbytes < data.blob.size and completion.memory.group(value) not in completion.memory.rigid
+            if is_split(placements) or (data.blob in cut and is_inside):
+                if (data, placements) not in parts:
+                    parts[data, placements] = part_of(data, placements, self._rank)
+                self._program.set_weight(self._values[value], parts[data, placements])
+
+    def _reshard(self) -> None:
+        made: dict[Transfer, Value] = {}
+        for it in self._traffic.transfers:
+            user = self._nodes[it.user.slots[it.port][0]]
+            source = made[it.source] if it.source else self._values[it.value]
+            cursor = self._cursor(user, it.value.producer or it.user.node)
+            made[it] = Resharder(cursor, self._rank, it.axis, it.before).apply(it.move, source, it.after)
+        changes: dict[Node, dict[int, Value]] = {}
+        for step, port, transfer in self._traffic.reads:
+            node, position = step.slots[port]
+            changes.setdefault(self._nodes[node], {})[position] = made[transfer]
+        for node, operands in changes.items():
+            _set_operands(node, operands)
+
+    def _localize(self, step: Step) -> None:
+        completion, node = self._completion, self._nodes[step.node]
+        placements = [completion.at(step, port) or completion.held(value) for port, value in enumerate(step.ports)]
+        if (localizer := LOCALIZERS.get(node.packet)) and any(map(is_split, placements)):
+            cursors = self._cursor(node, node), self._cursor(node.next, node)
+            localizer(Call(node, step.node, self._rank, placements, *cursors))
+        if not step.operands or completion.memory.must_alias(step):
+            return
+        if node.op in _AS_RESHAPE:
+            names = ("self", "other" if "_as" in node.op else "shape")
+            node.retarget(f"aten.{_AS_RESHAPE[node.op]}.default", list(map(Argument, names, node.args)))
+        elif node.op in _NEED_DENSE:
+            source = node.arg(0)
+            node.set_arg(0, self._cursor(node, node).in_order(source, range(source.tensor.rank)))
+
+    def _draw(self, step: Step, value: Value, axes: list[int]) -> None:
+        """Every rank draws the whole tensor and keeps its part, so that equal seeds give what one device would."""
+        node, result = self._nodes[step.node], self._values[value]
+        before, after = self._cursor(node, node), self._cursor(node.next, node)
+        users, placements = list(result.uses), self._completion.of(value)
+        is_in_place = bool(effects.written_by(node))
+        local = node.operands[0] if node.packet in DRAWN_BY_ELEMENT and is_split(placements) else None
+        if local:
+            shape = tuple(before.size(size, local) for size in value.tensor.shape)
+            ones = before.add("aten.new_ones.default", {"self": local, "size": shape}, before.kind(local, value.tensor.shape))
+            node.set_arg(0, ones)
+        if not is_in_place and node.operands:
+            given = ((at, it) for (_, at), it in zip(step.slots, step.operands, strict=True))
+            _set_operands(node, {at: before.in_order(node.operands[at], it.tensor.axis_order) for at, it in given})
+        result.type, drawn = value.type, result
+        held: Placements = (REPLICATED,) * len(placements)
+        for axis, placement in enumerate(placements):
+            if isinstance(placement, Shard):
+                split = (*held[:axis], placement, *held[axis + 1 :])
+                drawn, held = Resharder(after, self._rank, axis, held).apply(Move.SLICE, drawn, split), split
+        if local and node.packet == "aten.dropout":
+            drawn = after.add("aten.mul.Tensor", {"self": local, "other": drawn}, drawn.tensor)
+        for axis in axes:
+            drawn = Resharder(after, self._rank, axis, held).apply(Move.BROADCAST, drawn, held)
+        if is_in_place and axes:
+            drawn = after.add("aten.copy_.default", {"self": result, "src": drawn}, result.tensor)
+        for user in users:
+            user.replace_operand(result, drawn)
+        self._values[value] = drawn
+
+    def _restride(self, value: Value) -> None:
+        """Whether a reshape is a view, and so sees a later write, depends on strides."""
+        kind, local = value.tensor, self._values[value]
+        order = kind.axis_order
+        shape, strides = (tuple(sizes[dim] for dim in order) for sizes in (kind.shape, kind.strides))
+        if local.producer and local.producer.operands and replace(kind, shape=shape, strides=strides).is_contiguous:
+            users = list(local.uses)
+            copy = self._cursor(local.producer.next, local.producer).in_order(local, order)
+            for user in users:
+                user.replace_operand(local, copy)
+
+
+def _set_operands(node: Node, operands: dict[int, Value]) -> None:
+    """By position, since a node may read one value twice and want it in two placements."""
+    positions = count()
+
+    def changed(argument: Argument) -> Any:
+        if not values_in(argument.value):
+            return argument
+        return argument._replace(value=map_values(argument.value, lambda value: operands.get(next(positions), value)))
+
+    node.arguments = [changed(argument) for argument in node.arguments]

@@ -1,0 +1,129 @@
+"""The nodes that change a tensor's placement along one axis.
+
+Each move first views the split dim as three, (groups, units, rest), so that a rank's share is one run of the second.
+"""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+from lowering.ir.expressions import Dim
+from lowering.ir.graph import Arg, Value
+from lowering.ir.types import DType, TensorType
+from lowering.passes.partition.nodes import Cursor
+from lowering.sharding.extents import predecessor, product, quotient
+from lowering.sharding.placements import Placements, Rank, Shard, splits_on
+from lowering.sharding.rules.table import SUMMABLE
+from lowering.sharding.transfers import Move
+
+
+class Resharder:
+    """`held` are the tensor's placements before the move."""
+
+    def __init__(self, cursor: Cursor, rank: Rank, axis: int, held: Placements) -> None:
+        self._at, self._rank, self._axis, self._held = cursor, rank, axis, held
+        self._ranks, self._index = rank.mesh.sizes[axis], rank.coordinates[axis]
+
+    def apply(self, move: Move, x: Value, after: Placements) -> Value:
+        old, new = self._held[self._axis], after[self._axis]
+        match move, old, new:
+            case Move.ALL_REDUCE, _, _:
+                return self._call("all_reduce", x, self._at.kind(x), reduce_op="sum")
+            case Move.BROADCAST, _, _:
+                return self._as_bytes("broadcast", self._at.contiguous(x), None, src=0)
+            case Move.ONCE, _, _:
+                return self._at.add("aten.zeros_like.default", {"self": x}, self._at.kind(x)) if self._index else x
+            case Move.SLICE, _, Shard() as shard:
+                return self._slice(x, shard)
+            case Move.ALL_GATHER, Shard() as shard, _:
+                return self._gather(x, shard)
+            case Move.REDUCE_SCATTER, _, Shard() as shard:
+                pieces = self._at.contiguous(self._pieces(x, shard))
+                kind = self._at.resized(pieces, 0, [1])
+                summed = self._call("reduce_scatter_tensor", pieces, kind, reduce_op="sum", group_size=self._ranks)
+                return self._at.squeeze(summed, 0)
+            case Move.ALL_TO_ALL, Shard() as shard, Shard() as target:
+                pieces = self._pieces(x, target)
+                pieces = self._at.contiguous(self._to_units(pieces, shard, shard.dim + 1, 1))
+                ones = (1,) * self._ranks
+                got = self._as_bytes("all_to_all_single", pieces, None, output_split_sizes=ones, input_split_sizes=ones)
+                return self._joined(got, shard)
+        raise AssertionError(f"{move} does not lead from {old} to {new}")
+
+    def _call(self, op: str, x: Value, kind: TensorType, **arguments: Arg) -> Value:
+        group = self._rank.mesh.group_name(self._axis)
+        pending = self._at.add(f"_c10d_functional.{op}.default", {"input": x, **arguments, "group_name": group}, kind)
+        return self._at.add("_c10d_functional.wait_tensor.default", {"tensor": pending}, kind)
+
+    def _as_bytes(self, op: str, x: Value, leading: int | None, **arguments: Arg) -> Value:
+        """A collective that only moves elements. Back ends differ in the dtypes that they take, but all take bytes."""
+        at, dtype = self._at, x.tensor.dtype
+        if dtype not in SUMMABLE:
+            x = at.unsqueeze(x, x.tensor.rank)
+            kind = at.kind(x, [*x.tensor.shape[:-1], dtype.itemsize], DType.uint8)
+            x = at.add("aten.view.dtype", {"self": x, "dtype": DType.uint8}, kind)
+        x = self._call(op, x, at.kind(x) if leading is None else at.resized(x, 0, [leading]), **arguments)
+        if dtype not in SUMMABLE:
+            x = at.add("aten.view.dtype", {"self": x, "dtype": dtype}, at.kind(x, [*x.tensor.shape[:-1], 1], dtype))
+            x = at.squeeze(x, x.tensor.rank - 1)
+        return x
+
+    def _to_units(self, x: Value, shard: Shard, dim: int, count: Dim) -> Value:
+        """`count` is how many units of each group `x` has."""
+        if shard.parts:
+            assert isinstance(count, int) and isinstance(shard.units, int)
+            rests = [part // shard.units for part in shard.parts]
+            parts = [
+                self._at.unflatten(self._at.narrow(x, dim, start * count, rest * count), dim, (1, count, rest))
+                for start, rest in zip(accumulate(rests, initial=0), rests, strict=False)
+            ]
+            return self._at.cat(parts, dim + 2)
+        outer = [(axis, it) for axis, it in splits_on(self._held, shard.dim) if it.encloses(shard)]
+        groups = self._rank.narrowed(shard.groups, outer)
+        rest = quotient(x.tensor.shape[dim], product((groups, count)))
+        assert rest is not None, f"{x} has no {count} units of {shard}"
+        return self._at.unflatten(x, dim, (groups, count, rest))
+
+    def _from_units(self, x: Value, shard: Shard) -> Value:
+        if not shard.parts:
+            return self._at.flatten(x, shard.dim, 3)
+        assert isinstance(shard.units, int)
+        rests = [part // shard.units for part in shard.parts]
+        spans = zip(accumulate(rests, initial=0), rests, strict=False)
+        parts = [self._at.narrow(x, shard.dim + 2, start, rest) for start, rest in spans]
+        return self._at.cat([self._at.flatten(part, shard.dim, 3) for part in parts], shard.dim)
+
+    def _slice(self, x: Value, shard: Shard) -> Value:
+        at, count = self._at, self._rank.share(self._axis, shard)
+        x = self._to_units(x, shard, shard.dim, shard.units)
+        if shard.is_padded:
+            own = at.arange(x, product((count, self._index)) if self._index else 0, count)
+            last = at.size(predecessor(shard.units), x)
+            x = at.index_select(x, shard.dim + 1, at.add("aten.clamp.default", {"self": own, "min": None, "max": last}, own.tensor))
+        else:
+            x = at.narrow(x, shard.dim + 1, self._rank.start(self._axis, shard), count)
+        return at.contiguous(self._from_units(x, shard))
+
+    def _gather(self, x: Value, shard: Shard) -> Value:
+        at, count, dim = self._at, self._rank.share(self._axis, shard), shard.dim + 1
+        x = self._to_units(x, shard, shard.dim, count)
+        if count != shard.share(self._ranks, 0):  # all ranks must send as much as the first
+            x = at.cat([x, at.narrow(x, dim, 0, 1)], dim)
+        x = at.contiguous(at.unsqueeze(x, 0))
+        return self._joined(self._as_bytes("all_gather_into_tensor", x, self._ranks, group_size=self._ranks), shard)
+
+    def _joined(self, stacked: Value, shard: Shard) -> Value:
+        """The whole, from all ranks' units stacked on a first dim."""
+        at, dim = self._at, shard.dim + 1
+        x = at.move(stacked, 0, dim)
+        if isinstance(shard.units, int) and (longer := shard.units % self._ranks):
+            rest = at.narrow(at.narrow(x, dim, longer, self._ranks - longer), dim + 1, 0, shard.units // self._ranks)
+            x = at.cat([at.flatten(at.narrow(x, dim, 0, longer), dim, 2), at.flatten(rest, dim, 2)], dim)
+        else:
+            x = at.flatten(x, dim, 2)
+        return self._from_units(at.narrow(x, dim, 0, shard.units) if shard.is_padded else x, shard)
+
+    def _pieces(self, x: Value, shard: Shard) -> Value:
+        """What each rank is to have of an even split, stacked on a first dim."""
+        x = self._at.move(self._to_units(x, shard, shard.dim, self._ranks), shard.dim + 1, 0)
+        return self._at.flatten(x, shard.dim + 1, 2)

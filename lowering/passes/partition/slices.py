@@ -1,0 +1,62 @@
+"""A rank's part of a weight, read from the source file as it is written, a block at a time."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from lowering.archive.blobs import CHUNK_BYTES, Blob, Bytes, MemoryBlob
+from lowering.ir.program import Data
+from lowering.ir.types import TensorType
+from lowering.sharding.placements import Placements, Rank
+
+_BLOCK_BYTES = 4 * CHUNK_BYTES
+Runs = Sequence[Sequence[range]]  # for each dim, the entries that are kept
+
+
+class SliceBlob(Blob):
+    def __init__(self, whole: Data, runs: Runs) -> None:
+        self._whole, self._runs = whole, runs
+        self.size = prod(sum(map(len, it)) for it in runs) * whole.type.dtype.itemsize
+
+    def chunks(self) -> Iterator[Bytes]:
+        import numpy
+
+        kind, width = self._whole.type, self._whole.type.dtype.itemsize
+        if not self.size:
+            return
+        memory = self._whole.blob.map()
+        strides = [int(stride) * width for stride in kind.strides]  # type: ignore[arg-type]
+        array: Any = numpy.ndarray(kind.sizes, f"V{width}", memory, int(kind.offset) * width, strides)  # type: ignore[arg-type]
+        pages = memory.obj if isinstance(memory, memoryview) else None
+        for block, runs in _blocks(array.reshape(array.shape or (1,)), self._runs or [[range(1)]]):
+            for dim, kept in enumerate(runs, 1):
+                pieces = [block[(slice(None),) * dim + (slice(run.start, run.stop),)] for run in kept]
+                block = pieces[0] if len(pieces) == 1 else numpy.concatenate(pieces, dim)
+            yield block.tobytes()
+            if isinstance(pages, mmap.mmap):
+                pages.madvise(mmap.MADV_DONTNEED)  # the pages were only read, so the file still has them
+
+
+def _blocks(array: Any, runs: Runs) -> Iterator[tuple[Any, Runs]]:
+    """Some kept entries of the first dim at a time, with what to keep of their other dims."""
+    row = array[:1].nbytes
+    count = max(1, _BLOCK_BYTES // row)
+    for run in runs[0]:
+        for start in run[::count]:
+            if row > _BLOCK_BYTES:
+                yield from _blocks(array[start], runs[1:])
+            else:
+                yield array[start : min(start + count, run.stop)], runs[1:]
+
+
+def part_of(whole: Data, placements: Placements, rank: Rank) -> Data:
+    kind = whole.type
+    runs = [rank.runs(size, dim, placements) for dim, size in enumerate(kind.sizes)]
+    dense = TensorType.dense(kind.dtype, [sum(map(len, it)) for it in runs])
+    has_data = whole.blob.size >= kind.extent  # a weight on the meta device has none
+    local = replace(kind, shape=dense.shape, strides=dense.strides, offset=0)
+    return Data(local, SliceBlob(whole, runs) if has_data else MemoryBlob(b""))

@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from lowering.ir.program import Program
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
+from lowering.passes.shard import markers, report
+from lowering.passes.shard.run import Run
+from lowering.sections import Section, Table, plural
+from lowering.sharding import record
+from lowering.sharding.mesh import Mesh
+from lowering.sharding.placements import is_split
+
+
+@dataclass(frozen=True)
+class Shard(Pass):
+    """Remove shard markers, and give every value a placement on a mesh of ranks.
+
+    Marks come from `lowering.shard_tensor` in the model, from a plan file, or from plan=auto, which finds the
+    Megatron plan in the graph and splits the batch on a dp axis. The program still runs on one device, with the
+    same results. `partition` then writes a program for each rank.
+    """
+
+    name = "shard"
+    fidelity = Fidelity.EXACT
+
+    mesh: tuple[str, ...] = option(
+        (), "The axes and their sizes: tp2, or dp2+tp2. By default, the markers' or the plan's."
+    )
+    plan: Path | Literal["auto"] | None = option(None, "A TOML or JSON file of patterns and placements, or auto.")
+
+    def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
+        if self.mesh:
+            Mesh.parse(self.mesh)
+
+    def apply(self, program: Program) -> Changes:
+        return Run(program, Mesh.parse(self.mesh) if self.mesh else None, self.plan).complete()
+
+    @classmethod
+    def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
+        if (mesh := record.mesh_of(program)) is None:
+            return None
+        placements = record.input_placements(program, mesh)
+        weights = {value: it for value, it in placements.items() if program.inputs[value].target}
+        counts = Counter(map(is_split, weights.values()))
+        line = f"mesh {mesh}: {counts[True]:,} of {plural(len(weights), 'weight')} split"
+        tables: list[Table] = [report.placements_table(program, mesh, placements)] if detailed else []
+        return Section("Sharding", [line], tables, report.placements_data(program, mesh, placements))
+
+    @classmethod
+    def obstacles(cls, program: Program) -> list[Obstacle]:
+        count = len(markers.nodes_in(program))
+        return [Obstacle(plural(count, "shard marker"), cls.name)] if count else []

@@ -1,0 +1,120 @@
+"""`plan=auto`: the Megatron plan and the split of the batch, read off the graph's structure.
+
+A layer is split by rows if the split of its input can be carried upstream, at no cost, into layers that then
+split by columns. That finds MLPs and attention alike, whatever lies between their layers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lowering.ir.graph import Value
+from lowering.passes.shard.layers import Layer, Layers
+from lowering.sharding.extents import same
+from lowering.sharding.flow import Flow, Role, Step
+from lowering.sharding.placements import REPLICATED, Shard, split_of
+from lowering.sharding.propagation import Propagation, Stop, Strategies
+from lowering.sharding.rules.kinds import Pieces, Reshape
+
+_MAX_TRIALS = 6  # for one layer
+
+
+class _Trial(NamedTuple):
+    saved: float  # bytes of weights that the busiest rank does without; 0 if no layer splits by columns
+    chosen: Strategies
+    stops: list[Stop]
+
+
+class Megatron:
+    """Adds to what a propagation has chosen. Layers whose weights are marked already are left to their marks."""
+
+    def __init__(self, run: Propagation, layers: Layers, ranks: int) -> None:
+        self._run, self._layers, self._ranks = run, layers, ranks
+        self._marked = {it.step for it in layers.by_step.values() if run.flow.producer(it.weight) in run.chosen}
+        self.stops: list[Stop] = []
+
+    def split_blocks(self) -> None:
+        for layer in self._layers.by_step.values():
+            if not layer.is_embedding and self._is_free(layer.step):
+                self._split_by_rows(layer)
+
+    def _is_free(self, step: Step) -> bool:
+        return step not in self._marked and step not in self._run.chosen
+
+    def _split_by_rows(self, layer: Layer) -> None:
+        plain = split_of(layer.shape, layer.row, self._ranks)
+        shards, trials = [plain] if plain else [], list[_Trial]()
+        while len(trials) < min(len(shards), _MAX_TRIALS):
+            trials.append(self._try(layer, shard := shards[len(trials)]))
+            others = self._variants(layer, shard, trials[-1].stops)
+            shards += [it for it in dict.fromkeys(others) if it not in shards and it.fits(layer.shape)]
+        if trials:
+            best = max(reversed(trials), key=lambda trial: trial.saved)
+            self.stops += best.stops if best.saved else trials[0].stops
+            self._run.chosen.update(best.chosen if best.saved else {})
+
+    def _try(self, layer: Layer, shard: Shard) -> _Trial:
+        run, chosen = self._run.trial()
+        if not (strategy := run.follow(layer.step, layer.port, shard)):
+            return _Trial(0, {}, [])
+        chosen[layer.step] = strategy
+        run.backward([layer.step], self._is_free)
+        reached = (self._layers.by_step[step] for step in chosen if step in self._layers.by_step)
+        split = [it for it in reached if not it.is_embedding and isinstance(chosen[it.step][it.port], Shard)]
+        share = shard.share(self._ranks, 0)
+        assert isinstance(share, int) and isinstance(shard.units, int)
+        saved = sum(it.weight.tensor.nbytes for it in split) * (shard.units - share) / shard.units
+        return _Trial(saved if len(split) > 1 else 0, chosen, run.stops)
+
+    def _variants(self, layer: Layer, shard: Shard, stops: list[Stop]) -> Iterator[Shard]:
+        """Splits that might pass where this one stopped: by whole heads, or by the pieces of a cat."""
+        for stop in stops:
+            rule = stop.step.rule
+            if isinstance(rule, Reshape) and (heads := rule.obstacle(stop.port, stop.shard) or 0) > self._ranks:
+                yield shard._replace(units=heads if heads % self._ranks else self._ranks)
+            elif isinstance(rule, Pieces) and rule.starts and stop.shard.dim == rule.dim and stop.port == rule.whole:
+                lengths = [value.tensor.sizes[rule.dim] for value in stop.step.operands]
+                if sum(lengths) == layer.shape[layer.row] and all(lengths):
+                    yield shard.with_lengths(lengths)
+
+    def split_vocabulary(self) -> None:
+        """Token embeddings are the longest tables that the inputs index. A head is a last layer that is as wide."""
+        layers = [it for it in self._layers.by_step.values() if self._is_free(it.step)]
+        tables = [it for it in layers if it.is_embedding and it.step.results[0] in self._layers.from_inputs]
+        words = max((it.shape[it.row] for it in tables), default=0)
+        feeding = self._feeding_layers()
+        for layer in layers:
+            rows, columns = layer.shape[layer.row], layer.shape[layer.column]
+            if layer.is_embedding:
+                if rows == words and layer.step.results[0] in self._layers.from_inputs:
+                    self._split(layer, layer.row)
+            elif layer.step not in feeding and (columns == words or columns > rows):
+                self._split(layer, layer.column)
+
+    def _feeding_layers(self) -> set[Step]:
+        """The steps whose results reach some layer."""
+        flow, feeding = self._run.flow, set()
+        for step in reversed(flow.steps):
+            if step in feeding or step in self._layers.by_step:
+                feeding.update(flow.producer(value) for value in step.operands)
+        return feeding
+
+    def _split(self, layer: Layer, dim: int) -> None:
+        shard = split_of(layer.shape, dim, self._ranks)
+        if shard and (strategy := self._run.follow(layer.step, layer.port, shard)):
+            self._run.chosen[layer.step] = strategy
+
+
+def batch_inputs(flow: Flow) -> list[Value]:
+    """The inputs whose first dim is as long as that of the first input with several dims."""
+    given = [step.results[0] for step in flow.steps if step.role is Role.INPUT and step.results[0].tensor.rank]
+    first = next((value for value in given if value.tensor.rank > 1), given[0] if given else None)
+    return [value for value in given if first and same(value.tensor.shape[0], first.tensor.shape[0])]
+
+
+def split_batch(run: Propagation, ranks: int) -> None:
+    for value in batch_inputs(run.flow):
+        step, shard = run.flow.producer(value), split_of(value.tensor.shape, 0, ranks)
+        if shard and run.placement(value) is REPLICATED and (strategy := run.follow(step, 0, shard)):
+            run.chosen.setdefault(step, strategy)

@@ -1,0 +1,99 @@
+"""What a plan's patterns can name: modules, weights and inputs."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from lowering.errors import suggestion
+from lowering.ir import signature
+from lowering.ir.graph import Node, Value
+from lowering.ir.program import Program
+from lowering.passes.shard.layers import Layers
+from lowering.structure.scopes import plain_path
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_module", "base_layer")
+_WILD = re.compile(r"[*?\[]")
+Words = tuple[str, ...]
+
+
+@dataclass
+class Named:
+    """All that has one path."""
+
+    path: Words
+    tensors: dict[Value, None] = field(default_factory=dict)  # a weight and those tied to it, or an input
+    layers: list[Node] = field(default_factory=list)  # of a module: its own calls that apply a weight
+    weights: dict[Value, None] = field(default_factory=dict)  # of a module: its weights, and those below it
+    own_weight: Named | None = None  # of a module
+
+
+class Paths:
+    def __init__(self, program: Program, layers: Layers) -> None:
+        self._named: dict[Words, Named] = {}
+        self._by_end: dict[str, list[Named]] = {}
+        self._twins: dict[Any, list[Value]] = {}
+        self._program = program
+        weights = [value for value in program.weight_inputs if value.is_tensor]
+        for value in weights:
+            self._twins.setdefault(self._identity(value), []).append(value)
+        for value in weights:
+            self._add_weight(_words(program.inputs[value].target), value)
+        for value, path in zip(program.user_inputs, signature.input_paths(program), strict=True):
+            if value.is_tensor:
+                self._at((value.name,)).tensors[value] = self._at(tuple(map(str, path))).tensors[value] = None
+        for path in dict.fromkeys(module.path for node in program.graph.walk() for module in node.modules):
+            self._at(_words(path))
+        for layer in layers.by_step.values():
+            module = _words(layer.step.node.module)
+            self._at(module).layers.append(layer.step.node)
+            # A frozen quantized weight has lost its name, and a tied one may go by another module's.
+            if module and len(self._at(module).layers) == 1 and not self._at((*module, "weight")).tensors:
+                self._add_weight((*module, "weight"), layer.weight)
+
+    def _identity(self, value: Value) -> Any:
+        weight = self._program.weights[self._program.inputs[value].target]
+        return weight.blob, value.tensor.shape, value.tensor.strides, value.tensor.offset
+
+    def _add_weight(self, path: Words, value: Value) -> None:
+        twins = dict.fromkeys(self._twins[self._identity(value)])
+        self._at(path).tensors.update(twins)
+        for length in range(1, len(path)):
+            self._at(path[:length]).weights.update(twins)
+        if path[-1:] == ("weight",):
+            self._at(path[:-1]).own_weight = self._at(path)
+
+    def _at(self, path: Words) -> Named:
+        if path not in self._named:
+            self._named[path] = Named(path)
+            self._by_end.setdefault("".join(path[-1:]), []).append(self._named[path])
+        return self._named[path]
+
+    def matching(self, pattern: str) -> list[Named]:
+        """A pattern matches the end of a path. `*` stands for one name, or for a part of one."""
+        words = _words(pattern.removeprefix("**."))
+        if not words:
+            return []
+        found = self._named.values() if _WILD.search(words[-1]) else self._by_end.get(words[-1], [])
+        return [
+            it for it in found if len(it.path) >= len(words) and all(map(fnmatchcase, it.path[-len(words) :], words))
+        ]
+
+    def owner_of(self, named: Named) -> Named:
+        """The module whose `weight` this is; or else the same."""
+        return self._named[named.path[:-1]] if named.tensors and named.path[1:][-1:] == ("weight",) else named
+
+    def near(self, pattern: str) -> str:
+        """A hint with the nearest patterns that do match."""
+        words = _words(pattern)
+        is_general = "*" in words
+        paths = {tuple("*" if is_general and it.isdecimal() else it for it in path): None for path in self._named}
+        return suggestion(pattern, (".".join(path[-len(words) :]) for path in paths if path)) or suggestion(
+            "".join(words[-1:]), self._by_end
+        )
+
+
+def _words(path: str) -> Words:
+    return tuple(word for word in plain_path(path).split(".") if word and word not in _WRAPPERS)

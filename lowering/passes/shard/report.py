@@ -1,0 +1,162 @@
+"""What a completed program costs: placements by block, collectives, and each rank's weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from math import prod
+from typing import Any, NamedTuple
+
+from lowering.errors import Problem
+from lowering.ir.graph import Node, Value
+from lowering.ir.program import Program
+from lowering.passes.base import Changes
+from lowering.sections import Table, plural, size_text
+from lowering.sharding import record
+from lowering.sharding.completion import Completion
+from lowering.sharding.flow import Role, Step
+from lowering.sharding.mesh import Mesh
+from lowering.sharding.placements import PARTIAL, REPLICATED, Placements, Rank, Shard, describe, describe_all, is_split
+from lowering.sharding.rules.table import tensors_in
+from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of
+from lowering.structure.grouping import by_block
+
+
+class Collective(NamedTuple):
+    module: str
+    op: str
+    axis: str
+    cause: str
+    bytes: int  # of the tensor that the ranks along the axis hold between them, at the sample's sizes
+    value: str
+
+
+def changes_of(completion: Completion, traffic: Traffic) -> Changes:
+    program, mesh = completion.flow.program, completion.mesh
+    placements = {value: completion.of(value) for value in tensors_in(program.graph.inputs)}
+    weights = {value: it for value, it in placements.items() if program.inputs[value].target}
+    collectives = list(collectives_of(completion, traffic))
+    per_rank, whole = _weight_bytes(program, mesh, weights)
+    split, sent = sum(map(is_split, weights.values())), sum(it.bytes for it in collectives)
+    unruled = _without_rule(completion)
+    rows = [(it.module, it.op, it.axis, it.cause, it.bytes) for it in collectives]
+    tables = [
+        placements_table(program, mesh, placements),
+        Table("Collectives", ("module", "op", "axis", "cause", "bytes"), by_block(program, rows)),
+        Table("Weights per rank", ("ranks", "bytes", "share"), list(_rank_rows(per_rank, whole))),
+    ]
+    return Changes(
+        f"mesh {mesh}: split {split:,} of {plural(len(weights), 'weight')}, at most {size_text(max(per_rank))} a rank; "
+        f"{plural(len(collectives), 'collective')} ({size_text(sent)})",
+        counts={"ranks": mesh.ranks, "split_weights": split, "collectives": len(collectives), "collective_bytes": sent},
+        tables=[table for table in tables if table.rows],
+        data=placements_data(program, mesh, placements)
+        | {
+            "collectives": [it._asdict() for it in collectives],
+            "weight_bytes": whole,
+            "weight_bytes_per_rank": per_rank,
+            "without_rule": {op: len(nodes) for op, nodes in unruled.items()},
+        },
+        left=[
+            Problem(
+                f"{op} has no sharding rule, so its operands are replicated ({plural(len(it), 'node')})", it[0].site
+            )
+            for op, it in unruled.items()
+        ],
+    )
+
+
+def placements_table(program: Program, mesh: Mesh, placements: Mapping[Value, Placements]) -> Table:
+    rows = [(_path(program, value), str(value.type), describe_all(it, mesh)) for value, it in placements.items()]
+    rows.sort(key=lambda row: row[2] == REPLICATED.value)
+    return Table("Placements", ("weight or input", "type", "placement"), by_block(program, rows))
+
+
+def placements_data(program: Program, mesh: Mesh, placements: Mapping[Value, Placements]) -> dict[str, Any]:
+    specs = {value: program.inputs[value].target for value in placements}
+    return {
+        "mesh": mesh.to_json(),
+        "inputs": {value.name: record.to_json(it) for value, it in placements.items() if not specs[value]},
+        "weights": {specs[value]: record.to_json(it) for value, it in placements.items() if specs[value]},
+    }
+
+
+def _path(program: Program, value: Value) -> str:
+    """A frozen quantized weight has no path, so it goes by that of the layer that it feeds."""
+    target = program.inputs[value].target
+    if target.startswith(("_frozen_param", "_scale_", "_zero_point_")):
+        users = [last for user in value.uses for result in user.results for last in result.uses]
+        if len(users) == 1 and users[0].module:
+            return f"{users[0].module}.{target.rstrip('0123456789').strip('_')}"
+    return target or value.name
+
+
+def collectives_of(completion: Completion, traffic: Traffic) -> Iterator[Collective]:
+    mesh, found = completion.mesh, []
+
+    def add(at: Step, node: Node, move: Move, axis: int, cause: str, value: Value, placements: Placements) -> None:
+        others = (
+            size for other, size in enumerate(mesh.sizes) if other != axis and isinstance(placements[other], Shard)
+        )
+        size = value.tensor.nbytes // prod(others)
+        found.append((at.index, Collective(node.module, move.value, mesh.names[axis], cause, size, value.name)))
+
+    for it in traffic.transfers:
+        if it.move.is_collective:
+            is_sum = it.before[it.axis] is PARTIAL
+            node = (
+                it.value.producer if it.value.producer and (is_sum or it.user.role is not Role.CALL) else it.user.node
+            )
+            add(it.user, node, it.move, it.axis, _cause(it, mesh), it.value, it.before)
+    for step, value, axes in draws_of(completion):
+        for axis in axes:
+            cause = f"{_op(step.node)} must draw the same on every rank"
+            add(step, step.node, Move.BROADCAST, axis, cause, value, completion.of(value))
+    return (collective for _, collective in sorted(found, key=lambda pair: pair[0]))
+
+
+def _op(node: Node) -> str:
+    return node.packet.rpartition(".")[2]
+
+
+def _cause(transfer: Transfer, mesh: Mesh) -> str:
+    before, after, user = transfer.before[transfer.axis], transfer.after[transfer.axis], transfer.user
+    ranks = mesh.sizes[transfer.axis]
+    if before is PARTIAL and transfer.value.producer:
+        return f"{_op(transfer.value.producer)} leaves a partial sum"
+    if user.role in (Role.OUTPUT, Role.WRITE_BACK):
+        return f"an output is split on {describe(before, ranks)}"
+    if user.rule is None:
+        return f"{_op(user.node)} has no rule"
+    needs = "a mark" if user.node.packet in ("aten.alias", "aten.clone") else _op(user.node)
+    return f"{needs} needs {describe(before, ranks)} " + (
+        "whole" if after is REPLICATED else f"as {describe(after, ranks)}"
+    )
+
+
+def _weight_bytes(program: Program, mesh: Mesh, weights: Mapping[Value, Placements]) -> tuple[list[int], int]:
+    """For each rank, and for one device. Tied weights count once."""
+    stored = {(program.weights[program.inputs[value].target].blob, value.tensor, it) for value, it in weights.items()}
+    kinds = Counter((kind.sizes, kind.dtype.itemsize, it) for _, kind, it in stored)
+
+    def on(rank: Rank) -> int:
+        shapes = ((rank.shape(shape, it), size * count) for (shape, size, it), count in kinds.items())
+        return sum(prod(it for it in shape if isinstance(it, int)) * size for shape, size in shapes)
+
+    whole = sum(kind.nbytes for _, kind in {entry[:2] for entry in stored})
+    return [on(Rank.of(mesh, number)) for number in range(mesh.ranks)], whole
+
+
+def _rank_rows(per_rank: list[int], whole: int) -> Iterator[tuple[str, int, str]]:
+    for size, run in groupby(range(len(per_rank)), per_rank.__getitem__):
+        first, *rest = run
+        yield f"{first}-{rest[-1]}" if rest else str(first), size, f"{size / whole:.1%}" if whole else ""
+
+
+def _without_rule(completion: Completion) -> dict[str, list[Node]]:
+    found: dict[str, list[Node]] = {}
+    for node, step in completion.flow.calls.items():
+        if step.rule is None:
+            found.setdefault(node.site.op, []).append(node)
+    return found

@@ -1,0 +1,115 @@
+"""Turn the entries of a plan into marks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lowering.errors import BadInput, Problem
+from lowering.ir.graph import Node, Value
+from lowering.ir.program import Program
+from lowering.passes.shard.layers import Layer, Layers
+from lowering.passes.shard.marks import Marks
+from lowering.passes.shard.megatron import Megatron
+from lowering.passes.shard.paths import Named, Paths
+from lowering.passes.shard.plan_file import Entry, Style
+from lowering.sharding.completion import add_alias
+from lowering.sharding.flow import Flow
+from lowering.sharding.layouts import placements_of
+from lowering.sharding.placements import REPLICATED, Shard, split_of
+from lowering.sharding.propagation import Propagation
+from lowering.sharding.rules.kinds import Shape
+
+
+class _Styled(NamedTuple):
+    entry: Entry
+    style: Style
+    node: Node
+
+
+class Matches:
+    """What each entry names. Making this adds the nodes at which outputs are gathered, so it precedes completion."""
+
+    def __init__(self, program: Program, entries: list[Entry]) -> None:
+        self._paths = Paths(program, Layers(Flow(program)))
+        self._layers: list[_Styled] = []
+        self._tensors: list[tuple[Entry, Value]] = []
+        for entry in entries:
+            if not (found := self._paths.matching(entry.pattern)):
+                raise entry.error("no module, weight or input has such a path", self._paths.near(entry.pattern))
+            if not [named for named in found if self._add(entry, named)]:
+                what = "layer or weight to split" if isinstance(entry.setting, Style) else "weight of its own"
+                raise entry.error(f"{'.'.join(found[0].path)} has no {what}", "name a module or a weight inside it")
+        self.gathers = [(it.entry, add_alias(it.node.results[0])) for it in self._layers if it.style.gathers]
+
+    def _add(self, entry: Entry, named: Named) -> bool:
+        style = entry.setting if isinstance(entry.setting, Style) else None
+        if style and style.splits in ("rows", "columns"):
+            module = self._paths.owner_of(named)
+            if module.layers:
+                self._layers += [_Styled(entry, style, node) for node in module.layers]
+                return True
+        if style and style.splits is None:
+            return True
+        if style and style.splits == "nothing":
+            self._tensors += [(entry, value) for value in (*named.tensors, *named.weights)]
+            return True
+        tensors = named.tensors or (named.own_weight.tensors if named.own_weight else {})
+        self._tensors += [(entry, value) for value in tensors]
+        return bool(tensors)
+
+    def mark_tensors(self, marks: Marks, axis: int | None) -> None:
+        """`axis` is the one that styles speak of."""
+        styled = [entry for entry, *_ in (*self._layers, *self._tensors) if isinstance(entry.setting, Style)]
+        if styled and axis is None:
+            raise styled[0].error(f"a style needs an axis for the model, and {marks.mesh} has none", "add tp2, say")
+        name, ranks = marks.mesh.names[axis or 0], marks.mesh.sizes[axis or 0]
+        for entry, node in self.gathers:
+            if node.graph:
+                marks.place(node.result, {name: REPLICATED}, _origin(entry))
+        for entry, value in self._tensors:
+            shape, setting = value.tensor.shape, entry.setting
+            if not isinstance(setting, Style):
+                try:
+                    placements = placements_of(setting, shape, marks.mesh)
+                except BadInput as error:
+                    raise entry.error(f"{value.type}: {error.message}", error.hint) from error
+            elif setting.splits == "nothing" or ranks == 1:
+                placements = {name: REPLICATED}
+            else:  # a bare weight is split as Hugging Face splits it, as if it were a linear layer's
+                dim = max(0, len(shape) - {"rows": 1, "columns": 2}.get(setting.splits or "", len(shape)))
+                placements = {name: _split(entry, shape, dim, ranks, setting.groups)}
+            marks.place(value, placements, _origin(entry))
+
+    def mark_layers(self, marks: Marks, axis: int, run: Propagation) -> None:
+        """A style says which way a layer splits. The graph says how: in three groups for a fused qkv, say."""
+        layers, ranks = Layers(marks.flow), marks.mesh.sizes[axis]
+        found = Propagation(marks.flow, {})
+        Megatron(found, layers, ranks).split_blocks()
+        for entry, style, node in (it for it in self._layers if it.node.graph):
+            layer = layers.by_step[marks.flow.calls[node]]
+            shard = self._shard(entry, style, layer, found, ranks)
+            if not (strategy := run.follow(layer.step, layer.port, shard)):
+                marks.ignored.append(Problem(f"{_origin(entry).reason} cannot be met", node.site))
+                continue
+            marks.fix(axis, layer.step, strategy, _origin(entry), run.chosen)
+            weight = marks.flow.producer(layer.weight)
+            if (stored := layers.as_stored(layer, shard)) and (placed := run.follow(weight, 0, stored)):
+                marks.fix(axis, weight, placed, _origin(entry), run.chosen)
+
+    @staticmethod
+    def _shard(entry: Entry, style: Style, layer: Layer, found: Propagation, ranks: int) -> Shard:
+        dim = layer.row if style.splits == "rows" else layer.column
+        fitting = found.wanted(layer.step, layer.port)
+        if isinstance(fitting, Shard) and fitting.dim == dim and not style.gathers:
+            return fitting
+        return _split(entry, layer.shape, dim, ranks, style.groups if style.splits == "columns" else 1)
+
+
+def _split(entry: Entry, shape: Shape, dim: int, ranks: int, groups: int) -> Shard:
+    if shape and (shard := split_of(shape, dim, ranks, groups)):
+        return shard
+    raise entry.error(f"a weight of the shape {list(shape)} cannot be split so over {ranks} ranks")
+
+
+def _origin(entry: Entry) -> Problem:
+    return Problem(f"{entry} in {entry.file.name}")

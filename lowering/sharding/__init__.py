@@ -1,0 +1,1 @@
+"""What `shard` and `partition` share: placements, the rule of each op, and completion. Needs no torch."""
