@@ -51,10 +51,10 @@ if TYPE_CHECKING:
     from lowering.errors import BadInput, CannotLower, LoweringError
     from lowering.grids.api import export_tower, grid_tensors
     from lowering.ir.program import Program
+    from lowering.marker import shard_tensor
     from lowering.passes.complex.extension import complex_rule
     from lowering.passes.complex.number import Complex
     from lowering.passes.qdq.exported import qparams
-    from lowering.marker import shard_tensor
 
 
 def __getattr__(name: str) -> Any:

@@ -69,6 +69,16 @@ def mesh_of(program: Program) -> Mesh | None:
     return Mesh.from_json(record.get("mesh"))
 
 
+def rank_of(program: Program) -> tuple[int, Mesh] | None:
+    """The number and the mesh of a program that `partition` wrote."""
+    match program.annotations.get(RANK_KEY):
+        case {"version": int(version)} if version > VERSION:
+            raise BadInput(f"{program.label} was written by a newer lower-model", hint="upgrade lower-model")
+        case {"rank": int(rank), "mesh": mesh}:
+            return rank, Mesh.from_json(mesh)
+    return None
+
+
 def refuse_rank(program: Program) -> None:
     if RANK_KEY in program.annotations:
         raise BadInput(f"{program.label} is the program of one rank", hint="start from the single-device program")

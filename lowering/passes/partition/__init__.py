@@ -63,8 +63,7 @@ class Partition(Pass):
 
     @classmethod
     def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
-        match program.annotations.get(record.RANK_KEY):
-            case {"rank": int(rank), "mesh": raw}:
-                mesh = Mesh.from_json(raw)
-                return Section("Partition", [f"rank {rank} of the mesh {mesh}"], data={"rank": rank, "mesh": mesh.to_json()})
-        return None
+        if (found := record.rank_of(program)) is None:
+            return None
+        rank, mesh = found
+        return Section("Partition", [f"rank {rank} of the mesh {mesh}"], data={"rank": rank, "mesh": mesh.to_json()})

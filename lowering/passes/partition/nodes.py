@@ -107,7 +107,9 @@ class Cursor:
     def arange(self, like: Value, start: Dim, length: Dim) -> Value:
         kind = self.kind(like, [length], DType.int64)
         numbers = self.add("aten.arange.default", {"end": self.size(length, like)}, kind, device=kind.device)
-        return self.add("aten.add.Tensor", {"self": numbers, "other": self.size(start, like)}, kind) if start else numbers
+        return (
+            self.add("aten.add.Tensor", {"self": numbers, "other": self.size(start, like)}, kind) if start else numbers
+        )
 
     def index_select(self, x: Value, dim: int, index: Value) -> Value:
         kind = self.resized(x, dim, index.tensor.shape)

@@ -22,7 +22,11 @@ from lowering.sharding.rules.table import DRAWN_BY_ELEMENT
 from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of
 
 # A rank's strides are not the original's, so a view may have to be a copy.
-_AS_RESHAPE = {"aten.view.default": "reshape", "aten._unsafe_view.default": "reshape", "aten.view_as.default": "reshape_as"}
+_AS_RESHAPE = {
+    "aten.view.default": "reshape",
+    "aten._unsafe_view.default": "reshape",
+    "aten.view_as.default": "reshape_as",
+}
 _NEED_DENSE = ("aten.view.dtype", "aten.view_as_complex.default")
 
 
@@ -76,7 +80,9 @@ class RankBuilder:
         for value, data in stored.items():
             placements = completion.of(value)
             # A replicated weight that lies inside a split one's storage must not bring all of that along.
-            is_inside = data.type.nbytes < data.blob.size and completion.memory.group(value) not in completion.memory.rigid
+            is_inside = (
+                data.type.nbytes < data.blob.size and completion.memory.group(value) not in completion.memory.rigid
+            )
             if is_split(placements) or (data.blob in cut and is_inside):
                 if (data, placements) not in parts:
                     parts[data, placements] = part_of(data, placements, self._rank)
@@ -120,7 +126,9 @@ class RankBuilder:
         local = node.operands[0] if node.packet in DRAWN_BY_ELEMENT and is_split(placements) else None
         if local:
             shape = tuple(before.size(size, local) for size in value.tensor.shape)
-            ones = before.add("aten.new_ones.default", {"self": local, "size": shape}, before.kind(local, value.tensor.shape))
+            ones = before.add(
+                "aten.new_ones.default", {"self": local, "size": shape}, before.kind(local, value.tensor.shape)
+            )
             node.set_arg(0, ones)
         if not is_in_place and node.operands:
             given = ((at, it) for (_, at), it in zip(step.slots, step.operands, strict=True))

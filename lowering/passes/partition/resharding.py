@@ -99,7 +99,9 @@ class Resharder:
         if shard.is_padded:
             own = at.arange(x, product((count, self._index)) if self._index else 0, count)
             last = at.size(predecessor(shard.units), x)
-            x = at.index_select(x, shard.dim + 1, at.add("aten.clamp.default", {"self": own, "min": None, "max": last}, own.tensor))
+            x = at.index_select(
+                x, shard.dim + 1, at.add("aten.clamp.default", {"self": own, "min": None, "max": last}, own.tensor)
+            )
         else:
             x = at.narrow(x, shard.dim + 1, self._rank.start(self._axis, shard), count)
         return at.contiguous(self._from_units(x, shard))

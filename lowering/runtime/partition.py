@@ -1,0 +1,122 @@
+"""Run the programs that `partition` wrote: one on each rank of `torch.distributed`, or all in this process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lowering.bridge import calls, tensors
+from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values
+from lowering.errors import BadInput
+from lowering.ir import storage
+from lowering.ir.program import USER_OUTPUT, Program
+from lowering.runtime import simulation
+from lowering.runtime.collectives import ProcessGroups
+from lowering.runtime.devices import usable
+from lowering.sharding import record
+from lowering.sharding.mesh import Mesh
+from lowering.sharding.placements import Rank
+from lowering.verification.closeness import Tolerance, compare
+from lowering.verification.shapes import misfit
+
+
+def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = None) -> RankProgram:
+    """Every rank calls this. Under `torchrun` it starts the default process group if there is none yet."""
+    mesh = _mesh_of(folder, manifest)
+    if not dist.is_initialized() and mesh.ranks > 1 and "RANK" in os.environ:
+        dist.init_process_group()
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if ranks != mesh.ranks:
+        found = f"the process group has {ranks}" if dist.is_initialized() else "there is no process group"
+        hint = f"start the script with `torchrun --nproc-per-node {mesh.ranks}`"
+        raise BadInput(f"{folder} is for {mesh.ranks} ranks ({mesh}), but {found}", hint=hint)
+    program = _open(folder, manifest, mesh, rank)
+    kinds = (value.tensor.device.kind for value in program.graph.inputs if value.is_tensor)
+    where = usable(device or next((kind for kind in kinds if kind != "cpu"), "cpu"))
+    return RankProgram(program, Interpreter(ProcessGroups(mesh, rank).overrides(), device=where), where)
+
+
+def _mesh_of(folder: Path, manifest: Mapping[str, Any]) -> Mesh:
+    mesh = Mesh.from_json(manifest.get("mesh"))
+    if len(manifest["files"]) != mesh.ranks:
+        raise BadInput(f"the manifest of {folder} lists {len(manifest['files'])} files for the mesh {mesh}")
+    return mesh
+
+
+def _open(folder: Path, manifest: Mapping[str, Any], mesh: Mesh, rank: int) -> Program:
+    program = storage.load(folder / manifest["files"][rank])
+    if record.rank_of(program) != (rank, mesh):
+        raise BadInput(f"{program.label} is not the program of rank {rank} of the mesh {mesh}")
+    return program
+
+
+def _check_inputs(program: Program, inputs: Sequence[Any]) -> None:
+    if why := misfit(program, dict(zip(program.user_inputs, inputs, strict=True))):
+        raise RunError(f"the program does not accept these inputs: {why}")
+
+
+class RankProgram:
+    """Takes the original's arguments, the same on every rank, and returns its results on every rank."""
+
+    def __init__(self, program: Program, interpreter: Interpreter, device: torch.device) -> None:
+        self._program, self._interpreter, self._device = program, interpreter, device
+        stored = {value: program.data_of(value) for value in program.weight_inputs}
+        memory = {data.blob: data.blob.map() for data in stored.values()}
+        moved = {data: tensors.to_tensor(data, memory[data.blob]).to(device) for data in stored.values()}
+        self._weights = {value: moved[data] for value, data in stored.items()}
+        fields = program.fields["graph_module"].get("treespec_namedtuple_fields", {})
+        self._named_tuples = {name: entry["field_names"] for name, entry in fields.items()}
+
+    @torch.no_grad()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        program = self._program
+        inputs = calls.flatten(program.in_tree, program.argument_names, args, kwargs)
+        _check_inputs(program, inputs)
+        moved = [it.to(self._device) if isinstance(it, torch.Tensor) else it for it in inputs]
+        held = self._weights | dict(zip(program.user_inputs, moved, strict=True))
+        values = Values(program)
+        values.update(held)
+        results = list(zip(program.outputs, self._interpreter.run_graph(program.graph, values), strict=True))
+        # A functional program returns the new contents of what it mutates. One may be a view of another's old.
+        if writes := [(spec.target, it.clone()) for spec, it in results if spec.kind.endswith("_mutation")]:
+            targets = {program.inputs[value].target or value.name: it for value, it in held.items()}
+            for target, new in writes:
+                targets[target].copy_(new)
+        outputs = (it for spec, it in results if spec.kind == USER_OUTPUT)
+        return calls.unflatten(program.out_tree, outputs, self._named_tuples)
+
+
+def interpret(folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any]) -> Outcome:
+    mesh = _mesh_of(folder, manifest)
+    programs = [_open(folder, manifest, mesh, rank) for rank in range(mesh.ranks)]
+    _check_inputs(programs[0], inputs)
+    first, *others = outcomes = simulation.run(mesh, programs, inputs)
+    split = manifest.get("split_weights", {})
+    for rank, other in enumerate(others, 1):
+        pairs = {f"output {at}": pair for at, pair in enumerate(zip(first.outputs, other.outputs, strict=True))}
+        pairs |= {name: (it, other.mutated.get(name)) for name, it in first.mutated.items() if name not in split}
+        if differing := [name for name, pair in pairs.items() if not compare("", name, *pair, Tolerance()).ok]:
+            raise RunError(f"ranks 0 and {rank} disagree on {differing[0]}")
+    joined = {name: _joined(name, split[name], mesh, outcomes) for name in first.mutated if name in split}
+    return Outcome(first.outputs, first.mutated | joined)
+
+
+def _joined(name: str, entry: Any, mesh: Mesh, outcomes: Sequence[Outcome]) -> torch.Tensor:
+    """A split buffer that the ranks wrote to, whole."""
+    try:
+        placements, whole = (
+            record.from_json(entry["placements"], mesh),
+            outcomes[0].mutated[name].new_zeros(entry["shape"]),
+        )
+        for number, outcome in enumerate(outcomes):
+            runs = [Rank.of(mesh, number).runs(size, dim, placements) for dim, size in enumerate(whole.shape)]
+            indices = [torch.tensor([at for run in it for at in run]) for it in runs]
+            whole[torch.meshgrid(*indices, indexing="ij")] = outcome.mutated[name]
+    except (KeyError, TypeError, IndexError, RuntimeError, AssertionError) as error:
+        raise BadInput(f"what the manifest says of the weight {name} does not fit the programs") from error
+    return whole
