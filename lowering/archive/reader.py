@@ -15,6 +15,7 @@ from lowering.errors import BadInput
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAGIC = b"PK\x03\x04"
+_END_BYTES = 22 + 0xFFFF  # the closing record, with the longest comment
 _ENCRYPTED, _UTF8 = 0x1, 0x800
 _DESKTOP_LITTER = frozenset(["__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"])
 
@@ -85,6 +86,10 @@ class Member(Blob):
         if not self._checked:
             super().check()
 
+    def check_name(self) -> None:
+        """For a member that is left out for its name, which might be a needed one's with a flipped byte."""
+        self._start()
+
     def check_inflation(self, needed: int = 0) -> None:
         """`needed` is what the shapes of its tensors account for: zeros deflate a thousandfold, and are no bomb."""
         if self.size > max(self._info.compress_size * limits.INFLATION, needed + limits.INFLATION_ALLOWANCE):
@@ -127,6 +132,11 @@ def _fault(info: zipfile.ZipInfo, name: str, source: Source) -> str | None:
     return None
 
 
+def _declared_count(source: Source) -> int:
+    tail = source.read(max(source.size - _END_BYTES, 0), min(source.size, _END_BYTES))
+    return int(struct.unpack_from("<H", tail, tail.rindex(b"PK\x05\x06") + 10)[0])
+
+
 def _directory(source: Source) -> list[zipfile.ZipInfo]:
     head = source.read(0, min(source.size, lookalikes.HEAD_BYTES))
     try:
@@ -135,6 +145,8 @@ def _directory(source: Source) -> list[zipfile.ZipInfo]:
         # A file that was cut short can end in the directory of a zip that is one of its members.
         if infos and (min(info.header_offset for info in infos) or not head.startswith(_MAGIC)):
             raise zipfile.BadZipFile("the first member is not at the start")
+        if _declared_count(source) not in (len(infos) & 0xFFFF, 0xFFFF):
+            raise zipfile.BadZipFile("a damaged entry has swallowed those after it")
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error, OSError) as error:
         raise BadInput(f"{source.label}: {lookalikes.of_head(head)}") from error
     return infos
@@ -147,6 +159,7 @@ def read_members(source: Source) -> dict[str, Member]:
     for info in infos:
         name = _name(info)
         if name.endswith("/") or not _DESKTOP_LITTER.isdisjoint(name.split("/")):
+            Member(source, info).check_name()
             continue
         if name in members:
             raise BadInput(f"{source.label}: duplicate member {name}")
@@ -167,6 +180,8 @@ def below_root(members: dict[str, Member], landmark: str, label: str) -> dict[st
     if other := next((it for it in roots if not it.startswith(root)), None):
         raise BadInput(f"{label}: the zip holds two archives, in {root} and {other}")
     below = {name[len(root) :]: member for name, member in members.items() if name.startswith(root)}
+    for stray in (member for name, member in members.items() if not name.startswith(root)):
+        stray.check_name()
     seen: set[str] = set()
     for name in below:  # PyTorch ignores case, and so might read a member other than the one checked here
         if name.lower() in seen and not name.startswith("extra/"):

@@ -74,13 +74,21 @@ def depends_on_data(symbol: str) -> bool:
 def _bounded(number: Number) -> Number:
     if isinstance(number, int) and number.bit_length() > limits.INTEGER_BITS:
         raise OverflowError("the number is too large")
+    if isinstance(number, complex):
+        raise ValueError("the number is not real")
     return number
 
 
 def _power(base: Number, exponent: Number) -> Number:
-    if abs(exponent) > limits.INTEGER_BITS:
+    if abs(exponent) * (max(base.bit_length() - 1, 1) if isinstance(base, int) else 1) > limits.INTEGER_BITS:
         raise OverflowError("the exponent is too large")
-    return base**exponent
+    return _bounded(base**exponent)
+
+
+def _round(number: Number, digits: int | None = None) -> Number:
+    if digits and abs(digits) > limits.INTEGER_BITS:
+        raise OverflowError("the number of digits is too large")
+    return round(number, digits)
 
 
 def _is_dense(*flat: int) -> int:
@@ -114,7 +122,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Where": lambda condition, a, b: a if condition else b,
     "ExprCondPair": lambda value, condition: (value, condition),
     "Piecewise": lambda *pairs: [value for value, condition in pairs if condition][0],
-    "LShift": lambda a, b: a * _power(2, b),
+    "LShift": lambda a, b: _bounded(a * _power(2, b)),
     "RShift": operator.rshift,
     "TruncToFloat": lambda a: float(math.trunc(a)),
     "TruncToInt": math.trunc,
@@ -132,7 +140,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_all_of("Rational FloatTrueDiv IntTrueDiv", operator.truediv),
     **_all_of("floor FloorToInt", math.floor),
     **_all_of("ceiling CeilToInt", math.ceil),
-    **_all_of("RoundToInt RoundDecimal", round),
+    **_all_of("RoundToInt RoundDecimal", _round),
     **{
         f"OpaqueUnaryFn_{name}": getattr(math, name)
         for name in ["sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "exp", "log", "log2"]
@@ -154,18 +162,20 @@ def parse(text: str) -> Expr:
     try:
         if len(text) > limits.EXPRESSION_CHARS:
             raise ValueError(f"it is over {limits.EXPRESSION_CHARS} characters long")
-        return _read(ast.parse(text, mode="eval").body, 0)
-    except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
-        cause = error if isinstance(error, ValueError) else "it is not an expression"
+        tree = _read(ast.parse(text, mode="eval").body, 0)
+        _count_terms(tree)
+        return tree
+    except (ValueError, OverflowError, SyntaxError, RecursionError, MemoryError) as error:
+        cause = error if isinstance(error, ValueError | OverflowError) else "it is not an expression"
         raise BadInput(f"the shape expression {text[:80]!r} is not allowed: {cause}") from error
 
 
-def _read(node: ast.expr, depth: int) -> Expr:
+def _read(node: ast.expr, depth: int, is_piece: bool = False) -> Expr:
     if depth > limits.NESTING:
         raise ValueError(f"it is nested more than {limits.NESTING} deep")
     match node:
         case ast.Constant(value=int() | float() as number):
-            return number
+            return _bounded(number)
         case ast.Name(id=name) if name in _NAMED:
             return _NAMED[name]
         case ast.Name(id=name) if _SYMBOL_NAME.fullmatch(name):
@@ -189,20 +199,38 @@ def _read(node: ast.expr, depth: int) -> Expr:
             if type(whole := _read(argument, depth + 1)) is int:
                 return whole
         case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in FUNCTIONS:
-            return _apply(name, args, depth)
+            if name != "ExprCondPair" or is_piece:
+                return _apply(name, args, depth)
     raise ValueError("it holds something other than numbers, symbols and known functions")
 
 
 def _apply(function: str, args: list[ast.expr], depth: int) -> Apply:
-    operands = tuple(_read(arg, depth + 1) for arg in args)
+    operands = tuple(_read(arg, depth + 1, function == "Piecewise") for arg in args)
     tree = Apply(function, operands)
-    if "Pow" in function or function == "LShift":  # SymPy would compute a tower of constants at any cost
+    if "Pow" in function or function in (
+        "LShift",
+        "RShift",
+        "RoundDecimal",
+    ):  # SymPy would compute a tower of constants at any cost
         try:
             evaluate(tree, dict.fromkeys(symbols_of(tree), 2))
         except BadInput as error:
             if isinstance(error.__cause__, OverflowError):
                 raise ValueError(str(error.__cause__)) from error
     return tree
+
+
+def _count_terms(tree: Expr) -> int:
+    """How many terms SymPy could make of an expression by multiplying it out."""
+    if not isinstance(tree, Apply):
+        return 1
+    counts = list(map(_count_terms, tree.args))
+    count = sum(counts) if tree.function == "Add" else math.prod(counts) if tree.function == "Mul" else 1
+    if "Pow" in tree.function and len(counts) == 2 and type(exponent := tree.args[1]) is int:
+        count = math.comb(min(abs(exponent), limits.INTEGER_BITS) + counts[0] - 1, counts[0] - 1) if counts[0] else 1
+    if count > limits.EXPRESSION_TERMS:
+        raise ValueError(f"it multiplies out to over {limits.EXPRESSION_TERMS} terms")
+    return count
 
 
 def _assumption(keyword: ast.keyword) -> tuple[str, bool]:

@@ -6,10 +6,11 @@ Stock PyTorch executes them. Here they are parsed against an allow-list, and com
 from __future__ import annotations
 
 import ast
+import contextlib
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -21,7 +22,8 @@ from lowering.ir.types import TensorType
 
 _MATH = "floor ceil trunc sqrt isnan isinf isfinite cos cosh sin sinh tan tanh asin acos atan exp log log2 gcd".split()
 _CALLS: dict[str, Callable[..., Any]] = {
-    **{function.__name__: function for function in (min, max, abs, round, int, float, bool)},
+    **{function.__name__: function for function in (min, max, abs, int, float, bool)},
+    "round": FUNCTIONS["RoundDecimal"],
     **{prefix + name: getattr(math, name) for name in _MATH for prefix in ("math.", "torch._sym_")},
     **{"torch.sym_float": float, "torch.sym_int": int, "torch.sym_max": max, "torch.sym_min": min},
     **{"torch.sym_not": operator.not_, "torch.sym_sqrt": math.sqrt, "torch.sym_ite": FUNCTIONS["Where"]},
@@ -53,7 +55,7 @@ def parse(guard: str) -> ast.expr:
         if len(guard) > limits.EXPRESSION_CHARS or _UNSAFE_TEXT.search(guard):
             raise ValueError("it is too long, or holds a quote, an escape or a comment")
         tree = ast.parse(guard.strip(), mode="eval").body
-        _check(tree)
+        _check(tree, 0)
         return tree
     except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
         cause = error if isinstance(error, ValueError) else "it is not an expression"
@@ -101,10 +103,14 @@ def _operands(node: ast.expr) -> list[ast.expr]:
     raise ValueError("it holds something other than sizes of inputs, numbers and known functions")
 
 
-def _check(node: ast.expr) -> None:
+def _check(node: ast.expr, depth: int) -> None:
+    if depth > limits.GUARD_NESTING:
+        raise ValueError(f"it is nested more than {limits.GUARD_NESTING} deep")
+    if isinstance(node, ast.Constant) and isinstance(node.value, int) and node.value.bit_length() > limits.INTEGER_BITS:
+        raise ValueError("the number is too large")
     if not _query(node):
         for operand in _operands(node):
-            _check(operand)
+            _check(operand, depth + 1)
 
 
 def paths_in(guard: str) -> list[Path]:
@@ -116,7 +122,17 @@ def paths_in(guard: str) -> list[Path]:
 
 def _answer(found: Any, method: str, index: int | None) -> Any:
     answer = _METHODS[method](found) if method else found
-    return answer if index is None else answer[index]
+    if not isinstance(answer := answer if index is None else answer[index], int | float):
+        raise TypeError("it is not a number")
+    return answer
+
+
+@contextlib.contextmanager
+def _fitting(guard: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        raise BadInput(f"the guard {guard[:80]!r} does not fit the program's inputs") from error
 
 
 def holds(guard: str, lookup: Callable[[Path], Any]) -> bool:
@@ -140,12 +156,9 @@ def holds(guard: str, lookup: Callable[[Path], Any]) -> bool:
                 return _CALLS[ast.unparse(function)](*map(compute, operands))
         return node.value if isinstance(node, ast.Constant) else _NUMBERS[ast.unparse(node)]
 
-    try:
+    with _fitting(guard), contextlib.suppress(ArithmeticError):
         return bool(compute(parse(guard)))
-    except ArithmeticError:
-        return False
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
-        raise BadInput(f"the guard {guard[:80]!r} does not fit the program's inputs") from error
+    return False
 
 
 def rewrite(guard: str, change: Callable[[Path], Any]) -> str:
@@ -165,4 +178,5 @@ def rewrite(guard: str, change: Callable[[Path], Any]) -> str:
 
     if all(change(path) is None for path in paths_in(guard)):
         return guard
-    return ast.unparse(Rewriter().visit(ast.parse(guard.strip(), mode="eval")))
+    with _fitting(guard):
+        return ast.unparse(Rewriter().visit(ast.parse(guard.strip(), mode="eval")))

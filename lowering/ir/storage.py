@@ -141,16 +141,19 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
 
 
 def write(program: Program, file: BinaryIO) -> None:
-    try:
-        with text.without_collection():
-            members = members_of(program)
-    except RecursionError as error:  # of a field that was passed through unread
-        raise BadInput(f"{program.label} is nested too deeply") from error
-    write_zip(file, members)
+    write_zip(file, members_of(program))
 
 
 def members_of(program: Program) -> dict[str, Blob]:
     """Every file of the archive, by its name below the root."""
+    try:
+        with text.without_collection():
+            return _encode(program)
+    except RecursionError as error:  # in a field that was passed through unread
+        raise BadInput(f"{program.label} is nested too deeply") from error
+
+
+def _encode(program: Program) -> dict[str, Blob]:
     models = [program, *program.others]
     rest = {name: blob for model in models for name, blob in model.members.items()}
     files = _FileNames(models, rest)

@@ -72,3 +72,24 @@ def every_command(path, other=SMALL):
     """The lines of the four commands that any program can be given to."""
     output = Path(path).with_name("output.pt2")
     return [("run", path, "-o", output), ("inspect", path), ("diff", other, path), ("verify", other, path)]
+
+
+# One way to call each pass on `SMALL`. Those that write a folder come last.
+PASSES = [
+    ["complex"],
+    ["prune"],
+    ["fold:bind=shift"],
+    ["vision:grid=1x2x2"],
+    ["qdq"],
+    ["cast:storage=float8_e4m3fn"],
+    ["decompose:to=core"],
+    ["shard:mesh=tp2,plan=auto"],
+    ["shard:mesh=tp2,plan=auto", "partition"],
+    ["offload:blocks=1"],
+]
+
+
+def every_pass(path, *options):
+    for number, passes in enumerate(PASSES):
+        flags = [flag for step in passes for flag in ("-p", step)]
+        yield ("run", path, "-o", Path(path).with_name(f"output{number}"), *flags, *options)

@@ -130,6 +130,8 @@ EDITS = {
     "deep-argument": (lambda it: graph_of(it)["nodes"][0]["inputs"][1].update(arg={"as_new": nested(99)}), "64"),
     "long-size": (with_size("Add(" + "s77, " * 30_000 + ")"), "characters long"),
     "deep-size": (with_size("Abs(" * 99 + "s77" + ")" * 99), "nested more than 64"),
+    "wide-size": (with_size("Mul(" + "Add(s77, 1), " * 40 + ")"), "multiplies out"),
+    "deep-guard": (lambda it: it[MODEL].update(guards_code=["1" + " + 1" * 300]), "nested more than 200"),
     "huge-size": (with_size("Pow(9, Pow(9, Pow(9, 9)))"), "too large"),
 }
 
