@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lowering.ir.graph import Node, Value
@@ -52,12 +52,12 @@ def _is_real(value: Value) -> bool:
     return value.is_tensor and value.tensor.dtype in FLOATING
 
 
-def is_cross(core: Core, inside: Collection[Node], program: Program) -> bool | None:
+def is_cross(core: Core, is_inside: Callable[[Node], bool], program: Program) -> bool | None:
     """Whether keys and values come from other inputs of the module than the queries do.
 
-    `inside` are the module's nodes. None if the projections lie outside it, so that it cannot be told.
+    `is_inside` tells the module's nodes. None if the projections lie outside it, so that it cannot be told.
     """
-    query, key, value = (_sources(operand, inside) for operand in core)
+    query, key, value = (_sources(operand, is_inside) for operand in core)
     weights = {source for source in query | key | value if program.weight_of(source)}
     if not weights & value:
         return None
@@ -66,11 +66,11 @@ def is_cross(core: Core, inside: Collection[Node], program: Program) -> bool | N
     return not (query & value or query <= key)
 
 
-def _sources(start: Value, inside: Collection[Node]) -> set[Value]:
+def _sources(start: Value, is_inside: Callable[[Node], bool]) -> set[Value]:
     seen, pending = {start}, [start]
     while pending:
-        if (node := pending.pop().producer) is not None and node in inside:
+        if (node := pending.pop().producer) is not None and is_inside(node):
             fresh = {it for it in node.operands if it.is_tensor} - seen
             seen |= fresh
             pending += fresh
-    return {value for value in seen if value.producer not in inside}
+    return {value for value in seen if value.producer is None or not is_inside(value.producer)}

@@ -7,7 +7,7 @@ and the ops that the module runs.
 from __future__ import annotations
 
 import re
-from functools import cache
+from functools import cache, partial
 
 from lowering.ir.program import Program
 from lowering.structure import attention
@@ -65,14 +65,14 @@ def classify(scopes: Scopes, program: Program) -> dict[Scope, list[attention.Cor
         if found := [core for node in scope.nodes if (core := attention.core_at(node, program))]:
             cores[scope] = found
         kind = _kind(scope, inner, scope in cores)
-        if kind and (scope.parent is not None or _kind_of_class(scope.class_name) in LAYERS and not scope.children):
+        is_lone_layer = kind in LAYERS and kind == _kind_of_class(scope.class_name) and not scope.children
+        if kind and (scope.parent is not None or is_lone_layer):  # the whole model is no part of itself
             scope.kinds.add(kind)
         elif scope in cores or any(ATTENTION in child.kinds for child in scope.children.values()):
             inner.add(ATTENTION)
-            if FEEDFORWARD not in inner and (loose := _loose_feedforward(scope, below)):
+            for child in _loose_feedforward(scope, below):
+                child.kinds.add(FEEDFORWARD)
                 inner.add(FEEDFORWARD)
-                for child in loose:
-                    child.kinds.add(FEEDFORWARD)
     _mark_cross(scopes, cores, program)
     return cores
 
@@ -86,7 +86,7 @@ def _kind(scope: Scope, inner: set[str], attends: bool) -> str:
         if len(set(ops)) == 1 and (ops[0] == NORM or 0 < len(scope.weights) <= 2):
             return ops[0]
     by_name = next((kind for kind, pattern in _NAMES.items() if pattern.fullmatch(scope.name)), "")
-    kind = by_class or (by_name if scope.class_name else "")
+    kind = by_class or (by_name if scope.class_name and (scope.children or scope.weights or attends) else "")
     if kind == ATTENTION or (attends and not kind and not scope.name.isdecimal()):
         return "" if FEEDFORWARD in inner else ATTENTION
     # A wrapper such as `PreNorm(attention)` is named after what it adds.
@@ -97,9 +97,11 @@ def _loose_feedforward(block: Scope, below: dict[Scope, set[str]]) -> list[Scope
     def is_network(scope: Scope) -> bool:
         return not scope.kinds and sum(LINEAR in it.kinds for it in scope.walk()) >= 2 and ATTENTION not in below[scope]
 
-    if not block.name.isdecimal():
-        return []
-    return [it for it in block.children.values() if _LOOSE_FEEDFORWARD.fullmatch(it.name) or is_network(it)]
+    children = list(block.children.values()) if block.name[-1:].isdecimal() else []
+    named = [it for it in children if _LOOSE_FEEDFORWARD.fullmatch(it.name)]
+    if FEEDFORWARD in below[block]:
+        return named if "intermediate" in block.children else []
+    return named or list(filter(is_network, children))
 
 
 def _mark_cross(scopes: Scopes, cores: dict[Scope, list[attention.Core]], program: Program) -> None:
@@ -111,7 +113,6 @@ def _mark_cross(scopes: Scopes, cores: dict[Scope, list[attention.Core]], progra
             found = [core for it in scope.walk() for core in cores.get(it, ())]
         elif not (found := cores.get(scope, [])) or scope.parent is None:
             continue
-        inside = {node for it in scope.walk() for node in it.nodes}
-        verdicts = {attention.is_cross(core, inside, program) for core in found} - {None}
+        verdicts = {attention.is_cross(core, partial(scopes.runs_in, scope), program) for core in found} - {None}
         if any(verdicts) if verdicts else _CROSS_NAME.search(f"{scope.class_name} {scope.name}"):
             scope.kinds.add(CROSS)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from os.path import commonprefix
 
 from lowering.ir.graph import Node, Value
 from lowering.ir.origins import Module
 from lowering.ir.program import Program
+from lowering.ir.subgraphs import WRAPPERS
 
 QUANTIZING = ("quantized_decomposed.", "torchao.")
 # Strict export spells a block of `self.layers[2:]` as `layers.slice(2, None, None).0`.
@@ -60,26 +62,46 @@ class Scopes:
         self.root = Scope("")
         self.by_path = {"": self.root}
         self._callers: dict[tuple[Module, ...], tuple[Scope, ...]] = {}
-        self._hosts: dict[Node, Node] = {}
+        self._placed: dict[Node, tuple[Scope, ...]] = {}  # nodes for which export recorded no module
         nodes = list(program.graph.walk())
-        for node in reversed(nodes):  # a quantizer records no module for the Q/DQ nodes that it inserts
+        for node in nodes:  # in the order of the calls, which becomes that of the children
+            self.callers(node)
+            if node.op.startswith("higher_order.") and node.op not in WRAPPERS and node.graph is program.graph:
+                self._place_by_weights(node, program)
+        for node in reversed(nodes):
             if node.op.startswith(QUANTIZING) and not node.module:
-                around = [*(user for it in node.results for user in it.uses), *(it.producer for it in node.operands)]
-                hosts = (self._hosts.get(it, it) for it in around if it is not None)
-                self._hosts[node] = next((it for it in hosts if it.module), node)
+                self._place_by_neighbours(node)
         for node in nodes:
             self.of(node).nodes.append(node)
         for value in program.weight_inputs:
             self._at(program.inputs[value].target.rpartition(".")[0]).weights.append(value)
 
+    def _place_by_weights(self, node: Node, program: Program) -> None:
+        """The branches of a `cond` do not say which modules they call, but their weights do."""
+        targets = [program.inputs[value].target for value in node.operands if program.weight_of(value)]
+        path = ".".join(commonprefix([target.split(".")[:-1] for target in targets]))
+        if path and path.startswith(f"{node.module}." if node.module else ""):
+            inner = [it for graph in node.subgraphs for it in graph.walk() if it.module in ("", node.module)]
+            self._placed |= dict.fromkeys([node, *inner], (*self.callers(node), self._at(path)))
+
+    def _place_by_neighbours(self, node: Node) -> None:
+        """A Q/DQ node that a quantizer inserted belongs to the module that reads it, or else to the one before."""
+        around = [*(user for it in node.results for user in it.uses), *(it.producer for it in node.operands)]
+        if host := next((it for it in around if it is not None and self.of(it) is not self.root), None):
+            self._placed[node] = self.callers(host)
+
     def callers(self, node: Node) -> tuple[Scope, ...]:
         """The modules whose `forward` was running, outermost first."""
-        modules = self._hosts.get(node, node).modules
-        if (found := self._callers.get(modules)) is None:
-            found = self._callers[modules] = tuple(self._at(plain_path(module.path)) for module in modules)
+        if (found := self._placed.get(node) or self._callers.get(node.modules)) is None:
+            # Strict export also lists global modules, as `G['name']`. They are no part of the model.
+            modules = [module for module in node.modules if not module.path.startswith("G[")]
+            found = self._callers[node.modules] = tuple(self._at(plain_path(module.path)) for module in modules)
             for scope, module in zip(found, modules, strict=True):
                 scope.class_name = scope.class_name or module.class_name.rpartition(".")[2]
         return found
+
+    def runs_in(self, scope: Scope, node: Node) -> bool:
+        return any(scope in caller.lineage() for caller in self.callers(node))
 
     def of(self, node: Node) -> Scope:
         return callers[-1] if (callers := self.callers(node)) else self.root

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowering.ir.graph import Node
 from lowering.ir.program import Program
@@ -17,7 +18,7 @@ BLOCK = "block"
 
 _USUAL = ("blocks", "transformer_blocks", "single_transformer_blocks", "layers", "temporal_transformer_blocks")
 _TEMPORAL_HOLDERS = ("motion_modules", "temp_attentions")
-_NUMBERED = re.compile(r"(.*?)(\d+)")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Structure:
 
     def __init__(self, program: Program) -> None:
         self.scopes = Scopes(program)
-        self.stacks = _find(self.scopes, kinds.classify(self.scopes, program))
+        self.stacks = _Finder(self.scopes, kinds.classify(self.scopes, program)).stacks()
         self.place = {block: (stack, at) for stack in self.stacks for at, block in stack.blocks.items()}
         for block, (stack, _) in self.place.items():
             block.kinds |= {BLOCK} if stack.role == REPEATED else {BLOCK, stack.role}
@@ -53,86 +54,102 @@ class Structure:
         return None
 
 
-def _lists(scope: Scope) -> dict[str, dict[int, Scope]]:
-    """The children that run, and whose names differ only in a last number, by the start of their paths."""
+class _List(NamedTuple):
+    """Children of one module whose names differ only in a last number."""
+
+    holder: Scope
+    prefix: str
+    members: dict[int, Scope]
+
+    @property
+    def is_container(self) -> bool:
+        """A `ModuleList` or `Sequential`, as against attributes named `layer1`, `layer2`."""
+        return self.prefix[-1:] in (".", "")
+
+    @property
+    def is_usual(self) -> bool:
+        return self.is_container and self.holder.name in _USUAL
+
+
+def _lists(scope: Scope) -> list[_List]:
     found: dict[str, dict[int, Scope]] = {}
     for name, child in scope.children.items():
-        if (match := _NUMBERED.fullmatch(name)) and len(match[2]) < 10 and any(it.nodes for it in child.walk()):
+        if (match := _NUMBERED.fullmatch(name)) and any(it.nodes for it in child.walk()):
             found.setdefault(child.path.removesuffix(match[2]), {})[int(match[2])] = child
-    return {prefix: dict(sorted(members.items())) for prefix, members in found.items()}
+    return [_List(scope, prefix, dict(sorted(members.items()))) for prefix, members in found.items()]
 
 
-def _find(scopes: Scopes, attending: Collection[Scope]) -> list[Stack]:
-    def attends(scope: Scope) -> bool:
-        return any(kinds.ATTENTION in it.kinds or it in attending for it in scope.walk())
-
-    def is_transformer(scope: Scope) -> bool:
-        return attends(scope) and kinds.ATTENTION not in scope.kinds and scope.holds(kinds.FEEDFORWARD)
-
-    def is_composite(scope: Scope) -> bool:
-        if scope.kinds & {*kinds.LAYERS, kinds.NORM}:
-            return False
-        return any(it.weights or (it is not scope and it.nodes) for it in scope.walk())
-
-    lists = [(scope, *entry) for scope in scopes.root.walk() for entry in _lists(scope).items()]
-    listed = Counter(it.class_name for _, prefix, members in lists for it in members.values() if prefix[-1:] in ".")
-    found: dict[str, tuple[Scope, dict[int, Scope]]] = {}
-    for holder, prefix, members in lists:
-        if any(it.kinds & {kinds.ATTENTION, kinds.FEEDFORWARD, kinds.NORM} for it in holder.lineage()):
-            continue  # experts and heads are parts of a block
-        is_list = prefix[-1:] in "."
-        classes = Counter(it.class_name for it in members.values())
-        parts = {at: it for at, it in members.items() if is_composite(it)}
-        if is_list and holder.name in _USUAL:
-            blocks = parts or (members if len(classes) == 1 else {})
-        elif is_list:
-            # `Sequential` says too little for two of them in different lists to be a repetition.
-            counts = listed | classes
-            counts["Sequential"], counts[""] = classes["Sequential"], classes[""]
-            repeats = any(counts[it.class_name] > 1 or is_transformer(it) for it in parts.values())
-            blocks = parts if repeats else {}
-        else:
-            blocks = parts if len(parts) > 1 and len(classes) == 1 and not is_transformer(holder) else {}
-            blocks = (
-                {at: it for at, it in parts.items() if is_transformer(it)} if len(parts) > 1 and not blocks else blocks
-            )
-        if blocks:
-            found[prefix] = holder, blocks
-
-    # Inside a transformer block, only further transformer blocks make a stack.
-    members_of = {block for _, blocks in found.values() for block in blocks.values()}
-    kept = {
-        prefix: (holder, blocks)
-        for prefix, (holder, blocks) in found.items()
-        if any(map(is_transformer, blocks.values()))
-        or holder.name in _USUAL
-        or not any(it in members_of and _is_whole_block(it) for it in holder.lineage())
-    }
-    nested = {it for holder, blocks in kept.values() if any(map(attends, blocks.values())) for it in holder.lineage()}
-    stacks = []
-    for prefix, (holder, blocks) in kept.items():
-        is_plain = all(it.kinds & kinds.LAYERS for it in blocks.values())
-        by_name = holder.name in _USUAL and not is_plain
-        by_content = any(attends(it) and kinds.ATTENTION not in it.kinds for it in blocks.values())
-        is_innermost = nested.isdisjoint(blocks.values())
-        stacks.append(
-            Stack(prefix, blocks, _axis(holder, blocks) if (by_name or by_content) and is_innermost else REPEATED)
+class _Finder:
+    def __init__(self, scopes: Scopes, attending: Collection[Scope]) -> None:
+        everything = list(scopes.root.walk())
+        sources = (it for it in everything if kinds.ATTENTION in it.kinds or it in attending)
+        self._attends = {it for source in sources for it in source.lineage()}
+        # Experts and heads are parts of a block.
+        parts = {kinds.ATTENTION, kinds.FEEDFORWARD, kinds.NORM}
+        self._lists = [it for scope in everything for it in _lists(scope)]
+        self._lists = [it for it in self._lists if not any(scope.kinds & parts for scope in it.holder.lineage())]
+        self._listed = Counter(
+            scope.class_name for it in self._lists if it.is_container for scope in it.members.values()
         )
-    return stacks
+
+    def stacks(self) -> list[Stack]:
+        found = [it._replace(members=blocks) for it in self._lists if (blocks := self._blocks_of(it))]
+        # Inside a transformer block, only further transformer blocks make a stack.
+        closed = {block for it in found for block in it.members.values() if it.is_usual or _has_both_halves(block)}
+        found = [
+            it
+            for it in found
+            if it.is_usual
+            or any(map(self._is_transformer, it.members.values()))
+            or closed.isdisjoint(it.holder.lineage())
+        ]
+        outer = {scope for it in found if self._attends & {*it.members.values()} for scope in it.holder.lineage()}
+        return [
+            Stack(it.prefix, it.members, self._role(it) if outer.isdisjoint(it.members.values()) else REPEATED)
+            for it in found
+        ]
+
+    def _is_transformer(self, scope: Scope) -> bool:
+        return scope in self._attends and kinds.ATTENTION not in scope.kinds and scope.holds(kinds.FEEDFORWARD)
+
+    def _blocks_of(self, candidate: _List) -> dict[int, Scope]:
+        members = candidate.members
+        classes = Counter(it.class_name for it in members.values())
+        composite = {at: it for at, it in members.items() if _is_composite(it)}
+        if candidate.is_usual:
+            return composite or (members if len(classes) == 1 else {})
+        if candidate.is_container:
+            # A lone block counts if another list has its like. `Sequential` says too little for that.
+            counts = [
+                (classes if it.class_name in ("", "Sequential") else self._listed)[it.class_name]
+                for it in composite.values()
+            ]
+            return composite if max(counts, default=0) > 1 or any(map(self._is_transformer, composite.values())) else {}
+        is_uniform = len(classes) == 1 and not _has_both_halves(candidate.holder)
+        blocks = {at: it for at, it in composite.items() if is_uniform or self._is_transformer(it)}
+        return blocks if len(blocks) > 1 else {}
+
+    def _role(self, stack: _List) -> str:
+        blocks = stack.members.values()
+        by_name = stack.is_usual and any(map(_is_composite, blocks))
+        by_content = any(it in self._attends and kinds.ATTENTION not in it.kinds for it in blocks)
+        if not by_name and not by_content:
+            return REPEATED
+        is_temporal = (
+            "temporal" in stack.prefix.removesuffix(".").rpartition(".")[2]
+            or all(it.class_name.startswith("Temporal") for it in blocks)
+            or any(it.name in _TEMPORAL_HOLDERS for it in stack.holder.lineage())
+        )
+        return TEMPORAL if is_temporal else SPATIAL
 
 
-def _is_whole_block(scope: Scope) -> bool:
+def _is_composite(scope: Scope) -> bool:
+    if scope.kinds & {*kinds.LAYERS, kinds.NORM}:
+        return False
+    return any(it.weights or (it is not scope and it.nodes) for it in scope.walk())
+
+
+def _has_both_halves(scope: Scope) -> bool:
     """Whether attention and feed-forward modules are its children, or the members of its lists."""
-    parts = [
-        it for child in scope.children.values() for it in ([child] if child.class_name else child.children.values())
-    ]
-    return {kinds.ATTENTION, kinds.FEEDFORWARD} <= {kind for it in parts for kind in it.kinds}
-
-
-def _axis(holder: Scope, blocks: dict[int, Scope]) -> str:
-    is_temporal = (
-        "temporal" in holder.name
-        or all(it.class_name.startswith("Temporal") for it in blocks.values())
-        or any(it.name in _TEMPORAL_HOLDERS for it in holder.lineage())
-    )
-    return TEMPORAL if is_temporal else SPATIAL
+    groups = ([child] if child.class_name else child.children.values() for child in scope.children.values())
+    return {kinds.ATTENTION, kinds.FEEDFORWARD} <= {kind for group in groups for it in group for kind in it.kinds}

@@ -137,7 +137,7 @@ def test_stages_do_what_the_model_does(tmp_path, body, decompose):
     x, dynamic = torch.randn(4, 8), ({0: Dim.DYNAMIC},)
     source = export(copy.deepcopy(model), (x,), tmp_path / "in.pt2", dynamic=dynamic, decompose=decompose)
     lower(source, tmp_path / "out", "offload", verify=True)
-    assert len(manifest_of(tmp_path / "out")["stages"]) >= 3 - (body is branching)
+    assert len(manifest_of(tmp_path / "out")["stages"]) >= 3
     assert_runs_like(tmp_path / "out", model, (torch.randn(4, 8),), (torch.randn(7, 8),), (-x,))
 
 

@@ -22,7 +22,7 @@ from lowering.structure.stacks import Structure
 NOT_SELECTED, BY_DEFAULT, NO_LAYER, UNUSED = "not selected", "skipped by default", "not a layer's weight", "unused"
 
 _WIDE = (DType.float64, DType.float32, DType.float16, DType.bfloat16)
-_DELICATE = re.compile(r"pos(ition(al)?)?_?emb|patch_?emb|embed_positions|^wpe$")
+_DELICATE = re.compile(r"pos(ition(al)?)?_?emb|patch_?emb|embed_positions|^wpe$|relative_attention_bias")
 _SAME_AXES = ("aten.to", "aten._to_copy", "aten.type_as", "aten.detach", "aten.alias", "aten.contiguous", "aten.clone")
 
 
