@@ -73,10 +73,13 @@ class Hunks:
         """What two hunks must share to be the same change: all but the names of values and the blocks' numbers."""
         alignment, numbers = self._alignment, dict[Value, str]()
 
+        block = _block_of(module_of(self._rows[body[0]].node))
+
         def name(value: Value) -> str:
             if value not in numbers:
                 weight = (alignment.old.inputs.get(value) or alignment.new.inputs.get(value) or ("", ""))[1]
-                origin = value.producer.op if value.producer else pattern_of(weight) or value.name
+                is_local = value.producer is not None and block and _block_of(value.producer.module) == block
+                origin = value.producer.op if is_local and value.producer else pattern_of(weight)
                 numbers[value] = f"{len(numbers)} {origin}"
                 if partner := alignment.matching.values.get(value):
                     numbers[partner] = numbers[value]

@@ -101,13 +101,16 @@ class _Search:
 
     def run(self) -> None:
         labels = self._matching.labels
-        self._forward(labels)
-        self._backward(labels)
-        self._forward(labels)
-        self._in_order({node: (labels[node], node.module) for nodes in self._left(labels) for node in nodes})
-        self._in_order(labels)
+        nodes = (*self._olds, *self._news)
+        # With its users, a label tells a node from a look-alike that was put in next to it.
+        settings = {it: (labels[it], *sorted([labels[user] for r in it.results for user in r.uses])) for it in nodes}
+        for keys in (settings, labels):
+            self._forward(keys)
+            self._backward(keys)
+            self._in_order({node: (keys[node], node.module) for side in self._left(keys) for node in side})
         self._forward(labels, twins=True)
-        ops = {node: node.target for node in (*self._olds, *self._news)}
+        self._in_order(labels)
+        ops = {node: node.target for node in nodes}
         self._forward(ops)
         self._backward(ops)
 

@@ -19,7 +19,7 @@ from lowering.snapshot import Change, changes
 
 # The rest of the archive and of model.json is compared as it is.
 _BOOKKEEPING = (".data/", "archive_format", "archive_version")
-_READ_FIELDS = ("graph_module", "guards_code", "verifiers", "schema_version", "torch_version", "opset_version")
+_READ_FIELDS = "graph_module range_constraints guards_code verifiers schema_version torch_version opset_version".split()
 _READ_MODULE_FIELDS = ("signature", "module_call_graph", "metadata", "treespec_namedtuple_fields")
 
 

@@ -39,7 +39,7 @@ def compare(alignment: Alignment, is_wanted: Callable[[str], bool], *, quick: bo
 class _Weights:
     def __init__(self, program: Program) -> None:
         self.all = program.weights
-        self._specs = {spec.target: spec for spec in program.inputs.values()}
+        self._inputs = {spec.target: (value, spec) for value, spec in program.inputs.items()}
         self._spell = Listing(str)
         self._types: dict[int, str] = {}
 
@@ -52,11 +52,13 @@ class _Weights:
         return self._types[id(weight.type)] + " pickled" * weight.is_pickled
 
     def role(self, name: str) -> str:
-        weight, spec = self.all[name], self._specs.get(name)
-        if spec is None:
+        if name not in self._inputs:
             return "not an input"
+        weight, (value, spec) = self.all[name], self._inputs[name]
         is_frozen = spec.kind is InputKind.PARAMETER and weight.type and not weight.type.requires_grad
         role = "frozen " * bool(is_frozen) + "non-persistent " * (not spec.persistent) + spec.kind.name.lower()
+        if weight.type is None or self._spell.type(value.type) != self._spell.type(weight.type):
+            role += f" of the type {self._spell.type(value.type)}"
         unknown = {**weight.unknown, **spec.unknown}
         return f"{role} {self._spell.data(unknown)}" if unknown else role
 
