@@ -107,7 +107,7 @@ class _Search:
         for keys in (settings, labels):
             self._forward(keys)
             self._backward(keys)
-            self._in_order({node: (keys[node], node.module) for side in self._left(keys) for node in side})
+        self._in_order({node: (labels[node], node.module) for side in self._left(labels) for node in side})
         self._forward(labels, twins=True)
         self._in_order(labels)
         ops = {node: node.target for node in nodes}

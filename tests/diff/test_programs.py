@@ -19,6 +19,7 @@ X = (torch.ones(2, 4),)
 HARMLESS = re.compile(
     r"/metadata/|/hint/|/strides/|/storage_offset/|/requires_grad$|/nodes/\d+/name$|/as_graph/name$|/kind$"
     r"|/is_hop_single_tensor_return$|/is_single_tensor_return$|/as_none$|/fqn$|^/torch_version|^/schema_version"
+    r"|/constant_input/name$"
 )
 
 
