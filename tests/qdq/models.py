@@ -7,6 +7,7 @@ import torch.ao.quantization.fx._decomposed
 import torchao.quantization.quant_primitives  # noqa: F401
 
 ops, ao = torch.ops.quantized_decomposed, torch.ops.torchao
+DECOMPOSED = "torch.ao.quantization.fx._decomposed"  # registers the ops
 INT8 = (-128, 127, torch.int8)
 
 
@@ -78,7 +79,7 @@ class RandomGraph(torch.nn.Module):
                 lambda: dequantize(quantize(x, 0.02), 0.03),
                 lambda: dequantize(quantize(x, 0.02).transpose(0, -1), 0.02),
                 lambda: dynamic(x),
-                lambda: per_token(x),
+                *[lambda: per_token(x)] * 2,
                 lambda: float8(x, self.table(grid)[0]),
                 *[lambda: per_channel(x, *self.table([x.shape[axis]]), axis)] * 3,
                 *[lambda: affine(x, block, *self.table(grid))] * 3,
@@ -125,4 +126,4 @@ class RandomGraph(torch.nn.Module):
                 values += [(x * rng.uniform(1, 3)).sin()] * 2
             else:
                 values.append(self.quantized(value, rng) if chance < 0.33 else self.moved(value, rng))
-        return tuple(value.neg() for value in values)
+        return tuple(value.neg() if rng.random() < 0.2 else value for value in values[1:])

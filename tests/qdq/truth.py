@@ -1,5 +1,6 @@
 """Hold records against what really flows through the program, as stock PyTorch loads and runs it."""
 
+import dataclasses
 from collections import Counter
 
 import torch
@@ -108,6 +109,27 @@ def assert_records_are_true(program, args=None):
                 torch.testing.assert_close(x, read, **tolerance, msg=lambda it, at=(node, key): f"{at}: {it}")
                 checked[f"inherited {operand.params.granularity}"] += 1
     return checked
+
+
+def calls(program):
+    """The calls of every graph of an `ExportedProgram`."""
+    graphs = (it.graph for it in program.graph_module.modules())
+    return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+
+
+def is_qdq(node):
+    return "quantize_" in str(node.target)
+
+
+def numbers_of(found):
+    """What `lowering.qparams` gave, as data that compares between programs."""
+    if dataclasses.is_dataclass(found):
+        return numbers_of(vars(found))
+    if isinstance(found, torch.Tensor | fx.Node):
+        return found.name if isinstance(found, fx.Node) else found.tolist()
+    if isinstance(found, dict):
+        return {key: numbers_of(item) for key, item in found.items()}
+    return [numbers_of(item) for item in found] if isinstance(found, tuple) else found
 
 
 def outline(program):
