@@ -146,7 +146,9 @@ class Store:
     def _trace_sources(self, node: Node) -> None:
         if sources := [self._source(value) for value in node.operands if value.is_tensor]:
             largest = max(sources, key=lambda source: (source.numel, -source.itemsize))
-            source = largest._replace(only_weights=all(source.only_weights for source in sources))
+            # A position table that is resized follows from the grid too, though only through literal sizes.
+            only_weights = all(source.only_weights for source in sources) and "upsample" not in node.op
+            source = largest._replace(only_weights=only_weights)
             self._sources.update(dict.fromkeys(node.results, source))
 
     def _is_freed(self, weight: Value) -> bool:

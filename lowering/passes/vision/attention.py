@@ -162,7 +162,7 @@ def _order_of(node: Node) -> tuple[int, ...]:
     rank = node.result.tensor.rank
     if "permute" in node.packet:
         return tuple(axis % rank for axis in node.arg(1))
-    a, b = node.arg(1) % rank, node.arg(2) % rank
+    a, b = (rank - 2, rank - 1) if node.packet == "aten.mT" else (node.arg(1) % rank, node.arg(2) % rank)
     return tuple({a: b, b: a}.get(axis, axis) for axis in range(rank))
 
 

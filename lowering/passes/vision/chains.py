@@ -6,6 +6,7 @@ a chain if it treats the entries along that axis independently, or only moves it
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ def _aten(names: str) -> frozenset[str]:
 
 
 RESHAPES = _aten("view _unsafe_view reshape flatten unflatten squeeze unsqueeze")
-PERMUTATIONS = _aten("permute transpose")
+PERMUTATIONS = _aten("permute transpose swapaxes swapdims mT")
 EXPANSIONS = _aten("expand")
 _ELEMENTWISE = _aten("to _to contiguous clone alias detach dropout full_like zeros_like ones_like masked_fill where")
 _SOFTMAXES = _aten("softmax _softmax _safe_softmax")
@@ -91,12 +92,22 @@ def stacked_operands(node: Node) -> list[Value]:
         axes = (axes,) if type(axes) is int else axes
         return [first] if axes and all(axis % first.tensor.rank for axis in axes) else []
     aligned = [it for it in node.operands if (it.tensor.rank, it.tensor.shape[:1]) == (result.rank, result.shape[:1])]
+    if packet == "aten.einsum":
+        return aligned if len(aligned) == len(node.operands) and _leads_every_term(node.arg(0), result.rank) else []
     if packet in _PRODUCTS:
         factors = node.operands[:3] if packet in _FUSED else node.operands[-2:]
         return aligned if result.rank > 2 and all(factor in aligned for factor in factors) else []
     if packet in _ELEMENTWISE or packet in EXPANSIONS:
         return aligned if first in aligned or packet == "aten.where" else []
     return aligned if _is_pointwise(node.op) else []
+
+
+def _leads_every_term(equation: str, rank: int) -> bool:
+    """Whether the first axis of an `einsum` is a batch axis. Its operands have the rank of its result."""
+    terms = re.split(",|->", equation.replace(" ", ""))
+    if all(term.startswith("...") and len(term) == len(terms[-1]) < rank + 3 for term in terms):
+        return "->" in equation
+    return "->" in equation and all(term[:1] == terms[0][:1] and term.count(term[:1]) == 1 for term in terms)
 
 
 @cache

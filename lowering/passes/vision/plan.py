@@ -188,6 +188,10 @@ class _Planner:
     def _check_fit(self, tower: Tower, grid: Grid) -> None:
         plan = self._plan
         problems = self._fit_pixels(tower, grid)
+        is_read = any(value is not None and value.is_used for value in (tower.grid_input, *tower.followers))
+        if not is_read and tower.sample_grid not in (None, grid):
+            why = f"it reads neither {tower.name} nor a grid tensor, so {spell(tower.sample_grid or ())} is built in"
+            problems.append(Problem(why))
         leaves = {it: leaf for it, leaf in plan.leaves.items() if it is tower.grid_input or it in tower.followers}
         sizes = binding.sizes_of(leaves) | plan.sizes
         for value, leaf in leaves.items():
