@@ -86,6 +86,29 @@ def test_products_and_scans_work_along_a_dynamic_length(tmp_path):
     check(tmp_path, scans, (z(4, 3),), (z(7, 3),), dynamic=[{0: torch.export.Dim.DYNAMIC}], rtol=1e-4)
 
 
+@pytest.mark.parametrize("dynamic", [None, [{0: torch.export.Dim.DYNAMIC}]])
+def test_a_running_log_sum_continues_the_imaginary_part_as_pytorch_does(dynamic, tmp_path):
+    calls = [(z(n, 3) * 4,) for n in ((9, 14) if dynamic else (9, 9))]
+    calls[1][0][0, 0] = calls[1][0][4, 1] = -torch.inf
+    check(tmp_path, lambda x: x.logcumsumexp(0), *calls, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("size", [1, 4, 17])
+def test_cholesky_reads_one_triangle_and_tells_where_it_fails(size, tmp_path):
+    def factors(a, indefinite):
+        lower, upper = torch.linalg.cholesky(a.tril()), torch.linalg.cholesky(a.triu(), upper=True)
+        return lower, upper, torch.linalg.cholesky_ex(indefinite).info, torch.linalg.matrix_exp(a / size**2)
+
+    def call(batch):
+        root = z(batch, size, size)
+        a = root @ root.mH + torch.eye(size)
+        indefinite = a.clone()
+        indefinite[0, size // 2, size // 2] = -1
+        return a, indefinite
+
+    check(tmp_path, factors, call(2), call(3), dynamic=[{0: torch.export.Dim.DYNAMIC}] * 2)
+
+
 def for_back_ends(x, w):
     y = x / w
     out = torch.zeros(4, 8, dtype=torch.complex64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -80,3 +81,17 @@ def substitute(triangle: Complex, sides: Complex, *, upper: bool, unit: bool = F
             column = part(triangle, slice(step) if upper else slice(step + 1, None), here)
             sides = part(sides, slice(-1) if upper else slice(1, None)) - column * solved[-1]
     return joined(solved[::-1] if upper else solved, -2)
+
+
+def factor_hermitian(a: Complex) -> tuple[Complex, Tensor]:
+    """The lower Cholesky factor, from the lower triangle, and `info`."""
+    columns, pivots = [], []
+    for step in range(a.shape[-1]):
+        pivots.append(pivot := a.re[..., :1, :1])
+        root = pivot.sqrt()
+        below = part(a, slice(1, None), slice(1)) / Complex(root)
+        column = joined([Complex(root), below], -2)
+        columns.append(column.map(partial(torch.constant_pad_nd, pad=(0, 0, step, 0))) if step else column)
+        a = part(a, slice(1, None), slice(1, None)) - below * below.map(lambda plane: plane.transpose(-1, -2)).conj()
+    is_positive = torch.cat(pivots, -1).squeeze(-2) > 0
+    return joined(columns, -1), first_zero(Complex(is_positive.to(root.dtype)))

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowering.errors import CannotLower
 from lowering.passes.complex.elementwise import absolute
 from lowering.passes.complex.linear import each_part
 from lowering.passes.complex.number import Complex, where
@@ -70,24 +69,44 @@ def logsumexp(z: Complex, dims: list[int], keepdim: bool) -> Complex:
     return total if keepdim else total.map(lambda plane: plane.squeeze(dims))
 
 
+def _log_running_sum(z: Complex, dim: int) -> Complex:
+    """For a length of any size. The real op sums only positive terms, so each part is the difference of two sums."""
+    bound = z.re.logcumsumexp(dim)
+    bound = torch.where(bound.isinf(), 0.0, bound)
+
+    def positive(factors: Tensor) -> Tensor:
+        total: Tensor = ((z.re + factors.relu().log()).logcumsumexp(dim) - bound).exp()
+        return total
+
+    return log(Complex(z.im.cos(), z.im.sin()).map(lambda plane: positive(plane) - positive(-plane))) + bound
+
+
+def _restarted_sum(steps: Tensor, carries: Tensor, dim: int) -> Tensor:
+    """A running sum that starts anew wherever `carries` is 0."""
+    if type(steps.shape[dim]) is int:
+        pairs = _scan(Complex(carries, steps), dim, lambda a, b: Complex(a.re * b.re, a.im * b.re + b.im))
+        total: Tensor = pairs.im
+        return total
+    places = torch.ones_like(steps, dtype=torch.int64).cumsum(dim) - 1
+    starts = torch.where(carries == 0, places, 0).cummax(dim).values
+    total = steps.cumsum(dim)
+    return total - (total - steps).gather(dim, starts)
+
+
 @rule(aten.logcumsumexp)
 def logcumsumexp(z: Complex, dim: int) -> Complex:
     if not z.dim() or (type(z.shape[dim]) is int and z.shape[dim] < 2):
         return z
-    if type(z.shape[dim]) is not int:
-        raise CannotLower("it has no real form along a dynamic length")
-    total = _scan(z, dim, logaddexp)
+    total = _scan(z, dim, logaddexp) if type(z.shape[dim]) is int else _log_running_sum(z, dim)
     # That is right up to whole turns. PyTorch adds terms one by one, each time continuing the imaginary part
     # of the larger, which is a linear recurrence: im[k] = carries[k] * im[k - 1] + step[k].
-    before, term = _span(total, dim, None, -1), _span(z, dim, 1, None)
-    carries = before.re > term.re
-    large, small = where(carries, before, term), where(carries, term, before)
-    turn = torch.where(small.re == -math.inf, 0.0, log1p(exp(small - large)).im)
-    first = _span(z, dim, None, 1).im
-    carried = torch.cat([torch.zeros_like(first), carries.to(z.dtype)], dim)
-    steps = torch.cat([first, torch.where(carries, turn, term.im + turn)], dim)
-    recurrence = _scan(Complex(carried, steps), dim, lambda a, b: Complex(a.re * b.re, a.im * b.re + b.im))
-    return Complex(total.re, recurrence.im)
+    first = torch.ones_like(z.re, dtype=torch.int64).cumsum(dim) == 1
+    before = total.map(lambda plane: plane.roll(1, dim))
+    carries = (before.re > z.re) & ~first
+    large, small = where(carries, before, z), where(carries, z, before)
+    turn = torch.where(first | (small.re == -math.inf), 0.0, log1p(exp(small - large)).im)
+    continued = _restarted_sum(torch.where(carries, turn, z.im + turn), carries.to(z.dtype), dim)
+    return Complex(total.re, total.im + math.tau * ((continued - total.im) / math.tau).round())
 
 
 @rule(aten.var.correction)

@@ -16,7 +16,16 @@ from torch import Tensor
 
 from lowering.bridge.recorder import trusted
 from lowering.errors import CannotLower
-from lowering.passes.complex.elimination import Eliminated, eliminate, first_zero, joined, part, substitute, with_batch
+from lowering.passes.complex.elimination import (
+    Eliminated,
+    eliminate,
+    factor_hermitian,
+    first_zero,
+    joined,
+    part,
+    substitute,
+    with_batch,
+)
 from lowering.passes.complex.number import Complex, where
 from lowering.passes.complex.table import current, note, rule
 
@@ -42,11 +51,15 @@ def _batch(a: Complex, b: Complex) -> Sequence[Any]:
         return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
 
 
-def _real_matrix(a: Complex) -> Tensor:
+def _blocks(a: Complex) -> Tensor:
     """Each entry becomes a 2 × 2 block, so that a triangle of blocks stays one."""
-    note(f"a matrix that is dynamic, or larger than {UNROLLED} × {UNROLLED}, needs a back end with a real solver")
     blocks = torch.stack([torch.stack([a.re, -a.im], -1), torch.stack([a.im, a.re], -1)], -3)
     return blocks.flatten(-2).flatten(-3, -2)
+
+
+def _real_matrix(a: Complex) -> Tensor:
+    note(f"a matrix that is dynamic, or larger than {UNROLLED} × {UNROLLED}, needs a back end with a real solver")
+    return _blocks(a)
 
 
 def _of_real_columns(x: Tensor) -> Complex:
@@ -133,6 +146,37 @@ def solve_triangular(a: Complex, b: Complex, *, upper: bool, left: bool = True, 
 @rule(aten.triangular_solve)
 def triangular_solve(b: Complex, a: Complex, upper: bool, transpose: bool, unit: bool) -> tuple[Complex, Complex]:
     return solve_triangular(_transposed(a) if transpose else a, b, upper=upper != transpose, unitriangular=unit), a
+
+
+def _of_real_matrix(blocks: Tensor) -> Complex:
+    return _of_real_columns(blocks[..., 0::2])
+
+
+@rule(aten.linalg_cholesky_ex)
+def cholesky_ex(a: Complex, *, upper: bool, check_errors: bool) -> tuple[Complex, Tensor]:
+    """As in LAPACK, only one triangle is read, and of the diagonal only the real part."""
+    if upper:
+        lower, info = cholesky_ex(_transposed(a), upper=False, check_errors=check_errors)
+        return _transposed(lower), info
+    if _is_small(a):
+        return factor_hermitian(a)
+    blocks, info = torch.linalg.cholesky_ex(_real_matrix(Complex(a.re, a.im.tril(-1))), check_errors=check_errors)
+    return _of_real_matrix(blocks), (info + 1) // 2
+
+
+@rule(aten.cholesky)
+def cholesky(a: Complex, upper: bool) -> Complex:
+    return cholesky_ex(a, upper=upper, check_errors=True)[0]
+
+
+@rule(aten.linalg_cholesky)
+def linalg_cholesky(a: Complex, *, upper: bool) -> Complex:
+    return cholesky(a, upper)
+
+
+@rule(aten.linalg_matrix_exp)
+def matrix_exp(a: Complex) -> Complex:
+    return _of_real_matrix(torch.linalg.matrix_exp(_blocks(a)))
 
 
 @rule(aten.cholesky_solve)
