@@ -77,7 +77,33 @@ class Decoder(nn.Module):
         return self.norm(self.layers[0](self.embed(tokens), turns))
 
 
+class TowerBlock(nn.Module):
+    """Attends within each image, as the towers of Qwen-VL do."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.input_norm, self.post_norm, self.mlp = Norm(width), Norm(width), Mlp(width, lambda x: x)
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, x, lengths):
+        parts = (it[None].split(lengths, 1) for it in self.qkv(self.input_norm(x)).chunk(3, -1))
+        mixed = [(q @ k.transpose(1, 2)).softmax(-1) @ v for q, k, v in zip(*parts, strict=True)]
+        x = x + self.proj(torch.cat(mixed, 1).reshape(x.shape))
+        return x + self.mlp(self.post_norm(x))
+
+
+class Tower(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.embed, self.layers, self.norm = nn.Linear(12, width), nn.ModuleList([TowerBlock(width)]), Norm(width)
+
+    def forward(self, pixel_values, grid_thw):
+        return self.norm(self.layers[0](self.embed(pixel_values), grid_thw.prod(-1).tolist()))
+
+
 def export_one_block(width, kind):
     torch.manual_seed(0)
+    if kind == "vision":
+        return torch.export.export(Tower(width), (torch.randn(32, 12), torch.tensor([[1, 4, 4], [1, 2, 8]])))
     inputs = (torch.randint(64, (3, LENGTH)), torch.arange(LENGTH))
     return torch.export.export(Decoder(width, kind), inputs, dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None))

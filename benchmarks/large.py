@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 FOLDER = Path(__file__).parent.parent / "build" / "large"
+BLOCKS_OF_5000_NODES = 102
 _FIRST = "layers.0"
 _RECIPE = ("large.py", "decoder.py")
 
@@ -19,9 +20,13 @@ def path(blocks, width, kind="plain"):
     if not file.exists():
         for stale in FOLDER.glob(f"{kind}-{blocks}x{width}-*.pt2"):
             stale.unlink()
-        # In a process of its own, so that the one that measures stays small.
-        subprocess.run([sys.executable, "-m", "benchmarks.large", file, str(blocks), str(width), kind], check=True)
+        write(file, blocks, width, kind)
     return file
+
+
+def write(file, blocks, width, kind="plain"):
+    """In a process of its own, so that the one that measures stays small."""
+    subprocess.run([sys.executable, "-m", "benchmarks.large", file, str(blocks), str(width), kind], check=True)
 
 
 def _repeat(program, blocks):

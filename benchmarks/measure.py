@@ -1,5 +1,6 @@
 """Measure whole processes and functions, and print Markdown tables."""
 
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -54,7 +55,7 @@ def scratch():
 
 
 def print_table(columns, rows):
-    for row in (columns, ["---"] * len(columns), *rows):
+    for row in itertools.chain([columns, ["---"] * len(columns)], rows):
         print(
             "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
             flush=True,

@@ -10,7 +10,7 @@ import torch
 
 from lowering.archive.blobs import Blob
 from lowering.bridge import higher_order, operators, tensors
-from lowering.errors import CannotLower, LoweringError, Problem
+from lowering.errors import CannotLower, Problem
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, op_of
 from lowering.ir.program import USER_OUTPUT, InputKind, Program
@@ -93,7 +93,7 @@ class Interpreter:
             args = [self._convert(arg, values) for arg in node.args]
             kwargs = {name: self._convert(arg, values) for name, arg in node.kwargs.items()}
             result = None if node.op in _NOT_RUN else self._function(node)(*args, **kwargs)
-        except LoweringError as error:
+        except CannotLower as error:
             error.problems = error.problems or (Problem("it is needed here", node.site),)
             raise
         except (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError, AssertionError) as error:
