@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from lowering.errors import BadInput
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
 from lowering.passes.shard import markers, report
@@ -13,6 +14,12 @@ from lowering.sections import Section, Table, plural
 from lowering.sharding import record
 from lowering.sharding.mesh import Mesh
 from lowering.sharding.placements import is_split
+
+_NOT_AFTER = {
+    "complex": "it changes the shapes that the placements refer to",
+    "fold": "it does not fold nodes that have a placement",
+    "vision": "it does not fold nodes that have a placement",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,9 @@ class Shard(Pass):
     def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
         if self.mesh:
             Mesh.parse(self.mesh)
+        for step in later:
+            if harm := _NOT_AFTER.get(step.name):
+                raise BadInput(f"{step.name} cannot follow shard: {harm}", hint=f"put -p {step.name} before -p shard")
 
     def apply(self, program: Program) -> Changes:
         return Run(program, Mesh.parse(self.mesh) if self.mesh else None, self.plan).complete()

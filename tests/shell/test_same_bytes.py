@@ -1,0 +1,47 @@
+"""The same input and passes give the same bytes, whatever the process, its past and the paths."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import fixtures
+from lowering.passes import registry
+
+RUNS = [
+    "llama4_text_dyn complex fold cast shard:mesh=tp2,plan=auto partition",
+    "llama4_text complex decompose offload",
+    "mmaudio_mel complex",
+    "qwen2_5_vl_pre vision",
+    "q_llama_static prune qdq:mode=fold",
+    "llama shard:mesh=tp2,plan={plan}",
+]
+SCRIPT = """
+import json, sys
+from lower_model_cli.main import execute
+
+sys.exit(max(map(execute, json.loads(sys.argv[1]))))
+"""
+
+
+def lower_all(folder, runs, hash_seed):
+    folder.mkdir()
+    plan = shutil.copy(Path(fixtures.__file__).parent / "make" / "plan.toml", folder)
+    lines = []
+    for name, *passes in map(str.split, runs):
+        source = shutil.copy(fixtures.path(name), folder / f"{folder.name}-{len(lines)}.pt2")
+        steps = [f"--pass={it.format(plan=plan)}" for it in passes]
+        lines.append(["run", str(source), "-o", str(folder / "out" / name), "--quiet", *steps])
+    environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+    subprocess.run([sys.executable, "-c", SCRIPT, json.dumps(lines)], env=environment, check=True)
+    return {it.relative_to(folder): it.read_bytes() for it in (folder / "out").rglob("*") if it.is_file()}
+
+
+def test_every_pass_gives_the_same_bytes_twice(tmp_path):
+    assert {word.partition(":")[0] for run in RUNS for word in run.split()[1:]} == set(registry.names())
+    # In the other order, each run finds other rules already traced.
+    first, second = lower_all(tmp_path / "one", RUNS, "1"), lower_all(tmp_path / "another", RUNS[::-1], "2")
+    assert first.keys() == second.keys() and len(first) > len(RUNS)
+    assert [path for path in first if first[path] != second[path]] == []
