@@ -9,6 +9,7 @@ from lowering.errors import BadInput
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
+from lowering.sharding.census import KEY
 from lowering.sharding.completion import Completion, Seeds
 from lowering.sharding.extents import follows_from_inputs, product
 from lowering.sharding.flow import Flow, Role, Step
@@ -17,7 +18,7 @@ from lowering.sharding.placements import PARTIAL, REPLICATED, Placement, Placeme
 from lowering.sharding.rules.kinds import Strategy
 from lowering.sharding.rules.table import tensors_in
 
-KEY, VERSION = "shard", 1
+VERSION = 1
 RANK_KEY = "partition"  # marks a rank's program
 _LETTERS: dict[Placement, str] = {REPLICATED: "R", PARTIAL: "P"}
 
@@ -108,20 +109,30 @@ def write(completion: Completion) -> None:
     program.annotate(KEY, {"version": VERSION, "mesh": completion.mesh.to_json(), "inputs": inputs})
 
 
-def check(program: Program) -> None:
-    """Every tensor has a placement. Those of a subgraph's inputs are those of its owner's operands."""
-    placed = program.annotations[KEY]["inputs"]
+def unplaced(program: Program) -> list[str]:
+    """The names of the tensors with no placement. Those of a subgraph's inputs are those of its owner's operands."""
+    placed = _inputs(program)
     missing = [value.name for value in tensors_in(program.graph.inputs) if value.name not in placed]
-    missing += [node.name for node in program.graph.walk() if tensors_in(node.results) and not _recorded(node)]
-    assert not missing, f"{missing[0]} has no placement"
+    return missing + [node.name for node in program.graph.walk() if tensors_in(node.results) and not _recorded(node)]
+
+
+def _inputs(program: Program) -> dict[str, Any]:
+    inputs = program.annotations[KEY].get("inputs")
+    if not isinstance(inputs, dict):
+        raise BadInput(f"{program.label}: the recorded placements are damaged")
+    return inputs
 
 
 def input_placements(program: Program, mesh: Mesh) -> dict[Value, Placements]:
     """What is recorded for weights and inputs."""
-    inputs = program.annotations[KEY].get("inputs")
-    if not isinstance(inputs, dict):
-        raise BadInput(f"{program.label}: the recorded placements are damaged")
+    inputs = _inputs(program)
     return {it: from_json(inputs[it.name], mesh) for it in tensors_in(program.graph.inputs) if it.name in inputs}
+
+
+def complete_again(program: Program, mesh: Mesh) -> Completion:
+    completion = Completion(program, mesh)
+    completion.solve(seeds_of(completion.flow, mesh))
+    return completion
 
 
 def seeds_of(flow: Flow, mesh: Mesh) -> list[Seeds]:
@@ -144,12 +155,12 @@ def seeds_of(flow: Flow, mesh: Mesh) -> list[Seeds]:
 
 def _entries(flow: Flow) -> Iterator[tuple[Step, list[Any]]]:
     """What is recorded for each port of each step."""
-    inputs = flow.program.annotations[KEY].get("inputs")
+    inputs = _inputs(flow.program)
     owners: dict[Node, dict[Any, Any]] = {}
     for step in flow.steps:
         node = step.node
         if step.role in (Role.WEIGHT, Role.INPUT):
-            if isinstance(inputs, dict) and step.results[0].name in inputs:
+            if step.results[0].name in inputs:
                 yield step, [inputs[step.results[0].name]]
         elif step.role is Role.CALL:
             yield step, _recorded(node)

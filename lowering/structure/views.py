@@ -10,6 +10,7 @@ from lowering.errors import BadInput
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
 from lowering.sections import Section, Table, plural, size_text
+from lowering.sharding.census import count_split
 from lowering.structure import grouping, kinds, stacks
 from lowering.structure.scopes import QUANTIZING, Scope
 from lowering.structure.selection import near_paths
@@ -61,7 +62,7 @@ class _Survey:
                 tuple(dtype for dtype, _ in sizes.most_common()),
                 sum(value.is_complex for value in (*weights, *(it for node in nodes for it in node.results))),
                 sum(map(_is_quantized, nodes)),
-                sum(len(node.results) for node in nodes if "shard" in node.annotations),
+                count_split(self.program, weights, nodes),
             )
         return self._facts[scope]
 

@@ -35,8 +35,7 @@ class Partition(Pass):
         record.refuse_rank(program)
         if (mesh := record.mesh_of(program)) is None:
             raise BadInput(f"{program.label} has no placements", hint="put -p shard:mesh=tp2,plan=auto before it")
-        completion = Completion(program, mesh)
-        completion.solve(record.seeds_of(completion.flow, mesh))
+        completion = record.complete_again(program, mesh)
         record.erase(program)
         traffic = traffic_of(completion)
         moves = Counter(it.move.value for it in traffic.transfers if it.move.is_collective)

@@ -50,6 +50,12 @@ class Shard(Pass):
         return Run(program, Mesh.parse(self.mesh) if self.mesh else None, self.plan).complete()
 
     @classmethod
+    def reconcile(cls, program: Program) -> list[str]:
+        if (mesh := record.mesh_of(program)) is not None and record.unplaced(program):
+            record.write(record.complete_again(program, mesh))
+        return []
+
+    @classmethod
     def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
         if (mesh := record.mesh_of(program)) is None:
             return None

@@ -61,7 +61,7 @@ class Run:
         unused = liveness.unused_weights(program)
         program.remove_weights(unused)
         record.write(completion)
-        record.check(program)
+        assert not (missing := record.unplaced(program)), f"{missing[0]} has no placement"
         assert not markers.nodes_in(program), "a marker is left"
 
         traffic = traffic_of(completion)
