@@ -211,3 +211,10 @@ def test_a_preserved_call_signature_still_unflattens(tmp_path):
     ((output,),) = run_stock(tmp_path / "out.pt2", [((as_pairs(x),), {})])
     torch.testing.assert_close(output, as_pairs(model(x)))
     torch.testing.assert_close(torch.export.unflatten(torch.export.load(tmp_path / "out.pt2"))(as_pairs(x)), output)
+
+
+def test_a_dynamic_size_can_be_chunked(tmp_path):
+    def halves(x):
+        return *x.chunk(2), *(x * 2j).chunk(2)
+
+    check(tmp_path, halves, (z(6, 3),), (z(9, 3),), dynamic=[{0: torch.export.Dim.AUTO}])

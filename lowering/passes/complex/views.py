@@ -37,7 +37,7 @@ def _from_the_front(args: Sequence[Any], rank: int) -> list[Any]:
 
 
 @rule(*_with_copies("select slice narrow squeeze transpose split split_with_sizes unbind"))
-@rule(*aten_ops("swapaxes swapdims chunk tensor_split flatten unflatten unsafe_split unsafe_chunk index_select flip"))
+@rule(*aten_ops("swapaxes swapdims tensor_split flatten unflatten unsafe_split index_select flip"))
 def along_dims(z: Complex, *args: Any, **kwargs: Any) -> Any:
     op = current().op
     if z.stored is not None and not z.dim() and op.overloadpacket is not aten.index_select:
@@ -46,6 +46,18 @@ def along_dims(z: Complex, *args: Any, **kwargs: Any) -> Any:
         return each_part(op, z, *args, **kwargs)
     result = op(*_from_the_front((z.stored, *args), z.dim()), **kwargs)
     return map_leaves(result, lambda pairs: Complex.of_pairs(pairs, z.is_conj))
+
+
+@rule(aten.chunk, aten.unsafe_chunk)
+def chunk(z: Complex, chunks: int, dim: int) -> list[Complex]:
+    """How many there are follows from the size, which may be dynamic; export has guarded the number that it saw."""
+    dim, length = dim % z.dim(), z.shape[dim]
+    each, whole = (length + chunks - 1) // chunks, len(current().wanted) - 1
+    sizes = [*[each] * whole, length - each * whole]
+    if z.stored is not None:
+        return [Complex.of_pairs(pairs, z.is_conj) for pairs in z.stored.split_with_sizes(sizes, dim)]
+    pieces: list[Complex] = each_part(aten.split_with_sizes, z, sizes, dim)
+    return pieces
 
 
 @rule(*_with_copies("unsqueeze"))
