@@ -33,18 +33,20 @@ def _frames(x: Tensor, n_fft: int, hop: int, count: Any) -> Tensor:
     return runs.index_select(x.dim() - 1, places).reshape(*x.shape[:-1], count, n_fft)
 
 
-def _overlap_add(frames: Tensor, hop: int) -> Tensor:
-    """From (..., count, n_fft) to (..., time), which is rounded up to whole hops.
+def _overlap_add(frames: Tensor, hop: int, margins: tuple[int, int]) -> Tensor:
+    """From (..., count, n_fft) to (..., time), less a margin at each end.
 
-    Each frame is cut into hops, and piece i must move i hops on. Rows that are read one place shorter than
-    they were written each start one place later than the last, so one sum adds all the pieces up.
+    Each frame is cut into hops, and piece i must move i hops on. A round moves the later half of the pieces
+    onto the earlier half. No size is a product of dynamic ones, which back ends and tracers are slow to reason about.
     """
-    *batch, count, n_fft = frames.shape
+    n_fft = frames.shape[-1]
     pieces = -(-n_fft // hop)
-    rows = fit(frames, pieces * hop).reshape(-1, count, pieces, hop).transpose(1, 2)
-    written = pad(rows, (0, 0, 0, pieces)).reshape(-1, pieces * (count + pieces), hop)
-    hops = count + pieces - 1
-    return written[:, : pieces * hops].reshape(-1, pieces, hops, hop).sum(1).reshape(*batch, hops * hop)
+    rows, length = fit(frames, pieces * hop), hop
+    while pieces > 1:
+        pieces = -(-pieces // 2)
+        early, late = rows[..., : pieces * hop], fit(rows[..., pieces * hop :], pieces * hop)
+        rows, length = pad(early, (0, 0, 0, pieces)) + pad(late, (0, 0, pieces, 0)), length + pieces * hop
+    return rows.flatten(-2)[..., margins[0] : n_fft - length - margins[1] or None]
 
 
 def _padded(x: Tensor, left: int, right: int, mode: str) -> Tensor:
@@ -103,11 +105,10 @@ def istft(
     rows = spectrum.map(lambda plane: plane.transpose(-1, -2))
     frames = (whole if return_complex else from_half)(rows, [(-1, n_fft)], INVERSE, power)
     window = _window(window, win_length or n_fft, n_fft, spectrum)
-    start, total = n_fft // 2 if center else 0, n_fft + hop * (count - 1)
-    end = total - start if length is None else total
+    margin = n_fft // 2 if center else 0
 
     def summed(plane: Tensor) -> Tensor:
-        return _overlap_add(plane, hop)[..., start:end]
+        return _overlap_add(plane, hop, (margin, margin if length is None else 0))
 
     envelope = (window * window).map(lambda plane: summed(plane.expand(count, n_fft)))
     signal = (frames * window).map(summed) / envelope
