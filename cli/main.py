@@ -6,7 +6,6 @@ import contextlib
 import errno
 import functools
 import importlib
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NoReturn
@@ -18,7 +17,7 @@ from lowering.errors import BadInput
 from lowering.failures import Failure
 from lowering.interrupts import Interrupted, raise_on_signals
 
-from . import process, usage
+from . import mistakes, process, usage
 from .views.terminal import print_error, print_json
 
 PROGRAM = "lower-model"
@@ -72,24 +71,17 @@ def build(only: str | None = None) -> typer.Typer:
     )
     app.callback(**usage.texts(_HELP))(_root)
     for name in [only] if only in _COMMANDS else _COMMANDS:
-        if not os.path.exists(os.path.join(os.path.dirname(__file__), "commands", f"{name}.py")):
-            continue
         command = importlib.import_module(f"{__package__}.commands.{name}").command
         app.command(name, cls=usage.Command, **usage.texts(command.__doc__ or ""))(_guarded(command))
     return app
-
-
-def _usage_error(error: typer.TyperException) -> BadInput:
-    message = getattr(error, "format_message", error.__str__)().rstrip(".")
-    context = getattr(error, "ctx", None)
-    command = context.command_path if context else PROGRAM
-    return BadInput(message[:1].lower() + message[1:], hint=f"`{command} --help` shows the usage")
 
 
 def execute(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     flags, debug = [it for it in arguments[:end] if it != "--debug"], "--debug" in arguments[:end]
+    if flags[:1] == ["help"]:
+        flags = [*flags[1:2], "--help"]
     process.prepare(debug=debug)
     try:
         try:
@@ -98,7 +90,7 @@ def execute(arguments: Sequence[str]) -> int:
             sys.stdout.flush()
             return int(status or 0) if arguments else BadInput.status
         except typer.TyperException as error:
-            raise _usage_error(error) from error
+            raise mistakes.explained(error, PROGRAM, _COMMANDS) from error
         except typer.Abort as error:  # Typer takes any EOFError for the user's Ctrl-D
             raise error.__cause__ or error from None
         except OSError as error:

@@ -24,13 +24,14 @@ from .views.progress import Progress
 from .views.terminal import json_text, print_error, print_json, print_sections, print_warning
 
 _JSON, _MARKDOWN = (".json",), (".md", ".markdown")
+_OTHER_FORMATS = (".onnx", ".pte", ".safetensors", ".tflite")
 
 
 class Request(NamedTuple):
     """The arguments of the command."""
 
     sources: list[Path]
-    output: Path | None
+    output: str | None  # as typed, since a Path forgets a closing slash
     out_dir: Path | None
     passes: list[str] | None
     recipes: list[Path] | None
@@ -53,7 +54,7 @@ class Request(NamedTuple):
     @property
     def is_batch(self) -> bool:
         """It does not depend on how many files a folder holds, since scripts read the JSON."""
-        return self.output is None and (self.out_dir is not None or self.has_many_sources)
+        return not self.output and (self.out_dir is not None or self.has_many_sources)
 
     @property
     def has_many_sources(self) -> bool:
@@ -82,7 +83,9 @@ def _check_usage(request: Request) -> None:
     if request.output and request.out_dir:
         raise BadInput("-o and --out-dir exclude each other")
     if not (request.output or request.out_dir or request.dry_run):
-        raise BadInput("there is no place for the output", hint="give -o OUT.pt2, --out-dir DIR or --dry-run")
+        is_like_cp = len(request.sources) == 2 and not os.path.exists(request.sources[1])
+        hint = f"did you mean -o {request.sources[1]}?" if is_like_cp else "give -o OUT.pt2, --out-dir DIR or --dry-run"
+        raise BadInput("there is no place for the output", hint=hint)
     for stray in request.sources[1:] if request.passes else ():
         if not os.path.exists(stray) and (
             str(stray) in registry.names() or ("=" in str(stray) and not request.out_dir)
@@ -91,8 +94,11 @@ def _check_usage(request: Request) -> None:
             raise BadInput(f"{stray} was taken for an input, and there is no such file", hint=hint)
     if request.output and request.has_many_sources:
         raise BadInput("-o takes one input file", hint="for several, or a folder, use --out-dir DIR")
-    if str(request.output) == "-":
+    if request.output == "-":
         raise BadInput("a .pt2 file cannot be written to the standard output")
+    if request.output and request.output.lower().endswith(_OTHER_FORMATS):
+        hint = "lower to a .pt2 file, and give that to the back end's exporter or to `lower-model weights`"
+        raise BadInput(f"{request.output} is named like another format, and run writes only .pt2 files", hint=hint)
     if len(request.recipes or ()) > 1:
         raise BadInput("--recipe is given twice")
     if request.dry_run and request.dump_after:
@@ -118,7 +124,7 @@ def _template(request: Request) -> Job:
     dumps = (name.strip() for text in request.dump_after or () for name in text.partition(":")[0].split(","))
     job = Job(
         request.sources[0],
-        request.output,
+        Path(request.output) if request.output else None,
         passes,
         verify=base.verify if request.verify is None else request.verify,
         inputs=base.inputs,
@@ -134,6 +140,8 @@ def _template(request: Request) -> Job:
 
 def _plan(request: Request, reads: list[Path]) -> list[Job]:
     jobs = [_template(request)]
+    if request.output and request.output.endswith(os.sep) and not jobs[0].writes_folder:
+        raise BadInput(f"cannot write {request.output}: it names a folder", hint="--out-dir takes a folder")
     if request.is_batch:
         jobs = planning.into_folder(jobs[0], planning.expand(request.sources), request.out_dir)
     planning.check(jobs, reads, [*(request.reports or ()), *filter(None, [request.depfile])])

@@ -71,8 +71,10 @@ class CannotLower(LoweringError):
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return a hint that names the choices nearest to a misspelt word, or an empty string."""
-    from difflib import get_close_matches
+    from difflib import SequenceMatcher, get_close_matches
 
     by_lower = {choice.lower(): choice for choice in choices}
     near = get_close_matches(word.lower(), by_lower, n=3, cutoff=0.6)
+    likeness = [SequenceMatcher(None, name, word.lower()).ratio() for name in near]
+    near = [name for name, ratio in zip(near, likeness, strict=True) if ratio > likeness[0] - 0.1]
     return f"did you mean {' or '.join(by_lower[name] for name in near)}?" if near else ""

@@ -16,7 +16,14 @@ def command(
     config: Annotated[Path | None, Option(metavar="FILE", help="A Hugging Face config.json with the sizes.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Write the index tensors of an image grid, for a host that feeds them to a vision tower."""
+    """Write the index tensors of an image grid.
+
+    They are for a host that feeds them to a vision tower.
+
+    Examples:
+      lower-model grid 1x32x32 --merge 2 -o grid.safetensors
+      lower-model grid 1x6x10+2x4x4 --config config.json -o grid.safetensors
+    """
     from lowering.grids import files
 
     from ..views.terminal import print_json, print_sections

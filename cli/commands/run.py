@@ -16,7 +16,7 @@ Paths = list[Path] | None
 def command(
     sources: Annotated[list[Path], Argument(metavar="IN", help=".pt2 files, or folders of them.", readable=False)],
     output: Annotated[
-        Path | None,
+        str | None,
         Option("-o", "--output", metavar="OUT", help="The file to write; a folder for partition or offload."),
     ] = None,
     passes: Annotated[

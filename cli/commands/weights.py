@@ -13,7 +13,14 @@ def command(
     tied_once: Annotated[bool, Option("--tied-once", help="Write tied weights under their first name only.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Write a program's weights to a safetensors file, under their module paths."""
+    """Write a program's weights to a safetensors file.
+
+    Each is named by its module path.
+
+    Examples:
+      lower-model weights model.pt2 -o model.safetensors --state-dict
+      lower-model weights model.pt2 -o attention.safetensors --only @attention
+    """
     from lowering.errors import BadInput
     from lowering.ir import storage
     from lowering.weights.export import export

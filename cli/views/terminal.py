@@ -33,7 +33,7 @@ _LABELS = {
     "mismatch": "bold red",
 }
 _LABEL = re.compile(rf"^( *)({'|'.join(_LABELS)}):")
-_SAME_IN = re.compile(r"\(the same in ([\d,]+ blocks)\)$")  # shortened where a table does not fit
+_SAME_IN = re.compile(r" \(the same in ([\d,]+ blocks)\)$")
 _NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?( ?(%|[kMGT]?B|m?s))?")
 
 
@@ -144,6 +144,15 @@ def numeric_columns(rows: Sequence[Sequence[object]]) -> list[bool]:
     return [bool(texts) and all(map(_NUMBER.fullmatch, texts)) for texts in filled]
 
 
+def _shortened(rows: list[list[str]]) -> list[list[str]]:
+    """Say more briefly how many blocks a row stands for: once, in the header, if that is the same for all."""
+    counted = [found for first, *_ in rows if (found := _SAME_IN.search(first))]
+    if len({it[1] for it in counted}) == 1 and all("*" in it.string for it in counted):
+        (title, *others), *body = ([_SAME_IN.sub("", first), *rest] for first, *rest in rows)
+        return [[f"{title} (* is each of {counted[0][1]})", *others], *body]
+    return [[_SAME_IN.sub(r" (\1)", first), *rest] for first, *rest in rows]
+
+
 def print_table(table: Table) -> None:
     if not table.rows:
         return
@@ -155,7 +164,7 @@ def print_table(table: Table) -> None:
     rows = [list(map(cell_text, row)) for row in (table.columns, *shown)]
     width = (width := columns()) and width - len(indent)
     if width and layout.natural_width(rows) > width:
-        rows = [[_SAME_IN.sub(r"(\1)", first), *rest] for first, *rest in rows]
+        rows = _shortened(rows)
     header, *body = layout.table_lines(rows, numeric_columns(shown), width)
     lines = [styled(line, "dim") for line in header if line] + [line for row in body for line in row]
     if hidden := len(table.rows) - len(shown):

@@ -57,6 +57,8 @@ def _advice(name: str, known: list[str]) -> str:
         if all(word in known for word in rest):
             return "give each pass its own -p: " + " ".join(f"-p {word}" for word in (first, *rest))
         return f"options follow a colon: {first}:key=value,key=value"
+    if name.endswith((".toml", ".json")):
+        return "a file of passes is given with --recipe"
     if "." in name:
         return "--import MODULE makes its functions passes, as -p MODULE.FUNCTION"
     return suggestion(name, known) or "`lower-model passes` lists them"
@@ -74,7 +76,12 @@ def split(text: str) -> tuple[type[Pass], dict[str, str]]:
             if option is None or value not in option.choices:
                 meant = [f"{it.name}={key}" for it in known.values() if key in it.choices]
                 hint = f"write {option.name}={option.takes}" if option else suggestion(key, [*meant, *known])
-                hint = f"did you mean {meant[0]}?" if meant else hint or "a list joins with +, as in key=a+b"
+                lacking = (
+                    "a list joins with +, as in key=a+b"
+                    if given
+                    else f"`lower-model passes {kind.name}` lists the options"
+                )
+                hint = f"did you mean {meant[0]}?" if meant else hint or lacking
                 raise BadInput(f"{kind.name}: {entry!r} is not of the form key=value", hint=hint)
         if key.strip() in given:
             raise BadInput(f"{kind.name}: {key} is given twice", hint="a list joins with +, as in key=a+b")

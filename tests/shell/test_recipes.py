@@ -6,7 +6,7 @@ import pytest
 
 from lowering import recipe
 from lowering.errors import BadInput
-from lowering.passes import options
+from lowering.passes import options, registry
 from tests import forked
 from tests.programs import command, command_json
 
@@ -50,6 +50,10 @@ def test_the_forms_of_a_recipe_read_the_same(name, data):
     first, second = found.passes
     assert (first.truncate_double, first.only) == (True, ("@attention", "a+b"))
     assert options.spell(second) == "cast:storage=bfloat16"
+
+
+def test_letter_case_does_not_reach_the_history():
+    assert options.spell(registry.parse("Vision:GRID=1X6X10")) == "vision:grid=1x6x10"
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,7 @@ def test_a_terminal_gets_colour_and_lines_that_fit(columns):
     assert "\x1b[1mprune" in shown
     assert max(map(len, ESCAPE.sub("", shown).splitlines())) <= columns
     assert ("(the same in 2 blocks)" in shown) == (columns == 160)
+    assert ("weight (* is each of 2" in shown) == (columns < 160)
 
 
 def test_no_color_and_pipes_get_no_escape():
@@ -125,6 +126,29 @@ def test_a_bug_shows_its_traceback_only_with_debug():
     line = ["run", "mel.pt2", "-o", "out.pt2", "--import", "bug.py"]
     assert "Traceback" not in command(*line, status=70).stderr
     assert "Traceback" in command(*line, "--debug", status=70).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("rn mel.pt2", "did you mean run?"),
+        ("mel.pt2 -o out.pt2", "a command comes before the file"),
+        ("complex mel.pt2", "run IN.pt2 -o OUT.pt2 -p complex"),
+        ("-q run mel.pt2", "options go after the command"),
+        ("run mel.pt2 --complex", "-p complex"),
+        ("run mel.pt2 --passes prune", "did you mean --pass?"),
+    ],
+)
+def test_a_mistyped_line_gets_a_hint(line, hint):
+    assert hint in command(*line.split(), status=2).stderr
+
+
+def test_the_help_of_every_command_has_examples_and_a_whole_summary():
+    listed = re.findall(r"^  (\w+)  +(.*)", command("help").stdout.partition("Commands:")[2], re.MULTILINE)
+    assert len(listed) > 5
+    for name, summary in listed:
+        assert not summary.endswith("...")
+        assert re.search(rf"\nExamples:\n  lower-model {name}\b", command("help", name).stdout), name
 
 
 def test_version_and_help():

@@ -85,5 +85,5 @@ def _counts(lowered: int, found: int, left: int) -> dict[str, int]:
 def _table(program: Program, found: list[regions.Region]) -> Table:
     from lowering.structure.grouping import by_block
 
-    rows = [(it.module, it.nodes, ", ".join(it.sources), ", ".join(it.sinks)) for it in found]
+    rows = [(it.module or "(top level)", it.nodes, ", ".join(it.sources), ", ".join(it.sinks)) for it in found]
     return Table("Regions", ["module", "nodes", "from", "to"], by_block(program, rows))

@@ -40,6 +40,12 @@ class Vision(Pass):
     bind: tuple[str, ...] = option((), "Further inputs that follow from the grid.")
     keep: tuple[str, ...] = option((), "Inputs to leave in the signature.")
 
+    def __post_init__(self) -> None:
+        """The history spells the options, and 1X6X10 is to give the bytes that 1x6x10 does."""
+        for name in ("grid", "video_grid"):
+            if isinstance(text := getattr(self, name), str):
+                object.__setattr__(self, name, text.lower())
+
     def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
         try:
             self._grids()
