@@ -15,6 +15,7 @@ from lowering.diff.hunks import Hunks
 from lowering.diff.results import Diff, OpCount, Side
 from lowering.errors import BadInput
 from lowering.ir.codec.text import without_collection
+from lowering.ir.graph import Node
 from lowering.ir.program import Program
 from lowering.snapshot import changes
 
@@ -66,15 +67,18 @@ def _compare(
         diff.signature = outline.signature(old, new, spell_old, spell_new)
         diff.annotations = changes(outline.annotated(old, spell_old), outline.annotated(new, spell_new))
         diff.archive, diff.notes = outline.archive(old, new), outline.notes(old, new)
-    is_wanted = is_wanted or (lambda path: True)
-    diff.weights = weights.compare(alignment, is_wanted, quick=quick)
+    diff.weights = weights.compare(alignment, is_wanted or (lambda path: True), quick=quick)
+
+    def is_shown(node: Node) -> bool:
+        return is_wanted is None or is_wanted(module_of(node))
+
     rows = Edits(alignment).rows()
-    edited = [row for row in rows if row.sign != KEPT and is_wanted(module_of(row.node))]
+    edited = [row for row in rows if row.sign != KEPT and is_shown(row.node)]
     diff.nodes = _counts(edited, alignment)
     if edited:
-        before, after = (Counter(it.op for it in side.graph.walk() if is_wanted(module_of(it))) for side in (old, new))
+        before, after = (Counter(it.op for it in side.graph.walk() if is_shown(it)) for side in (old, new))
         diff.ops = [OpCount(op, before[op], after[op]) for op in sorted(before | after) if before[op] != after[op]]
-        diff.hunks = [] if context is None else Hunks(alignment, rows, context, is_wanted).build(fold=fold)
+        diff.hunks = [] if context is None else Hunks(alignment, rows, context, is_shown).build(fold=fold)
     return diff
 
 

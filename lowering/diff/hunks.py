@@ -10,7 +10,7 @@ from os.path import commonprefix
 from lowering.diff.alignment import Alignment
 from lowering.diff.edits import ADDED, KEPT, REMOVED, Row, module_of
 from lowering.diff.results import Hunk, Line
-from lowering.ir.graph import Graph, Value
+from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.listing import INDENT, Listing
 from lowering.ir.paths import joined, pattern_of
 
@@ -24,8 +24,8 @@ def _block_of(module: str) -> str:
 
 
 class Hunks:
-    def __init__(self, alignment: Alignment, rows: list[Row], context: int, is_wanted: Callable[[str], bool]) -> None:
-        self._alignment, self._rows, self._context, self._is_wanted = alignment, rows, context, is_wanted
+    def __init__(self, alignment: Alignment, rows: list[Row], context: int, is_shown: Callable[[Node], bool]) -> None:
+        self._alignment, self._rows, self._context, self._is_shown = alignment, rows, context, is_shown
 
     def build(self, *, fold: bool) -> list[Hunk]:
         groups: dict[Hashable, list[tuple[str, list[int]]]] = {}
@@ -45,7 +45,7 @@ class Hunks:
         current: dict[str, list[int]] = {}  # the hunks that the latest run belongs to, by block
         kept: list[int] = []  # the rows since that run
         for at, row in enumerate(rows):
-            is_news = row.kind and (row.sign != KEPT or self._context) and self._is_wanted(module_of(row.node))
+            is_news = row.kind and (row.sign != KEPT or self._context) and self._is_shown(row.node)
             if not is_news:
                 if row.sign == KEPT:
                     kept.append(at)
@@ -72,7 +72,6 @@ class Hunks:
     def _outline(self, body: list[int]) -> Hashable:
         """What two hunks must share to be the same change: all but the names of values and the blocks' numbers."""
         alignment, numbers = self._alignment, dict[Value, str]()
-
         block = _block_of(module_of(self._rows[body[0]].node))
 
         def name(value: Value) -> str:

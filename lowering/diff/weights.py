@@ -70,7 +70,7 @@ def _changed_ties(old: _Weights, new: _Weights, origins: dict[str, str]) -> dict
     for name, former in origins.items():
         ties = []
         for side, weight in enumerate((old.all[former], new.all[name])):
-            offset = _span(weight).start
+            offset = _start(weight)
             first, start = firsts.setdefault((side, weight.blob), (name, offset))
             ties.append((first, offset - start) if weight.blob.size else (name, 0))
         if ties[0] != ties[1]:
@@ -79,12 +79,16 @@ def _changed_ties(old: _Weights, new: _Weights, origins: dict[str, str]) -> dict
     return found
 
 
+def _start(weight: Weight) -> int:
+    kind = weight.type
+    return kind.offset * kind.dtype.itemsize if kind and not weight.is_pickled and isinstance(kind.offset, int) else 0
+
+
 def _span(weight: Weight) -> range:
     """The bytes of its blob that a weight lies in."""
     kind = weight.type
-    if kind is None or weight.is_pickled or not isinstance(kind.offset, int):
-        return range(weight.blob.size)
-    return range(kind.offset * kind.dtype.itemsize, min(kind.extent, weight.blob.size))
+    size = weight.blob.size
+    return range(size) if kind is None or weight.is_pickled else range(_start(weight), min(kind.extent, size))
 
 
 def _is_equal(old: Weight, new: Weight, quick: bool) -> bool:

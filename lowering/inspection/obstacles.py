@@ -20,7 +20,7 @@ from lowering.sections import plural
 # Folding first leaves less to lower. Records and placements describe the graph as it ends up, so they come late.
 _ORDER = ("vision", "fold", "decompose", "complex", "cast", "qdq", "shard", "prune")
 _FIX_SIZES = ("vision", "fold")
-_NOT_CUSTOM = ("higher_order.", "lower_model.", "_c10d_functional.")
+_NOT_CUSTOM = ("higher_order.", "lowering.shard_tensor.", "_c10d_functional.")
 
 
 def find(program: Program) -> list[Obstacle]:

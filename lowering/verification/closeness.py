@@ -44,6 +44,10 @@ def as_real(item: Any) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def is_finite(item: Any) -> bool:
+    return not isinstance(item, torch.Tensor | float) or bool(as_real(item).double().isfinite().all())
+
+
 class Distance:
     """How far one real tensor is from an expected one of its shape. NaN equals NaN."""
 

@@ -19,6 +19,7 @@ from lowering.verification.memory import check_fits
 from lowering.verification.shapes import Inputs, misfit, resized, sizes_of
 
 SAMPLES, SEEDED, GIVEN = "the sample inputs", "seeded inputs", "the given inputs"
+_VARIANTS = {"negated": -1, "scaled down": 1 / 64, "scaled up": 64}
 
 
 class Case(NamedTuple):
@@ -89,6 +90,15 @@ class Supply:
             if not misfit(self._program, inputs):
                 yield Case(SEEDED if style == seeds.WIDE else f"{SEEDED} {style + 1}", inputs)
 
+    def variants(self, case: Case) -> Iterator[Case]:
+        """Inputs on which a branch may go the other way."""
+        free = [it for it in case.inputs if it.is_tensor and it not in self._fixed and not self._has_given]
+        for word, factor in _VARIANTS.items():
+            changed = {it: _scaled(case.inputs[it], factor) for it in free}
+            if any(item is not case.inputs[it] for it, item in changed.items()):
+                yield Case(f"{case.label} {word}", case.inputs | changed)
+        yield from self.further(case)
+
     def _completed(self, inputs: Inputs, style: int) -> Inputs:
         generator, sizes = torch.Generator().manual_seed(style), sizes_of(inputs)
         values = self._program.user_inputs
@@ -102,6 +112,12 @@ class Supply:
             program.samples.check()  # damage is an error
             self._notes.append(f"the sample inputs cannot be opened: {error.message}")
             return {}
+
+
+def _scaled(item: torch.Tensor, factor: float) -> torch.Tensor:
+    if item.dtype == torch.bool and factor < 0:
+        return ~item
+    return item * factor if (item.is_floating_point() or item.is_complex()) and item.dtype.itemsize > 1 else item
 
 
 def _is_dull(value: Value, item: Any) -> bool:

@@ -15,7 +15,7 @@ from lowering.bridge.interpreter import Interpreter, Observer, Outcome, RunError
 from lowering.errors import CannotLower, LoweringError, Problem
 from lowering.ir import effects
 from lowering.ir.expressions import Sym
-from lowering.ir.graph import Node, Value
+from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.program import InputKind, Program
 from lowering.ir.types import ScalarType
 from lowering.verification.memory import check_fits
@@ -40,6 +40,7 @@ class Runner(Interpreter):
         self._deadline, self._turns = deadline, 0
         self._jitter = None if jitter is None else torch.Generator().manual_seed(jitter)
         self._sizes: dict[str, Any] = {}
+        self.entered: set[Graph] = set()
 
     def run(self, program: Program, inputs: Sequence[Any]) -> Outcome:
         """The inputs are left as they were."""
@@ -54,6 +55,10 @@ class Runner(Interpreter):
         except operators.Unavailable as error:
             problems = _unavailable(program) or error.problems
             raise CannotLower(f"{program.label} cannot be run here", problems=problems, hint=error.hint) from error
+
+    def run_graph(self, graph: Graph, values: Values) -> list[Any]:
+        self.entered.add(graph)
+        return super().run_graph(graph, values)
 
     def step(self, node: Node, values: Values) -> None:
         self._check_time()

@@ -11,7 +11,9 @@ from typing import Any
 from lowering import history
 from lowering.bridge.interpreter import Outcome, RunError
 from lowering.errors import BadInput, CannotLower
+from lowering.ir.graph import Graph
 from lowering.ir.program import Program
+from lowering.sections import plural
 from lowering.verification import closeness, culprit, inputs, shapes
 from lowering.verification.candidate import Candidate
 from lowering.verification.closeness import Tolerance
@@ -33,6 +35,8 @@ class Verifier:
         self._tolerance = tolerance._replace(error_bound=min(bound, _MOST_LOSS) if math.isfinite(bound) else 0)
         self._result = Verification(error_bound=self._tolerance.error_bound if self._tolerance.is_default else 0)
         self._pairing = Pairing(reference, candidate)
+        self._unseen = dict.fromkeys(reference.graph.graphs())  # the graphs that no compared run has entered
+        self._entered: set[Graph] = set()  # by the original's latest run
 
     def verify(self, named: Mapping[str, Any]) -> Verification:
         reference, candidate, result = self._reference, self._candidate, self._result
@@ -44,17 +48,19 @@ class Verifier:
             if not closeness.compare("", "", candidate.bound[value], given[value], Tolerance(0, 0)).ok:
                 hint = f"leave {value.name} out of the inputs"
                 raise BadInput(f"the lowered program is valid only for another value of {value.name}", hint=hint)
-        case = self._try_inputs(Supply(reference, given, candidate.bound, result.notes))
+        supply = Supply(reference, given, candidate.bound, result.notes)
+        case = self._try_inputs(supply)
         self._try_other_sizes(case)
+        self._try_other_branches(supply.variants(case))
         if result.ok:
             self._check_strength(case)
         result.notes += self._pairing.notes()
         return result
 
     def _run(self, case: Case, **options: Any) -> Outcome:
-        return Runner(self._deadline, **options).run(
-            self._reference, [case.inputs[it] for it in self._reference.user_inputs]
-        )
+        runner = Runner(self._deadline, **options)
+        self._entered = runner.entered
+        return runner.run(self._reference, [case.inputs[it] for it in self._reference.user_inputs])
 
     def _try_inputs(self, supply: Supply) -> Case:
         """Go on to seeded inputs while the original fails or shows too little. Return the last case compared."""
@@ -103,8 +109,25 @@ class Verifier:
             else:
                 self._result.notes.append(f"found no second value of the size {symbol} that the original accepts")
 
+    def _try_other_branches(self, cases: Iterator[Case]) -> None:
+        """A fault in a branch that no input takes would pass."""
+        while self._unseen and self._result.ok and (case := next(cases, None)):
+            with contextlib.suppress(RunError):
+                expected = self._run(case)
+                if not self._entered.isdisjoint(self._unseen) and all(map(closeness.is_finite, expected.outputs)):
+                    self._compare(case, expected)
+        missed = [it for it in self._unseen if it.owner and it.owner.graph not in self._unseen]
+        if missed and self._result.ok and (owner := missed[0].owner):
+            site, more = owner.site, f", nor {plural(len(missed) - 1, 'other subgraph')}" * (len(missed) > 1)
+            where = ", ".join(filter(None, [site.module, site.line]))
+            self._result.notes.append(
+                f"no input tried runs {missed[0].name} of the node {site.node}{f' ({where})' * bool(where)}{more}"
+            )
+
     def _compare(self, case: Case, expected: Outcome) -> None:
+        """`expected` is of the original's latest run."""
         result, tolerance = self._result, self._tolerance
+        self._unseen = {graph: None for graph in self._unseen if graph not in self._entered}
         try:
             pairs = self._pairing.pairs(case, expected, self._candidate.run(case.inputs, Runner(self._deadline)))
         except RunError as error:
