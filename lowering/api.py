@@ -68,7 +68,7 @@ def lower(program: Any, *passes: Any) -> Any:
         return result
     from lowering.bridge.exported import to_exported
 
-    return to_exported(result)
+    return to_exported(result, program)
 
 
 def save(program: Any, path: str | os.PathLike[str]) -> None:

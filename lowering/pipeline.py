@@ -85,6 +85,8 @@ def _apply_one(program: Program, step: Pass, is_one_of_several: bool) -> PassRep
     start = time.perf_counter()
     try:
         others = [kind for kind in registry.recorded_in(program) if kind.name != step.name]
+        for kind in others:
+            kind.make_way(program, step)
         changes = step.apply(program)
         changes.warnings += (warning for kind in others for warning in kind.reconcile(program))
         if others and (parts := changes.bundle):

@@ -13,6 +13,10 @@ _UPGRADE = (
 )
 FLAT_PROGRAM = "serialized_exported_program.json"
 FLAT_LAYOUT = f"it has the layout of PyTorch 2.7 or earlier, {_UPGRADE}"
+EXIR_LAYOUT = (
+    "it was written by executorch.exir.save, whose weights are pickled; if you trust it, convert it: "
+    'lowering.save(executorch.exir.load("old.pt2"), "new.pt2")'
+)
 PICKLED_LAYOUT = f"it has the layout of PyTorch 2.8, {_UPGRADE}"
 _BY_HEAD = {
     rb"\Z": "the file is empty",

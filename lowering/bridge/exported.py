@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from lowering.archive.reader import Source
+from lowering.bridge import edge
 from lowering.ir import storage
 from lowering.ir.program import Program
 
@@ -23,7 +24,7 @@ def _resolved(item: Any) -> Any:
 
 def from_exported(exported: ExportedProgram) -> Program:
     """Stock save writes wrong values for a weight with a lazy conjugation or negation, so those are applied."""
-    exported = copy.copy(exported)
+    exported = edge.to_aten(exported) if edge.is_edge(exported) else copy.copy(exported)
     exported._state_dict = {name: _resolved(item) for name, item in exported.state_dict.items()}
     exported._constants = {name: _resolved(item) for name, item in exported.constants.items()}
     buffer = io.BytesIO()
@@ -31,9 +32,10 @@ def from_exported(exported: ExportedProgram) -> Program:
     return storage.read(Source("the program", buffer.getbuffer()))
 
 
-def to_exported(program: Program) -> ExportedProgram:
-    """Only for a program that came from `from_exported`: stock load runs what a stranger's file holds."""
+def to_exported(program: Program, original: ExportedProgram | None = None) -> ExportedProgram:
+    """Only for a program that came from `from_exported(original)`: stock load runs what a stranger's file holds."""
     buffer = io.BytesIO()
     storage.write(program, buffer)
     buffer.seek(0)
-    return torch.export.load(buffer)
+    exported = torch.export.load(buffer)
+    return edge.from_aten(exported, original) if original and edge.is_edge(original) else exported

@@ -60,6 +60,9 @@ def _open(source: Source) -> tuple[dict[str, Member], list[str]]:
     everything = read_members(source)
     members = below_root(everything, "archive_format", source.label)
     names = [name[7:-5] for name in members if name.startswith("models/") and name.endswith(".json")]
+    version = everything.get("version")
+    if lookalikes.FLAT_PROGRAM in everything and version and version.size < 8 and version.read().startswith(b"5."):
+        raise refusal(lookalikes.EXIR_LAYOUT)
     # Stock PyTorch opens the members of an older layout even where they lie beside today's.
     if not names or lookalikes.FLAT_PROGRAM in everything:
         raise refusal(lookalikes.of_members(everything))

@@ -66,6 +66,10 @@ class Pass(ABC):
         """Raise `BadInput`, before any work, if the pass cannot stand at this place."""
 
     @classmethod
+    def make_way(cls, program: Program, step: Pass) -> None:
+        """Another pass is about to run on a program annotated under this pass's name. `reconcile` follows."""
+
+    @classmethod
     def reconcile(cls, program: Program) -> list[str]:
         """Another pass ran on a program annotated under this pass's name: renew or drop what no longer holds.
 

@@ -83,6 +83,7 @@ OTHER_FILES = {
     "zipped": (lambda path: pack({"model.pt2": SMALL.read_bytes()}, path), "unpack it"),
     "aoti": (lambda path: pack(MARKS | {"data/aotinductor/model/a.so": b""}, path), "AOTInductor"),
     "2.7": (lambda path: pack({"serialized_exported_program.json": {}, "version": b"8.7"}, path, ""), "upgrade it"),
+    "exir": (lambda path: pack({"serialized_exported_program.json": {}, "version": b"5.4"}, path, ""), "exir.load"),
     "2.8": (lambda path: pack(MARKS | {MODEL: {}, "data/weights/model.pt": b""}, path), "upgrade it"),
     "bzip2": (lambda path: pack(unpack(), path, compression=zipfile.ZIP_BZIP2), "other than deflate"),
     "duplicate": (duplicated("archive/data/weights/weight_0"), "duplicate member"),

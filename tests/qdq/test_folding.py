@@ -1,8 +1,5 @@
 """What fold keeps and restore refuses, and both among other passes."""
 
-import json
-import subprocess
-import sys
 import zipfile
 
 import pytest
@@ -14,9 +11,9 @@ import lowering
 from fixtures import quantized
 from lowering import BadInput, CannotLower
 from tests.judge import judge_module
-from tests.programs import Function, export, lower
+from tests.programs import export, lower
 from tests.qdq.models import DECOMPOSED, dequantize, pair, per_channel, quantize
-from tests.qdq.truth import EXACT, assert_records_are_true, assert_round_trip, calls, is_qdq, outline, run
+from tests.qdq.truth import EXACT, assert_records_are_true, assert_round_trip, calls, is_qdq, outline, run, without
 
 
 def small(x):
@@ -237,37 +234,8 @@ def test_verify_compares_a_folded_program_with_its_nodes_put_back(source, folded
     assert not lowering.verify(other, folded)
 
 
-def without(modules, *words):
-    """The JSON of the command, in a process where these modules cannot be imported."""
-    code = f"import sys; sys.modules.update(dict.fromkeys({modules})); from lower_model_cli.main import main; main()"
-    result = subprocess.run([sys.executable, "-c", code, *words, "--json"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return json.loads(result.stdout)
-
-
 @pytest.mark.parametrize("name", ["q_cnn_per_tensor", "q_cnn_per_channel"])
 def test_no_mode_needs_torch(name, tmp_path):
     passes = ["-pqdq", "-pqdq:mode=fold", "-pprune", "-pqdq:mode=restore"]
     report = without(["torch", "numpy"], "run", fixtures.path(name), "-o", tmp_path / "out.pt2", *passes)
     assert report["passes"][1]["counts"]["removed"] == report["passes"][3]["counts"]["restored"] > 0
-
-
-def test_an_edge_program_is_annotated_folded_and_restored_without_executorch(tmp_path, x):
-    from executorch import exir
-
-    def model(self, x):
-        return per_channel(pair(x, 0.02).sin(), self.scales, self.zeros, 1).t()[2:].neg()
-
-    module = Function(model, scales=torch.arange(1, 7) / 64, zeros=torch.arange(6))
-    edge = exir.to_edge(torch.export.export(module, (x,))).exported_program()
-    exir.save(edge, tmp_path / "edge.pt2")
-    absent = ["executorch", "torch"]
-    without(absent, "run", tmp_path / "edge.pt2", "-o", tmp_path / "folded.pt2", "-pqdq:mode=fold")
-    without(absent, "run", tmp_path / "folded.pt2", "-o", tmp_path / "back.pt2", "-pqdq:mode=restore")
-    last = without(absent, "inspect", tmp_path / "folded.pt2", "--qparams")["qdq"]["tensors"][-1]["params"]
-    assert (last["axis"], last["scale"]["values"]) == (0, [3 / 64, 4 / 64, 5 / 64, 6 / 64])
-    folded, back = (exir.load(tmp_path / name) for name in ("folded.pt2", "back.pt2"))
-    assert folded.module()(x).equal(-x.sin().t()[2:])
-    assert lowering.qparams(folded, calls(folded)[-1]).inputs["self"].params.scale.equal(module.scales[2:])
-    assert back.module()(x).equal(module(x))
-    assert [node.target for node in calls(back)] == [node.target for node in calls(edge)]

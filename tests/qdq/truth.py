@@ -1,6 +1,9 @@
 """Hold records against what really flows through the program, as stock PyTorch loads and runs it."""
 
 import dataclasses
+import json
+import subprocess
+import sys
 from collections import Counter
 
 import torch
@@ -155,3 +158,11 @@ def assert_round_trip(source, folder, args=None, *, after=()):
     torch.testing.assert_close(run(restored, args)[1], expected, **EXACT)
     assert after or outline(restored) == outline(original)
     return annotated, folded
+
+
+def without(modules, *words):
+    """The JSON of the command, in a process where these modules cannot be imported."""
+    code = f"import sys; sys.modules.update(dict.fromkeys({modules})); from lower_model_cli.main import main; main()"
+    result = subprocess.run([sys.executable, "-c", code, *words, "--json"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return json.loads(result.stdout)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from lowering.archive import limits
-from lowering.ir.codec import arguments, custom
+from lowering.ir.codec import arguments, custom, edge
 from lowering.ir.codec.text import (
     checked,
     dumps,
@@ -141,6 +141,7 @@ class GraphDecoder:
             for argument in inputs:
                 if argument.tag == "as_graph":
                     raise ValueError(f"{target} is given a subgraph")
+            inputs = edge.named(target, inputs)
         texts, metadata = self._texts, raw.pop("metadata")
         for key, text in metadata.items():
             metadata[key] = texts.get(text) or texts.setdefault(text, checked(text, str))
@@ -184,9 +185,10 @@ def _encode_argument(argument: Argument, tensors: TensorCodec) -> dict[str, Any]
         content = {"as_graph": wrapper}
     else:
         content = arguments.encode(value, argument.tag)
+    name = edge.spelling(argument.name)
     if argument.unknown is not None:
-        return {"name": argument.name, "arg": content, **argument.unknown}
-    return {"name": argument.name, "arg": content, "kind": _KIND[bool(argument.keyword)]}
+        return {"name": name, "arg": content, **argument.unknown}
+    return {"name": name, "arg": content, "kind": _KIND[bool(argument.keyword)]}
 
 
 def _encode_node(node: Node, tensors: TensorCodec) -> dict[str, Any]:

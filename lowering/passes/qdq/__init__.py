@@ -89,6 +89,12 @@ class Qdq(Pass):
         return changes
 
     @classmethod
+    def make_way(cls, program: Program, step: Pass) -> None:
+        """Records keep the values that they name alive, which would change what a rewrite does."""
+        if step.name in _REWRITES and seal.state(program) in (State.ANNOTATED, State.OUTDATED):
+            records.erase(program)
+
+    @classmethod
     def reconcile(cls, program: Program) -> list[str]:
         state = seal.state(program)
         if state in (State.ANNOTATED, State.FOLDED) or records.of_graph(program.graph).get("mode") == "broken":

@@ -55,7 +55,7 @@ class Tree:
 def slots(node: Node) -> Iterator[tuple[str, Value]]:
     """Each value among the arguments, under a key such as "weight" or "tensors[1]"."""
     for position, argument in enumerate(node.arguments):
-        yield from _slots(argument.name or str(position), argument.value)
+        yield from _slots(str(argument.name or position), argument.value)
 
 
 def _slots(key: str, arg: Arg) -> Iterator[tuple[str, Value]]:

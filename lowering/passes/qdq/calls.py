@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lowering.ir.codec import edge
 from lowering.ir.codec.text import checked, decode_float, encode_float, identifier
 from lowering.ir.expressions import Dim
 from lowering.ir.graph import Arg, Argument, Graph, Node, Value, map_values, op_of
@@ -34,7 +35,7 @@ def encode(node: Node, numbers: Mapping[Value, int]) -> Record:
     return {
         "name": node.result.name,
         "target": node.target,
-        "arguments": [[it.name, argument(it.value), bool(it.keyword)] for it in node.arguments],
+        "arguments": [[edge.spelling(it.name), argument(it.value), bool(it.keyword)] for it in node.arguments],
         "dtype": kind.dtype.value,
         "requires_grad": kind.requires_grad,
         **({"strides": list(kind.strides)} if is_static else {"axis_order": list(kind.axis_order)}),
@@ -57,7 +58,10 @@ def decode(graph: Graph, entry: Record, earlier: Sequence[Value], taken: set[str
 
     if op_of(checked(entry["target"], str)) not in ops.QDQ:
         raise ValueError(f"{entry['target'][:80]} is not a quantize or dequantize op")
-    arguments = [Argument(identifier(name), argument(raw), bool(keyword)) for name, raw, keyword in entry["arguments"]]
+    arguments = [
+        Argument("" if key == "" else identifier(key), argument(raw), bool(named))
+        for key, raw, named in entry["arguments"]
+    ]
     given = checked(arguments[0].value, Value).tensor
     kind = replace(
         TensorType(DType(entry["dtype"]), given.shape, _strides(entry, given), device=given.device),
@@ -68,7 +72,7 @@ def decode(graph: Graph, entry: Record, earlier: Sequence[Value], taken: set[str
     taken.add(name)
     graph.names.add(name)
     metadata = {key: checked(text, str) for key, text in entry["metadata"].items()}
-    return Node(entry["target"], arguments, [Value(graph, name, kind)], metadata, name)
+    return Node(entry["target"], edge.named(entry["target"], arguments), [Value(graph, name, kind)], metadata, name)
 
 
 def decode_annotations(data: Any, results: Sequence[Value]) -> Any:
