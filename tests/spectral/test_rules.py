@@ -86,6 +86,32 @@ def test_stft_and_istft_with_their_options(check, dynamic):
     check(function, *calls, dynamic=[{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, {0: Dim.DYNAMIC}] if dynamic else None)
 
 
+def test_windows_and_frequencies_become_constants_that_no_write_reaches(check):
+    def function(x):
+        written = torch.hamming_window(12)
+        written *= x[0]
+        windows = [torch.hamming_window(12), torch.hamming_window(12, False, 0.6, 0.4), torch.hann_window(12, False)]
+        windows += [torch.kaiser_window(12, True, 5.0), torch.bartlett_window(12), fft.fftfreq(12, 0.1), written]
+        return (
+            fft.rfft(x * torch.stack(windows)[:, None]),
+            fft.rfftfreq(7),
+            torch.blackman_window(5, dtype=torch.double),
+        )
+
+    _, program = check(function, (torch.randn(2, 12),), (torch.randn(2, 12),))
+    assert not [node for node in program.graph if node.packet.endswith(("window", "freq"))]
+
+
+def test_a_transform_writes_to_its_out_argument(check):
+    def function(x):
+        signal, spectrum = torch.zeros(2, 10), torch.zeros(2, 4, dtype=torch.complex64)
+        fft.irfft(x, out=signal)
+        fft.rfft(x, out=spectrum)
+        return signal, spectrum
+
+    check(function, (torch.randn(2, 6),))
+
+
 def solvers(a, b):
     triangle = a / a.shape[-1] + torch.eye(a.shape[-1]) * (1 + 1j)
     return (

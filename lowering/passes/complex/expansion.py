@@ -35,6 +35,7 @@ def has_rule(op: str) -> bool:
 def _must_expand(op: Any, arguments: Any, result: Any) -> bool:
     leaves = leaves_of((arguments, result))
     is_complex = any(isinstance(it, complex) or (isinstance(it, torch.Tensor) and it.is_complex()) for it in leaves)
+    is_complex |= bool((found := table.find(str(op))) and found.always)
     return is_complex and not has_rule(str(op)) and op.overloadpacket not in _QUERIES
 
 

@@ -48,7 +48,9 @@ def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: b
     written_to_weights = {position for position, spec in enumerate(program.outputs) if spec.target in program.weights}
     rewriter.rewrite(graph, complex_outputs=lambda position: keep_signature and position not in written_to_weights)
     refused = [Problem(_reason(node, why), node.site) for node, why in failed.items()]
-    skipped = [Problem(f"{node.site.op} is not selected", node.site) for node in rewriter.skipped]
+    skipped = [
+        Problem(f"{node.site.op} is not selected", node.site) for node in filter(regions.is_complex, rewriter.skipped)
+    ]
     rewriter.remove_replaced()
     strides.settle(tracer)
     liveness.remove_dead_nodes(program, lambda node: node not in dead_before or node in tracer.added)
