@@ -50,8 +50,8 @@ def natural_width(rows: Sequence[Sequence[str]]) -> int:
 def table_lines(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int | None) -> list[list[str]]:
     """The lines of each row. The widest columns of text wrap until the table fits."""
     widths = _widths(rows)
-    if width is not None:
-        widths = _squeezed(widths, right, width - len(GAP) * (len(widths) - 1))
+    if width is not None and natural_width(rows) > width:
+        widths = _squeezed(widths, _floors(rows, right, width), width - len(GAP) * (len(widths) - 1))
 
     def padded(text: str, column: int) -> str:
         space = " " * (widths[column] - width_of(text))
@@ -64,8 +64,32 @@ def table_lines(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int
     return [lines(row) for row in rows]
 
 
-def _squeezed(widths: list[int], right: Sequence[bool], room: int) -> list[int]:
-    def capped(cap: int) -> list[int]:
-        return [it if is_number else min(it, cap) for it, is_number in zip(widths, right, strict=True)]
+def _floors(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int) -> list[int]:
+    """The least width at which each column still reads well: no word is cut, and no entry of a tree wraps."""
 
-    return capped(next((cap for cap in range(room, _NARROWEST, -1) if sum(capped(cap)) <= room), _NARROWEST))
+    def needed(text: str) -> int:
+        if text.startswith(" ") or width_of(text) <= _NARROWEST:
+            return width_of(text)
+        return max(_NARROWEST, *(width_of(piece.rstrip()) for piece in _PIECES.findall(text)))
+
+    columns = zip(zip(*rows, strict=True), right, strict=True)
+    return [min(max(map(width_of if is_number else needed, it)), width // 2 - len(GAP)) for it, is_number in columns]
+
+
+def column_groups(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int | None) -> list[list[int]]:
+    """A table that cannot be made to fit is shown as several, each of which repeats the first column."""
+    if width is None or natural_width(rows) <= width:
+        return [list(range(len(right)))]
+    floors, groups = _floors(rows, right, width), [[0]]
+    for column in range(1, len(floors)):
+        if sum(floors[it] + len(GAP) for it in groups[-1]) + floors[column] > width:
+            groups.append([0])
+        groups[-1].append(column)
+    return groups
+
+
+def _squeezed(widths: list[int], floors: list[int], room: int) -> list[int]:
+    def capped(cap: int) -> list[int]:
+        return [max(floor, min(it, cap)) for it, floor in zip(widths, floors, strict=True)]
+
+    return capped(next((cap for cap in range(room, 0, -1) if sum(capped(cap)) <= room), 0))

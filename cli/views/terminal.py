@@ -165,11 +165,15 @@ def print_table(table: Table) -> None:
     width = (width := columns()) and width - len(indent)
     if width and layout.natural_width(rows) > width:
         rows = _shortened(rows)
-    header, *body = layout.table_lines(rows, numeric_columns(shown), width)
-    lines = [styled(line, "dim") for line in header if line] + [line for row in body for line in row]
+    right, lines = numeric_columns(shown), list[str]()
+    for group in layout.column_groups(rows, right, width):
+        part = [[row[it] for it in group] for row in rows if not lines or any(row[it] for it in group[1:])]
+        header, *body = layout.table_lines(part or [[""] * len(group)], [right[it] for it in group], width)
+        lines += [""] * bool(lines) + [styled(line, "dim") for line in header if line]
+        lines += (line for row in body for line in row)
     if hidden := len(table.rows) - len(shown):
         lines.append(styled(f"... and {hidden:,} more (--json has all)", "dim"))
-    print(*(indent + line for line in lines), sep="\n")
+    print(*((indent + line).rstrip() for line in lines), sep="\n")
 
 
 def print_sections(sections: Iterable[Section]) -> None:

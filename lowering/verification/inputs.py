@@ -16,7 +16,7 @@ from lowering.ir.program import Data, Program
 from lowering.ir.types import LiteralType
 from lowering.verification import seeds
 from lowering.verification.memory import check_fits
-from lowering.verification.shapes import Inputs, misfit, resized, sizes_of
+from lowering.verification.shapes import Inputs, laid_out, misfit, resized, sizes_of
 
 SAMPLES, SEEDED, GIVEN = "the sample inputs", "seeded inputs", "the given inputs"
 _VARIANTS = {"negated": -1, "scaled down": 1 / 64, "scaled up": 64}
@@ -82,6 +82,9 @@ class Supply:
         self.is_dull = label == SAMPLES and any(_is_dull(it, inputs[it]) for it in missing if it in stored)
         return case
 
+    def dull_inputs(self, case: Case) -> list[str]:
+        return [it.name for it, item in case.inputs.items() if it not in self._fixed and _is_dull(it, item)]
+
     def further(self, first: Case) -> Iterator[Case]:
         """Seeded inputs in one style after another, for when the first case will not do."""
         has_choice = any(value.is_tensor and value not in self._fixed for value in self._program.user_inputs)
@@ -101,8 +104,10 @@ class Supply:
 
     def _completed(self, inputs: Inputs, style: int) -> Inputs:
         generator, sizes = torch.Generator().manual_seed(style), sizes_of(inputs)
-        values = self._program.user_inputs
-        return {it: inputs[it] if it in inputs else seeds.seeded(it, sizes, style, generator) for it in values}
+        return {
+            it: laid_out(it, inputs[it] if it in inputs else seeds.seeded(it, sizes, style, generator))
+            for it in self._program.user_inputs
+        }
 
     def _samples(self) -> dict[Value, samples.Leaf]:
         program = self._program

@@ -22,6 +22,8 @@ from lowering.verification.memory import check_fits
 from lowering.verification.shapes import size_at, sizes_of
 
 TURNS = 20_000  # of all the while loops of one run, unless there is a deadline
+_UNSET = ("aten.empty", "aten.new_empty")
+_FILLER = 7  # for unwritten memory: the same in each run, and not the 0 that a faulty program may count on
 
 
 class Endless(RunError):
@@ -77,6 +79,8 @@ class Runner(Interpreter):
             kind = value.type
             if isinstance(kind, ScalarType) and isinstance(kind.value, Sym) and kind.value.name:
                 self._sizes[kind.value.name] = values[value]
+            elif node.op.startswith(_UNSET) and values[value].layout == torch.strided:
+                values[value].fill_(_FILLER)
             elif self._jitter and is_fresh:
                 values[value] = self._jittered(values[value])
 

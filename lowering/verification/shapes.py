@@ -71,7 +71,19 @@ def resized(value: Value, item: Any, sizes: Mapping[str, int]) -> Any:
             item = torch.cat([item, item.flatten()[torch.randint(item.numel(), shape, generator=generator)]], dim)
         else:
             item = torch.cat([item] * -(-size // item.shape[dim]), dim).narrow(dim, 0, size).contiguous()
-    return item
+    return laid_out(value, item)
+
+
+def laid_out(value: Value, item: Any) -> Any:
+    """With its axes in memory in the order that the export saw, such as channels last: a `view` may rely on it."""
+    if not (isinstance(item, torch.Tensor) and value.is_tensor and item.layout == torch.strided):
+        return item
+    kind = value.tensor
+    strides = [(stride.hint or 0) if isinstance(stride, Sym) else stride for stride in kind.strides]
+    if item.dim() != kind.rank or not all(strides):
+        return item
+    order = sorted(range(kind.rank), key=lambda dim: -strides[dim])
+    return item.permute(order).contiguous().permute([order.index(dim) for dim in range(kind.rank)])
 
 
 def misfit(program: Program, inputs: Inputs) -> str:

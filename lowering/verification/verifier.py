@@ -87,6 +87,8 @@ class Verifier:
             if isinstance(failure, Endless):
                 message, problems = f"{message}: {failure.message}", problems[:0]
             raise CannotLower(message, problems=problems, hint=failure.hint or _HINT) from failure
+        if failure and used is not first and (dull := supply.dull_inputs(used)):
+            self._result.notes.append(f"the original accepts seeded inputs only with one value in {', '.join(dull)}")
         return used
 
     def _try_other_sizes(self, case: Case) -> None:

@@ -121,3 +121,12 @@ def test_a_folder_has_a_row_for_each_program(tmp_path):
     shown = command("inspect", tmp_path / "stages").stdout
     assert [line.split()[0] for line in shown.splitlines() if line.startswith("  stage")] == names
     assert list(command_json("inspect", tmp_path / "stages")["models"]) == names
+
+
+def test_a_tree_too_wide_for_the_terminal_is_split_and_loses_no_cell():
+    path = fixtures.path("q_llama_static")
+    narrow, whole = (
+        command("inspect", path, "--blocks", env=os.environ | {"COLUMNS": it}).stdout for it in ("80", "300")
+    )
+    assert set(narrow.split()) == set(whole.split())
+    assert (narrow.count(" post_attention_layernorm "), whole.count(" post_attention_layernorm ")) == (2, 1)

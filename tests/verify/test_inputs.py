@@ -115,3 +115,18 @@ def test_a_branch_that_the_samples_do_not_take_is_tried_or_noted():
     assert not lowering.verify(original, original).notes
     given = lowering.verify(original, faulty, inputs={"x": torch.rand(4)})
     assert given.ok and "no input tried runs false_graph_0 of the node cond" in given.notes[0]
+
+
+def test_seeded_resized_and_given_inputs_have_the_memory_layout_of_the_export():
+    x = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    original = program(lambda x: x.permute(0, 2, 3, 1).view(-1, 3) * 2, x, dynamic=[{0: Dim.DYNAMIC}])
+    assert lowering.verify(original, original, inputs={"args_0": x.contiguous()})
+    result = lowering.verify(without_samples(original), original)
+    assert result.ok and len(result.cases) == 2 and not result.notes
+
+
+def test_seeded_inputs_that_had_to_be_all_zero_are_noted():
+    original = without_samples(program(lambda ids: torch.arange(1.0, 4)[ids + 2], torch.zeros(20, dtype=torch.int64)))
+    assert lowering.verify(original, original).notes == [
+        "the original accepts seeded inputs only with one value in args_0"
+    ]

@@ -179,3 +179,9 @@ def test_the_command_shows_a_mismatch_and_takes_inputs_and_tolerances(tmp_path):
     assert found["max_error"] == pytest.approx(float(error)) and found["comparisons"][0]["case"] == "the given inputs"
     assert verify("--atol", "0.05", "-q", status=0).stdout == ""
     assert "missing.safetensors" in verify("--inputs", "missing.safetensors", status=2).stderr
+
+
+def test_unwritten_memory_is_the_same_in_both_programs_and_is_not_zero():
+    original = program(lambda x: (x.new_empty(700), x.sin()), X)
+    assert lowering.verify(original, original)
+    assert not lowering.verify(program(lambda x: x + torch.zeros(4), X), program(lambda x: x + torch.empty(4), X))
