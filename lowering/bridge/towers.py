@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -41,14 +42,25 @@ class _Concrete(TorchFunctionMode):
 
 
 def likely_pixels(tower: torch.nn.Module, patches: int) -> list[torch.Tensor]:
-    """Samples in the shapes that towers take: for each patch a flat row or a small image, alone or in a batch."""
+    """Samples in the shapes that towers take: for each patch a flat row or a small image, or all in one strip."""
     kinds = (torch.nn.Conv2d, torch.nn.Conv3d, torch.nn.Linear)
     weights = {name: module.weight for name, module in tower.named_modules() if isinstance(module, kinds)}
     if not weights:
         raise BadInput("the tower has no patch embedding that shows the shape of its pixels", hint="pass pixels=")
     weight = weights[min(weights, key=lambda name: "patch" not in name)].detach()
     pixels = torch.randn(patches, *weight.shape[1:], generator=torch.Generator().manual_seed(0)).to(weight)
-    return [pixels.flatten(1), pixels, pixels[None]] if pixels.dim() > 2 else [pixels, pixels[None]]
+    if pixels.dim() == 2:
+        return [pixels, pixels[None]]
+    return [pixels.flatten(1), pixels, pixels[None], pixels.movedim(0, -2).flatten(-2)[None]]
+
+
+def grid_parameter(tower: torch.nn.Module) -> str:
+    parameters = list(inspect.signature(tower.forward).parameters)
+    name = next((name for name in parameters[1:] if "grid" in name or name == "target_sizes"), None)
+    if name is None or "input_ids" in parameters:
+        what = "is a whole model" if name else "takes no grid_thw"
+        raise BadInput(f"{type(tower).__name__} {what}", hint="pass the tower, such as model.model.visual")
+    return name
 
 
 def export(
@@ -59,15 +71,16 @@ def export(
     constants: Mapping[str, Any],
 ) -> ExportedProgram:
     """The first of the sample pixels that the tower takes is used. The tower is left as it was."""
-    parameters = list(inspect.signature(tower.forward).parameters)
-    name = next((name for name in parameters[1:] if "grid" in name), None)
-    if name is None:
-        raise BadInput(f"{type(tower).__name__} takes no grid_thw", hint="pass the tower, such as model.model.visual")
-    if "input_ids" in parameters:
-        raise BadInput(f"{type(tower).__name__} is a whole model", hint="pass its tower, such as model.model.visual")
+    name, signature = grid_parameter(tower), inspect.signature(tower.forward)
+    parameters = list(signature.parameters)
+    try:
+        signature.bind(None, **{name: grid}, **constants)
+    except TypeError as error:
+        hint = "pass the tower's further arguments by keyword"
+        raise BadInput(f"{type(tower).__name__}: {error}", hint=hint) from None
     grid = grid.to(samples[0].device)
     errors = []
-    with _for_inference(tower), _with_grid(tower, name, grid, spelling, constants):
+    with _for_inference(tower), _with_constants(tower, constants), _with_grid(tower, name, grid, spelling):
         for pixels in samples:
             args, kwargs = ((pixels, grid.clone()), {}) if parameters[1] == name else ((pixels,), {name: grid.clone()})
             try:
@@ -101,9 +114,21 @@ def _for_inference(tower: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _with_grid(
-    tower: torch.nn.Module, name: str, grid: torch.Tensor, spelling: str, constants: Mapping[str, Any]
-) -> Iterator[None]:
+def _with_constants(tower: torch.nn.Module, constants: Mapping[str, Any]) -> Iterator[None]:
+    """Export checks its arguments against the signature of `forward`, before any hook could add to them."""
+    own = vars(tower).get("forward")
+    if constants:
+        vars(tower)["forward"] = functools.partial(tower.forward, **constants)
+    try:
+        yield
+    finally:
+        vars(tower).pop("forward", None)
+        if own is not None:
+            vars(tower)["forward"] = own
+
+
+@contextlib.contextmanager
+def _with_grid(tower: torch.nn.Module, name: str, grid: torch.Tensor, spelling: str) -> Iterator[None]:
     """Hooks, unlike a wrapper, keep the names of the arguments and the paths of the modules."""
     tracing = contextlib.ExitStack()
 
@@ -111,7 +136,7 @@ def _with_grid(
         given = args[1] if len(args) > 1 else kwargs[name]
         torch._assert_async((given == grid).all(), f"this program was exported for the grid {spelling} alone")
         tracing.enter_context(_Concrete())
-        return args[:1], {**kwargs, name: grid, **constants}
+        return args[:1], {**kwargs, name: grid}
 
     def after(_: Any, args: Any, output: Any) -> Any:
         tracing.close()

@@ -11,7 +11,7 @@ import torch
 from lowering.errors import BadInput, suggestion
 from lowering.grids import definitions
 from lowering.grids.config import geometry_of
-from lowering.grids.geometry import USUAL_MERGE, count_patches, read_grid, spell
+from lowering.grids.geometry import USUAL_MERGE, count_patches, read_grid, rows_of, spell
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -59,5 +59,7 @@ def export_tower(
     images = read_grid(grid)
     if not isinstance(tower, torch.nn.Module):
         raise TypeError(f"expected a vision tower, which is a torch.nn.Module, not {type(tower).__name__}")
+    name = towers.grid_parameter(tower)
+    rows = rows_of(images, 2 if name.endswith(("_hw", "_hws", "_sizes")) else 3)
     samples = towers.likely_pixels(tower, count_patches(images)) if pixels is None else [pixels]
-    return towers.export(tower, torch.tensor(images), spell(images), samples, constants)
+    return towers.export(tower, torch.tensor(rows), spell(images), samples, constants)

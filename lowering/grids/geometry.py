@@ -29,7 +29,7 @@ Grid = tuple[Image, ...]
 
 
 def read_grid(given: Any) -> Grid:
-    """A grid from text, or from a tensor or list with a row of frames, height and width for each image."""
+    """A grid from text, or from a tensor or list with a row of frames (optional), height and width for each image."""
     if isinstance(given, str):
         entries = [_ENTRY.fullmatch(re.sub("[X×]", "x", entry.strip())) for entry in given.split("+")]
         if not all(entries):
@@ -40,7 +40,7 @@ def read_grid(given: Any) -> Grid:
         rows = [rows]
     if not isinstance(rows, list | tuple) or not rows or not all(map(_is_row, rows)):
         raise BadInput("a grid has a row of three whole numbers for each image: frames, height and width", hint=_HOW)
-    grid = tuple(Image(*row) for row in rows)
+    grid = tuple(Image(*(1, *row)[-3:]) for row in rows)
     if any(min(image) < 1 for image in grid):
         raise BadInput(f"the grid {spell(grid)} has a size below 1")
     if count_patches(grid) > MOST_PATCHES:
@@ -49,7 +49,14 @@ def read_grid(given: Any) -> Grid:
 
 
 def _is_row(row: Any) -> bool:
-    return isinstance(row, list | tuple) and len(row) == 3 and all(type(number) is int for number in row)
+    return isinstance(row, list | tuple) and len(row) in (2, 3) and all(type(number) is int for number in row)
+
+
+def rows_of(grid: Grid, columns: int) -> list[list[int]]:
+    """As a tower takes it: some take heights and widths alone."""
+    if columns == 2 and any(image.frames > 1 for image in grid):
+        raise BadInput(f"the grid {spell(grid)} has a clip, and the tower takes only heights and widths")
+    return [list(image[-columns:]) for image in grid]
 
 
 def spell(grid: Grid) -> str:

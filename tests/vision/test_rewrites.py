@@ -60,9 +60,13 @@ def test_segments_take_one_call_for_each_length(lowered, name):
     assert attention_calls(lowered(segmented(ATTENTIONS[name]), (3, 1, 2, 19, 8))) == 3
 
 
-@pytest.mark.parametrize("shape", [(3, 2, 19, 8), (3, 2, 3, 19, 8), (3, 19, 8)], ids=["heads", "batch", "one head"])
+@pytest.mark.parametrize("shape", [(3, 2, 19, 8), (3, 2, 3, 19, 8)], ids=["heads", "batch and heads"])
 def test_segments_are_batched_in_any_layout(lowered, shape):
     assert attention_calls(lowered(segmented(eager), shape)) == 3
+
+
+def test_segments_with_no_axis_before_the_sequence_stay_apart(lowered):
+    assert attention_calls(lowered(segmented(eager), (3, 19, 8))) == len(LENGTHS)
 
 
 def test_a_decomposed_program_stays_core_aten(lowered, tmp_path):

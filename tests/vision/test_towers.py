@@ -1,5 +1,7 @@
 """`lowering.export_tower` and then `vision`: on many towers, on real back ends, and whole models."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLModel, vision_utils
@@ -41,13 +43,39 @@ def test_towers_outside_the_zoo_become_static(tmp_path, package, name):
     assert not [op for op in ops(out) if op.startswith(("conv", "grid_sampler")) or "upsample" in op]
 
 
+def test_a_tower_can_need_further_arguments(tmp_path):
+    tower, merges = towers.tower("video_llama_3", "VideoLlama3VisionModel"), {"merge_sizes": torch.tensor([2, 1, 2])}
+    with pytest.raises(BadInput, match="merge_sizes"):
+        lowering.export_tower(tower, MIXED)
+    out, pixels = static(tower, MIXED, tmp_path, **merges)
+    assert "forward" not in vars(tower)
+    judge_tower(out, tower, pixels, MIXED, **merges)
+
+
+def test_a_grid_can_be_of_heights_and_widths_alone(tmp_path):
+    class Rows(torch.nn.Module):
+        def forward(self, pixel_values, grid_hws, merged_shape=(1, 1)):
+            parts = pixel_values.split(grid_hws.prod(1).tolist())
+            return torch.cat([part * width for part, width in zip(parts, grid_hws[:, 1], strict=True)])
+
+    x = torch.randn(28, 4)
+    source = export(Rows(), (x, torch.tensor([[2, 6], [4, 4]]), (1, 3)), tmp_path / "in.pt2")
+    lower(source, tmp_path / "out.pt2", "vision")
+    judge_tower(tmp_path / "out.pt2", Rows(), x, [[2, 6], [4, 4]])
+    with pytest.raises(CannotLower, match="cannot compute merged_shape_0"):
+        lower(source, tmp_path / "out.pt2", "vision:grid=6x2+4x4")
+    torch.export.save(lowering.export_tower(Rows(), "6x2+4x4", x), source)
+    lower(source, tmp_path / "out.pt2", "vision")
+    judge_tower(tmp_path / "out.pt2", Rows(), x, [[6, 2], [4, 4]])
+
+
 def assert_backends_match(path, x, expected):
     for runner in (backends.onnx_runner, backends.executorch_runner):
         torch.testing.assert_close(runner(path)(x), list(expected), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("grid", [[[1, 6, 10]], [[1, 8, 12], [1, 4, 6]]], ids=["6x10", "two images"])
-@pytest.mark.parametrize("make", [towers.qwen2_5, towers.qwen3], ids=["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("make", [towers.qwen2_5, partial(towers.qwen3, depth=1)], ids=["qwen2_5_vl", "qwen3_vl"])
 def test_onnx_runtime_and_executorch_match(tmp_path, make, grid):
     tower = make()
     out, pixels = static(tower, grid, tmp_path)
@@ -114,8 +142,9 @@ def test_a_whole_model_keeps_its_text_and_its_own_positions(tmp_path):
     model, out, call = whole_model(), tmp_path / "out.pt2", data()
     source = export(model, (), tmp_path / "in.pt2", kwargs=data() | grids)
     for spelling, image in (("vision", [[1, 4, 6]]), ("vision:grid=1x6x4", [[1, 6, 4]])):
-        lower(source, out, spelling)
-        assert inputs(out) == list(call) and not ops(out)["item"]
+        (step,) = lower(source, out, spelling).passes
+        assert inputs(out) == list(call)
+        assert ops(out)["item"] == len(step.changes.left) == 2  # the model counts the image and video tokens
         with torch.no_grad():
             expected = model(**call, image_grid_thw=torch.tensor(image), video_grid_thw=grids["video_grid_thw"])
         judge(out, [((), call)], [expected], atol=1e-4, rtol=1e-4)

@@ -78,15 +78,14 @@ class Survey:
             value
             for value in self.labels
             if value.is_tensor and value.tensor.dtype in roles.INDICES
-            if value.tensor.rank in (1, 2) and value.tensor.sizes[-1] == 3
+            if value.tensor.rank in (1, 2) and value.tensor.sizes[-1] in (2, 3)
         ]
         if named := [value for value in shaped if roles.is_grid(self.labels[value])]:
-            return named
+            return [value for value in named if value.tensor.sizes[-1] == 3] or named
         sizes = {size for value in self.labels if roles.holds_pixels(value) for size in value.tensor.sizes[:2]}
         unnamed = (it for it in shaped if not self.labels[it].role and not roles.names_data(self.labels[it]))
-        return [
-            it for it in unnamed if it.tensor.rank == 2 and (grid := self._grid(it)) and count_patches(grid) in sizes
-        ]
+        rows = (it for it in unnamed if it.tensor.sizes[1:] == (3,))
+        return [it for it in rows if (grid := self._grid(it)) and count_patches(grid) in sizes]
 
     def _grid(self, value: Value) -> Grid | None:
         try:
@@ -145,10 +144,12 @@ class Survey:
         return value.tensor.sizes[:1] == (patches,)
 
     def _is_derived(self, tower: Tower, value: Value) -> bool:
-        """For a tensor that is a model's own invention: indices, or a table of positions, of the grid's extent."""
+        """For an input that is a model's own invention: sizes, or indices or positions of the grid's extent."""
         label = self.labels[value]
-        if not value.is_tensor or label.role or (self._has_text and not label.is_of_vision):
+        if label.role or (self._has_text and not label.is_of_vision):
             return False
+        if not value.is_tensor:
+            return type(self.samples.get(value)) is int and roles.names_index(label)
         if value.tensor.dtype in FLOATING:
             return roles.names_table(label) and self.has_row_per_patch(tower, value)
         if value.tensor.dtype not in roles.INDICES:

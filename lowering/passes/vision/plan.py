@@ -14,7 +14,7 @@ from lowering.errors import BadInput, CannotLower, Problem
 from lowering.folding import binding, naming
 from lowering.folding.dependence import data_dependent_nodes
 from lowering.grids import definitions
-from lowering.grids.geometry import Geometry, Grid, count_patches, read_grid, spell
+from lowering.grids.geometry import Geometry, Grid, count_patches, read_grid, rows_of, spell
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Value
 from lowering.ir.program import Data, Program
@@ -139,7 +139,8 @@ class _Planner:
         for value in supplied:
             self._set(value, self._supplied[value], self._request.inputs.name if self._request.inputs else "")
         if (value := tower.grid_input) is not None:
-            rows = torch.tensor(grid)[0] if value.tensor.rank == len(grid) == 1 else torch.tensor(grid)
+            rows = torch.tensor(rows_of(grid, value.tensor.sizes[-1]))
+            rows = rows[0] if value.tensor.rank == len(grid) == 1 else rows
             self._set(value, _leaf(rows, value), "the sample" if is_sampled else "the grid given")
         self._check_fit(tower, grid)
 

@@ -22,11 +22,13 @@ _NAMES = frozenset(
 )
 _OF_TEXT_TOO = ("cu_seqlens", "max_seqlen", "position_ids")
 _PREFIX = re.compile(r"^(image|video|vision|visual)_")
-_GRID = re.compile(r"(grid_thws?|thw)$")
+_GRID = re.compile(r"(thws?|grid_hws?|target_sizes)$")
 _PIXELS = re.compile(r"pixel|patches|^(hidden_states|images?|videos?|x)$")
 _TEXT = re.compile(r"input_ids|inputs_embeds|token|text|prompt|label|cache|past_|^ids$")
 _RUN_TIME = re.compile(r"mask|timestep|class|target_ids|second_per_grid")
-_INDEX = re.compile(r"ind(ex|ices)|idx|seq_?len|(^|_)(cu|lens|lengths|sizes|offsets|perm|pos|positions?|coords)($|_)")
+_INDEX = re.compile(
+    r"ind(ex|ices)|idx|seq_?len|(^|_)(cu|lens|lengths|sizes|shapes?|offsets|perm|pos|positions?|coords)($|_)"
+)
 _TABLE = re.compile(r"rotary|rope|(^|_)(cos|sin|freqs)($|_)|pos(ition)?_emb|(interp|bilinear|bicubic).*weight")
 
 
