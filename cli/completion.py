@@ -2,6 +2,35 @@
 
 from __future__ import annotations
 
+import os
+import shlex
+
+_BREAKS = (":", "=")
+
+
+def answer_bash() -> bool:
+    """Complete the options of a pass, if that is what bash asks for. All else is left to Typer.
+
+    Bash hands over `complex:io=k` as five words, and puts an offer in the place of the last alone.
+    """
+    if os.environ.get("_LOWER_MODEL_COMPLETE") != "complete_bash":
+        return False
+    try:
+        pieces = [*shlex.split(os.environ["COMP_WORDS"]), ""][: int(os.environ["COMP_CWORD"]) + 1]
+    except (KeyError, ValueError):
+        return False
+    words: list[str] = []
+    for piece in pieces:
+        if words and (piece in _BREAKS or (piece and words[-1].endswith(_BREAKS))):
+            words[-1] += piece
+        else:
+            words.append(piece)
+    if words[-2:-1] not in (["-p"], ["--pass"]) or ":" not in words[-1]:
+        return False
+    kept = max(map(words[-1].rfind, _BREAKS)) + 1
+    print(*(offer[kept:] for offer in passes(words[-1])), sep="\n")
+    return True
+
 
 def pass_names(incomplete: str) -> list[str]:
     from lowering import custom

@@ -17,7 +17,7 @@ from lowering.errors import BadInput
 from lowering.failures import Failure
 from lowering.interrupts import Interrupted, raise_on_signals
 
-from . import mistakes, process, usage
+from . import completion, mistakes, process, usage
 from .views.terminal import print_error, print_json
 
 PROGRAM = "lower-model"
@@ -83,6 +83,8 @@ def execute(arguments: Sequence[str]) -> int:
     if flags[:1] == ["help"]:
         flags = [*flags[1:2], "--help"]
     process.prepare(debug=debug)
+    if completion.answer_bash():
+        return 0
     try:
         try:
             app = typer.main.get_command(build(flags[0] if flags else None))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, NamedTuple
 
+_PLACES = 2
+
 
 class Site(NamedTuple):
     """Where a node is, in the graph and in the user's source."""
@@ -32,6 +34,13 @@ class Problem(NamedTuple):
         return f"{self.reason} ({self.site}){source}"
 
 
+def by_reason(problems: Iterable[Problem]) -> list[list[Problem]]:
+    groups: dict[str, list[Problem]] = {}
+    for problem in problems:
+        groups.setdefault(problem.reason, []).append(problem)
+    return list(groups.values())
+
+
 class LoweringError(Exception):
     """Base of every error that is not a bug in this package."""
 
@@ -45,7 +54,12 @@ class LoweringError(Exception):
 
     def __str__(self) -> str:
         lines = [self.message]
-        lines += ["  " + str(problem).replace("\n", "\n  ") for problem in self.problems]
+        # Every reason is told, but not each of its places: a model repeats a fault in all its blocks.
+        for group in by_reason(self.problems):
+            shown = group if len(group) <= _PLACES + 1 else group[:_PLACES]
+            lines += ["  " + str(problem).replace("\n", "\n  ") for problem in shown]
+            if hidden := len(group) - len(shown):
+                lines.append(f"  ... and the same in {hidden:,} more places")
         if self.hint:
             lines.append(f"  hint: {self.hint}")
         return "\n".join(lines)

@@ -17,6 +17,7 @@ _ROWS, _DIFF_LINES = 100, 300  # a comment on a pull request has a limit on its 
 _OPEN_ROWS = 12
 # Words that Markdown, or a host of pull requests, would take for more than text.
 _ACTIVE = re.compile(r"[\\`*_\[\]<>&~$@#!|]|://|www\.|:\w+:")
+_DOTTED_NAME = re.compile(r"\w\.[A-Za-z]")
 _STARTS_A_BLOCK = re.compile(r"^(\d+)([.)])(?= |$)|^()([-+=])")
 
 
@@ -31,9 +32,13 @@ def _code(text: str) -> str:
 
 
 def inline(text: object) -> str:
-    """Each word that could be read as markup is set as code, where nothing is."""
+    """Each word that could be read as markup is set as code, where nothing is. So are names, to look alike."""
     words = re.findall(r"(?:[^ \[]|\[[^\[\]]{0,80}\]|\[)+", plain(text))
-    return " ".join("→" if it == "->" else _code(it) if _ACTIVE.search(it) else it for it in words)
+    return " ".join(map(_word, words))
+
+
+def _word(word: str) -> str:
+    return "→" if word == "->" else _code(word) if _ACTIVE.search(word) or _DOTTED_NAME.search(word) else word
 
 
 def _table(table: Table) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lowering.errors import Problem
+from lowering.errors import Problem, by_reason
 from lowering.report import Outcome, PassReport, Report, changed_ops
 from lowering.sections import Section, Table, plural, size_text
 from lowering.snapshot import Change
@@ -48,10 +48,7 @@ def _pass(entry: PassReport, names_model: bool) -> Section:
 
 def _left(problems: Sequence[Problem]) -> Iterator[str]:
     """Each reason once, with its first place."""
-    by_reason: dict[str, list[Problem]] = {}
-    for problem in problems:
-        by_reason.setdefault(problem.reason, []).append(problem)
-    groups = list(by_reason.values())
+    groups = by_reason(problems)
     for first, *others in groups[:_REASONS]:
         head, *source = str(first).split("\n")
         yield f"left: {head}" + (f", and {plural(len(others), 'more place')}" if others else "")

@@ -20,7 +20,7 @@ def test_a_batch_gives_the_bytes_of_single_runs_and_a_table():
     result = command("run", ".", "--out-dir", "out", "-p", "prune", "-j", "2", "--report", "r.md")
     assert sorted(os.listdir("out")) == ["llama.pt2", "mel.pt2"]
     assert "2 done" in result.stdout and "999 kB -> 680 kB" in result.stdout and result.stderr == ""
-    assert "| llama.pt2 | done |" in Path("r.md").read_text()
+    assert "| `llama.pt2` | done |" in Path("r.md").read_text()
     command("run", "llama.pt2", "-o", "single.pt2", "-p", "prune")
     assert Path("single.pt2").read_bytes() == Path("out/llama.pt2").read_bytes()
 

@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 import lowering
 from lower_model_cli.views import markdown
 from lowering import history
+from lowering.errors import Problem, Site
 from lowering.sections import Section, Table
 from tests import forked
 from tests.programs import command, command_json
@@ -64,6 +65,13 @@ def test_an_unmet_requirement_names_the_nodes_and_writes_nothing():
     error = command_json("run", "mel.pt2", "-o", "out.pt2", "--require", "static,REAL", status=3)["error"]
     assert "aten.stft" in {problem["op"].removesuffix(".center") for problem in error["problems"]}
     assert sorted(os.listdir()) == ["llama.pt2", "mel.pt2"]
+
+
+def test_an_error_tells_every_reason_but_not_every_place():
+    problems = [Problem("common", Site(f"n{number}", "op")) for number in range(30)]
+    problems.insert(20, Problem("rare"))
+    lines = str(lowering.CannotLower("refused", problems=problems)).split("\n  ")
+    assert lines == ["refused", "common (node n0)", "common (node n1)", "... and the same in 28 more places", "rare"]
 
 
 def test_a_dry_run_writes_only_the_report_and_knows_the_size():

@@ -157,15 +157,27 @@ def test_version_and_help():
     assert "Commands:" in command(status=2).stdout
 
 
-@pytest.mark.parametrize(
-    ("words", "offers"),
-    [
-        ("ru", ["run"]),
-        ("run a.pt2 -p pru", ["prune"]),
-        ("run -p complex:io=k", ["complex:io=keep"]),
-        ("run --require real,st", ["real,static"]),
-    ],
-)
-def test_the_shell_completes_commands_passes_and_options(words, offers):
-    asked = {"_LOWER_MODEL_COMPLETE": "complete_bash", "COMP_WORDS": f"lower-model {words}"}
-    assert command(env={**os.environ, **asked, "COMP_CWORD": str(len(words.split()))}).stdout.split() == offers
+def test_a_real_bash_completes_commands_passes_options_and_files(on_path):
+    typed = {
+        "ru\t": "run",
+        "run me\t-p pru\t": "run mel.pt2 -p prune",
+        "run -p complex:io=k\t": "run -p complex:io=keep",
+        "run -p complex:io=keep,unsupported=e\tll\t": "run -p complex:io=keep,unsupported=error llama.pt2",
+        "run -p decompose:\tf\t--require real,st\t": "run -p decompose:to=functional --require real,static",
+    }
+    script = command(env=os.environ | {"_LOWER_MODEL_COMPLETE": "source_bash"}).stdout
+    Path("bashrc").write_text(script + '\nlower-model-typed() { echo "$*" >> typed; }')
+    near, far = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull, "HISTFILE": os.devnull}
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), far)
+    bash = subprocess.Popen(["bash", "--rcfile", "bashrc", "-i"], env=environment, start_new_session=True, **streams)
+    os.close(far)
+    # Ctrl-A goes to the start of the line, and makes the completed words the arguments of the function.
+    os.write(near, "".join(f"lower-model {keys}\x01lower-model-typed \n" for keys in typed).encode() + b"exit\n")
+    read_to_end(bash, near)
+    assert Path("typed").read_text().splitlines() == [f"lower-model {line}" for line in typed.values()]
+
+
+def test_zsh_is_offered_whole_words():
+    asked = {"_LOWER_MODEL_COMPLETE": "complete_zsh", "_TYPER_COMPLETE_ARGS": "lower-model run -p complex:io=k"}
+    assert "io=keep" in command(env=os.environ | asked).stdout
