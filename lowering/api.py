@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from lowering import pipeline
@@ -82,4 +83,5 @@ def verify(
     """Run both programs and compare `b` with `a`. The result is true if they agree; `str` of it says how well."""
     from lowering.verification import compare
 
-    return compare.verify(_as_program(a), _as_program(b), inputs=inputs, atol=atol, rtol=rtol)
+    candidate = Path(b) if isinstance(b, str | os.PathLike) and os.path.isdir(b) else _as_program(b)
+    return compare.verify(_as_program(a), candidate, inputs=inputs, atol=atol, rtol=rtol)

@@ -50,6 +50,7 @@ _RANDOM_IN_TRAINING = _aten("""
     alpha_dropout dropout feature_alpha_dropout feature_dropout native_dropout rrelu rrelu_with_noise
     rrelu_with_noise_functional gru lstm rnn_relu rnn_tanh _cudnn_rnn _lstm_mps miopen_rnn
 """)
+_NOT_WRITING = ("higher_order.", "transformers.grouped_mm_fallback.")
 _STATISTICS = ("running_mean", "running_var", "running_min", "running_max", "noise")
 _READ_ONLY_KEYWORDS = frozenset(
     """weight bias attn_mask window sorter prepend append correction fweights aweights spacing atol rtol grad_scale
@@ -87,7 +88,7 @@ def is_in_place(node: Node) -> bool:
 def written_by(node: Node) -> list[Value]:
     """The operands that a node may write to. For a higher-order op, ask `Aliases`."""
     if not is_known(node):
-        return [] if node.op.startswith("higher_order.") else [it for it in node.operands if it.is_tensor]
+        return [] if node.op.startswith(_NOT_WRITING) else [it for it in node.operands if it.is_tensor]
     if node.packet in _WRITE_ANY or (node.packet in _OUT_WRITES_ANY and node.op.endswith("out")):
         return [it for it in node.operands if it.is_tensor]
     written: list[Value] = []

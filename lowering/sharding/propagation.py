@@ -1,8 +1,8 @@
 """Complete the placements along one mesh axis.
 
 Forward, a split goes wherever a rule lets it. Backward, it goes into a producer only if all that read the
-results want it, so that it never adds a collective. That leaves nothing new to send forward: one sweep each
-way reaches the fixed point.
+results want it, so that it adds no collective (but see `_chooses_scales`). That leaves nothing new to send
+forward: one sweep each way reaches the fixed point.
 """
 
 from __future__ import annotations
@@ -26,6 +26,11 @@ class Stop(NamedTuple):
     step: Step
     port: int
     shard: Shard
+
+
+def _chooses_scales(step: Step) -> bool:
+    """Dynamic quantization reads whole rows before every layer. Without a gather for that, no layer could be split."""
+    return step.role is Role.CALL and ".choose_qparams" in step.node.op
 
 
 class Propagation:
@@ -107,13 +112,17 @@ class Propagation:
         for port, value in enumerate(step.results, len(step.operands)):
             for user in self.flow.users[value]:
                 want = self.wanted(*user)
+                if want is REPLICATED and _chooses_scales(user[0]):
+                    continue
                 if want and not (isinstance(want, Shard) and wants.setdefault(port, want) == want):
                     return None
-        stop = Stop(step, *next(iter(wants.items())))
-        if (strategy := self.follow(*stop)) is None:
-            self.stops.append(stop)
-            return None
-        return strategy if all(strategy[port] == want for port, want in wants.items()) else None
+        for port, shard in wants.items():
+            if (strategy := self.follow(step, port, shard)) is None:
+                self.stops.append(Stop(step, port, shard))
+                break
+            if all(strategy[port] == want for port, want in wants.items()):
+                return strategy
+        return None
 
     def replicate_upstream(self, step: Step, fixed: Mapping[Step, Strategy]) -> None:
         """Make the producers of a step's operand replicated too, for as long as that sends no more bytes."""

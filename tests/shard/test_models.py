@@ -16,7 +16,7 @@ from lowering.runtime.partition import interpret
 from tests import forked
 from tests.judge import judge
 from tests.programs import export, lower
-from tests.shard.checks import QUANTIZED, collectives, partition, shard, split_dims, token_calls
+from tests.shard.checks import QUANTIZED, collectives, partition, shard, simulate, split_dims, token_calls
 from tests.shard.ranks import judge_module, judge_ranks
 
 HUB = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -106,6 +106,28 @@ def test_heads_that_do_not_divide_give_a_warning_with_the_cost(odd):
     (warning,) = shard(fixtures.path("llama"), "tp4", "auto").warnings
     assert warning.startswith("2 heads cannot be split evenly over the 4 ranks")
     assert "every rank holds and applies all 32.8 kB" in warning  # k_proj and v_proj of two blocks
+
+
+def mixtral():
+    config = transformers.MixtralConfig(
+        vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2,
+        num_key_value_heads=2, num_local_experts=4, initializer_range=0.2,
+    )  # fmt: skip
+    return Logits(transformers.MixtralForCausalLM(config)), (torch.randint(32, (2, 5)),)
+
+
+def cross_attention():
+    return torch.nn.TransformerDecoderLayer(16, 2, 24, batch_first=True), (torch.randn(2, 3, 16), torch.randn(2, 5, 16))
+
+
+@pytest.mark.parametrize(("build", "count"), [(mixtral, 4), (cross_attention, 3)])
+def test_auto_splits_experts_and_packed_projections(build, count, tmp_path):
+    model, args = build()
+    outputs, changes = simulate(export(model.eval(), args, tmp_path / "a.pt2"), args, "tp2", "auto")
+    matrices = {name for name, it in model.named_parameters() if it.dim() > 1 and not name.endswith("mlp.gate.weight")}
+    assert matrices <= split_dims(changes).keys()
+    assert len(collectives(changes)) == count
+    torch.testing.assert_close(outputs, [model(*args)])
 
 
 def test_a_token_outside_the_vocabulary_still_fails(odd, tmp_path):

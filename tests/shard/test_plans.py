@@ -50,6 +50,15 @@ def test_styles_for_the_vocabulary_and_a_gathered_output():
     torch.testing.assert_close([outputs], run_stock(source, [(args, {})]))
 
 
+def test_a_plan_for_a_family_of_models_may_skip_what_this_one_lacks(tmp_path):
+    step = spelt("tp2", {"q_b_proj": "colwise", "down_proj": "rowwise"}, tmp_path)
+    with pytest.raises(BadInput, match="unmatched=skip"):
+        lower(fixtures.path("llama"), tmp_path / "out.pt2", step)
+    changes = lower(fixtures.path("llama"), tmp_path / "out.pt2", f"{step},unmatched=skip").passes[0].changes
+    assert [it.reason for it in changes.left] == ['"q_b_proj" = "colwise" in plan.json names nothing']
+    assert len(split_dims(changes)) == 6
+
+
 def test_a_tied_weight_answers_to_either_name():
     for pattern in ("wte.weight", "lm_head.weight"):
         assert split_dims(shard(fixtures.path("gpt2"), "tp2", {pattern: ["tp", None]})) == {"lm.lm_head.weight": 0}

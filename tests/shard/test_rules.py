@@ -23,6 +23,11 @@ def quantized(x, scales):
     )
 
 
+def experts(x, w):
+    """The op takes only bfloat16, in which small whole numbers are exact."""
+    return torch._grouped_mm(x.round().bfloat16(), w.round().bfloat16(), torch.tensor([1, 4]).int())
+
+
 def attend(q, k, v, **options):
     return F.scaled_dot_product_attention(q, k, v, **options)
 
@@ -35,6 +40,7 @@ CASES = {
     "matmul": (torch.matmul, [CUBE, (1, 8, 4)], {0, 1, 2}),
     "matvec": (lambda a, b: (a @ b, b @ a.mT), [CUBE, (8,)], {0, 1, 2}),
     "einsum": (lambda a, b: torch.einsum("b...k,bkn->n...", a, b), [CUBE, (4, 8, 6)], {0, 1, 2}),
+    "experts": (experts, [(4, 16), (2, 16, 48)], {1}),
     "conv": (lambda x, w, b: F.conv2d(x, w, b, padding=1), [IMAGE, (8, 6, 3, 3), (8,)], {0, 1}),
     "grouped_conv": (lambda x, w, b: F.conv2d(x, w, b, groups=2), [IMAGE, (8, 3, 1, 1), (8,)], {0, 1}),
     "transposed_conv": (lambda x, w, b: F.conv_transpose1d(x, w, b, 2), [CUBE, (6, 4, 2), (4,)], {0, 1}),
@@ -93,7 +99,9 @@ def test_two_axes_may_split_two_dims_or_one(layout):
 
 
 @pytest.mark.parametrize(
-    ("name", "imports"), [("q_block_static", QUANTIZED), ("q_affine_block", ("torchao",))], ids=["pt2e", "affine"]
+    ("name", "imports"),
+    [("q_block_static", QUANTIZED), ("q_block_dynamic", QUANTIZED), ("q_affine_block", ("torchao",))],
+    ids=["static", "dynamic", "affine"],
 )
 def test_scales_are_split_with_their_weights(name, imports):
     for module in imports:

@@ -38,6 +38,7 @@ class Shard(Pass):
         (), "The axes and their sizes: tp2, or dp2+tp2. By default, the markers' or the plan's."
     )
     plan: Path | Literal["auto"] | None = option(None, "A TOML or JSON file of patterns and placements, or auto.")
+    unmatched: Literal["error", "skip"] = option("error", "What to do with a pattern of the plan that names nothing.")
 
     def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
         if self.mesh:
@@ -47,7 +48,8 @@ class Shard(Pass):
                 raise BadInput(f"{step.name} cannot follow shard: {harm}", hint=f"put -p {step.name} before -p shard")
 
     def apply(self, program: Program) -> Changes:
-        return Run(program, Mesh.parse(self.mesh) if self.mesh else None, self.plan).complete()
+        mesh = Mesh.parse(self.mesh) if self.mesh else None
+        return Run(program, mesh, self.plan, skip_unmatched=self.unmatched == "skip").complete()
 
     @classmethod
     def reconcile(cls, program: Program) -> list[str]:

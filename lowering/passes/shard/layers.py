@@ -51,7 +51,8 @@ class Layers:
             self.by_step[step] = layer
 
     def _layer(self, step: Step, rule: Einsum) -> Layer | None:
-        factors = [port for port in range(len(step.operands)) if port not in rule.added]
+        labelled = (port for port in range(len(step.operands)) if any(it is not None for it in rule.labels[port]))
+        factors = [port for port in labelled if port not in rule.added]
         stored = [port for port in factors if step.operands[port] in self._stored]
         if len(factors) != 2 or len(stored) != 1:
             return None

@@ -49,9 +49,12 @@ class Paths:
         for layer in layers.by_step.values():
             module = _words(layer.step.node.module)
             self._at(module).layers.append(layer.step.node)
-            # A frozen quantized weight has lost its name, and a tied one may go by another module's.
-            if module and len(self._at(module).layers) == 1 and not self._at((*module, "weight")).tensors:
-                self._add_weight((*module, "weight"), layer.weight)
+            # A frozen quantized weight has lost its name to an unused float one, and a tied one may go by another's.
+            if module and len(self._at(module).layers) == 1:
+                named = self._at((*module, "weight"))
+                if not any(value.uses for value in named.tensors):
+                    named.tensors.clear()
+                    self._add_weight(named.path, layer.weight)
 
     def _identity(self, value: Value) -> Any:
         weight = self._program.weights[self._program.inputs[value].target]

@@ -28,9 +28,9 @@ _MODEL_AXES = ("tp", "model", "tensor")
 
 
 class Run:
-    def __init__(self, program: Program, mesh: Mesh | None, plan: Path | str | None) -> None:
+    def __init__(self, program: Program, mesh: Mesh | None, plan: Path | str | None, *, skip_unmatched: bool) -> None:
         record.refuse_rank(program)
-        self._program, self._is_auto = program, plan == "auto"
+        self._program, self._is_auto, self._skips = program, plan == "auto", skip_unmatched
         self._plan = plan_file.read(plan) if isinstance(plan, Path) else None
         self._markers = markers.read(program)
         self._earlier = record.mesh_of(program)
@@ -52,7 +52,7 @@ class Run:
         program, mesh = self._program, self._mesh
         optional = markers.disarm(program, self._markers)
         # A plan may name a module that is dead, and a dead node must not ask for a collective.
-        matches = Matches(program, self._plan.entries) if self._plan else None
+        matches = Matches(program, self._plan.entries, skip_unmatched=self._skips) if self._plan else None
         dead = liveness.remove_dead_nodes(program)
         optional += [node for _, node in matches.gathers] if matches else []
         completion = Completion(program, mesh, [node for node in optional if node.graph])

@@ -29,14 +29,19 @@ class _Styled(NamedTuple):
 class Matches:
     """What each entry names. Making this adds the nodes at which outputs are gathered, so it precedes completion."""
 
-    def __init__(self, program: Program, entries: list[Entry]) -> None:
+    def __init__(self, program: Program, entries: list[Entry], *, skip_unmatched: bool) -> None:
         self._paths = Paths(program, Layers(Flow(program)))
         self._layers: list[_Styled] = []
         self._tensors: list[tuple[Entry, Value]] = []
-        for entry in entries:
-            if not (found := self._paths.matching(entry.pattern)):
-                raise entry.error("no module, weight or input has such a path", self._paths.near(entry.pattern))
-            if not [named for named in found if self._add(entry, named)]:
+        matched = [(entry, self._paths.matching(entry.pattern)) for entry in entries]
+        self._unmatched = [entry for entry, found in matched if not found]
+        may_skip = len(self._unmatched) < len(entries)
+        if self._unmatched and not (skip_unmatched and may_skip):
+            entry = self._unmatched[0]
+            hints = [self._paths.near(entry.pattern), "unmatched=skip passes over such patterns" * may_skip]
+            raise entry.error("no module, weight or input has such a path", " Or ".join(filter(None, hints)))
+        for entry, found in matched:
+            if found and not [named for named in found if self._add(entry, named)]:
                 what = "layer or weight to split" if isinstance(entry.setting, Style) else "weight of its own"
                 raise entry.error(f"{'.'.join(found[0].path)} has no {what}", "name a module or a weight inside it")
         self.gathers = [(it.entry, add_alias(it.node.results[0])) for it in self._layers if it.style.gathers]
@@ -59,6 +64,7 @@ class Matches:
 
     def mark_tensors(self, marks: Marks, axis: int | None) -> None:
         """`axis` is the one that styles speak of."""
+        marks.ignored += [Problem(f"{_origin(entry).reason} names nothing") for entry in self._unmatched]
         styled = [entry for entry, *_ in (*self._layers, *self._tensors) if isinstance(entry.setting, Style)]
         if styled and axis is None:
             raise styled[0].error(f"a style needs an axis for the model, and {marks.mesh} has none", "add tp2, say")

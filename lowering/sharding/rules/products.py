@@ -11,6 +11,8 @@ from lowering.sharding.placements import Shard
 from lowering.sharding.rules.kinds import Einsum, Labels, Rule, Strategy
 from lowering.sharding.rules.table import aligned, all_but, einsum, labelled, rank_of, rule
 
+_ALIGNMENT = 16  # bytes, of which `_grouped_mm` wants each stride to be a multiple
+
 
 @rule("linear")
 def linear(node: Node) -> Rule:
@@ -37,6 +39,16 @@ def matmul(node: Node) -> Rule:
 def addmm(node: Node) -> Rule:
     left, right, result = _product(node, 1)
     return einsum(node, {0: aligned(result, node.arg(0)), 1: left, 2: right}, [result], summed=["k"], added=0)
+
+
+@rule("_grouped_mm")
+@rule("grouped_mm_fallback", "transformers")
+def experts(node: Node) -> Rule:
+    """Runs of rows, each times its own expert's matrix. Every expert is split alike, and the rows stay whole."""
+    kind = node.arg(1).tensor
+    steps = {label: size * kind.dtype.itemsize // _ALIGNMENT for label, size in zip("kn", kind.sizes[1:], strict=True)}
+    divides = steps if node.op.startswith("aten.") else {}
+    return labelled(node, [[None, "k"], [None, "k", "n"], [None], [None, "n"]], ["k"], divides=divides)
 
 
 @rule("outer")

@@ -1,0 +1,51 @@
+"""How `shard` grows with the number of nodes, and the memory of `partition` with the number of layers.
+
+The programs are decoders from `large.py`. Completion is timed in this process, without reading or writing the
+file, as the least CPU time of three runs. Peak memory is that of a whole command that writes two ranks.
+"""
+
+import time
+from pathlib import Path
+
+from benchmarks import large, measure
+from lowering.ir import storage
+from lowering.passes import registry
+
+NODES_IN_BLOCK, NARROW, WIDE, ROUNDS = 49, 64, 1024, 3
+PLAN = "shard:mesh=dp2+tp2,plan=auto"
+
+
+def completion():
+    rows = []
+    for nodes in (2_000, 6_000, 20_000):
+        blocks = nodes // NODES_IN_BLOCK + 1
+        program, seconds = storage.load(large.path(blocks, NARROW)), []
+        for _ in range(ROUNDS):
+            copy, start = program.copy(), time.process_time()
+            changes = registry.parse(PLAN).apply(copy)
+            seconds.append(time.process_time() - start)
+        assert changes.counts["split_weights"] >= 7 * blocks
+        rows.append((len(program.graph), min(seconds), min(seconds) / len(program.graph) * 1e6))
+    measure.print_table([f"`-p {PLAN}`, nodes", "CPU seconds", "µs a node"], rows)
+
+
+def memory():
+    rows = []
+    for blocks in (2, 8, 24):
+        source = large.path(blocks, WIDE)
+        with measure.scratch() as scratch:
+            passes = ("-p", "shard:mesh=tp2,plan=auto", "-p", "partition")
+            cost = measure.process(*measure.LOWER_MODEL, "run", source, "-o", Path(scratch, "ranks"), *passes)
+        rows.append((blocks, round(source.stat().st_size / 1e6), cost.cpu_seconds, cost.peak_mb))
+        source.unlink()
+    measure.print_table(["`-p shard -p partition`, layers", "file, MB", "CPU seconds", "peak MB"], rows)
+
+
+def main():
+    completion()
+    print()
+    memory()
+
+
+if __name__ == "__main__":
+    main()
