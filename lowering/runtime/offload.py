@@ -13,8 +13,8 @@ import torch
 from lowering.archive.blobs import Blob
 from lowering.bridge import calls, tensors
 from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values
-from lowering.errors import BadInput
 from lowering.ir.program import USER_OUTPUT, Program
+from lowering.runtime.devices import usable
 from lowering.runtime.schedule import Schedule
 from lowering.verification.inputs import misfit
 
@@ -23,19 +23,11 @@ _KEPT_OPEN = 192
 
 
 def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = "cpu", prefetch: bool = True) -> Staged:
-    return Staged(Schedule(folder, manifest), _usable(device), prefetch)
+    return Staged(Schedule(folder, manifest), usable(device), prefetch)
 
 
 def interpret(folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any]) -> Outcome:
     return load(folder, manifest)._run(inputs)
-
-
-def _usable(device: Any) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise BadInput(f"the device {device} cannot be used: {cause}") from error
 
 
 class Staged:

@@ -318,7 +318,9 @@ def test_a_damaged_manifest_is_refused_field_by_field(tower, tmp_path):
         runtime.load(folder)
 
 
-def test_pretrained_smollm2_in_stages_gives_the_originals_logits(tmp_path):
-    report = lower(fixtures.path("smollm2"), tmp_path / "out", "offload:blocks=4", verify=True, atol=0, rtol=0)
+def test_pretrained_smollm2_in_stages_gives_the_originals_logits(smollm2, tmp_path):
+    report = lower(fixtures.path("smollm2"), tmp_path / "out", "offload:blocks=4")
     counts = report.passes[0].changes.counts
     assert counts["stages"] == 10 and counts["resident_bytes"] < 0.35 * report.input_bytes
+    ids, expected = smollm2
+    torch.testing.assert_close(runtime.load(tmp_path / "out")(ids), expected, atol=0, rtol=0)

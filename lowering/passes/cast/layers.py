@@ -153,7 +153,8 @@ def _uses(weight: Value) -> Iterator[Use]:
     for value, axes in pending if weight.tensor.rank >= 2 else ():
         for node in value.uses:
             if node.op.startswith("higher_order."):
-                pending += ((it, axes) for it, outer in bindings(node) if outer is value and it.type == value.type)
+                passed = (it for it, outer in bindings(node) if outer is value and it.is_tensor)
+                pending += ((it, axes) for it in passed if it.tensor.rank == len(axes))  # `map` passes slices
             elif node.op == effects.METADATA_ASSERT or not node.op.startswith("aten."):
                 continue
             elif (channels := _channels(node, value)) is not None:
