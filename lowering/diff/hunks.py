@@ -13,6 +13,7 @@ from lowering.diff.results import Hunk, Line
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.listing import INDENT, Listing
 from lowering.ir.paths import joined, pattern_of
+from lowering.passes import registry
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
@@ -116,7 +117,7 @@ def _text(row: Row, spell: Listing) -> str:
     elif row.part is None:
         text = spell.node(row.node) + "  # moved" * (row.kind == "moved")
     else:
-        text = f"# {row.part}: {spell.remarks(row.node)[row.part]}"
+        text = f"# {row.part}: {spell.remarks(row.node, registry.abridge)[row.part]}"
     return INDENT * row.depth + text
 
 

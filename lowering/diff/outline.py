@@ -14,6 +14,7 @@ from lowering.ir.graph import Value
 from lowering.ir.listing import Listing, call_text, dialect, input_names, range_text, tree_text
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.ir.trees import Tree
+from lowering.passes import registry
 from lowering.sections import plural, size_text
 from lowering.snapshot import Change, changes
 
@@ -68,7 +69,7 @@ def _signature(program: Program, spell: Listing) -> dict[str, str]:
 def annotated(program: Program, spell: Listing) -> dict[str, str]:
     """The program's own, and how many nodes have each kind."""
     counts = Counter(key for node in program.graph.walk() for key in node.annotations)
-    own = without(spell.remarks(program.graph.sink), "history")
+    own = without(spell.remarks(program.graph.sink, registry.abridge), "history")
     return own | {f"{key} on nodes": plural(count, "node") for key, count in counts.items()}
 
 

@@ -125,7 +125,9 @@ def _graph(program: Program, module: str | None) -> Iterator[str]:
             node for node in program.graph.walk() if any(f"{it.path}.".startswith(f"{module}.") for it in node.modules)
         )
         chosen = dict.fromkeys(inside)
-        yield from spell.nodes([it for it in chosen if it.graph is None or it.graph.owner not in chosen])
+        yield from spell.nodes(
+            [it for it in chosen if it.graph is None or it.graph.owner not in chosen], abridge=registry.abridge
+        )
         return
     yield f"# forward{call_text(program)}"
     for value in program.graph.inputs:
@@ -135,7 +137,7 @@ def _graph(program: Program, module: str | None) -> Iterator[str]:
         yield f"{kind} {spell.name(value)}: {spell.stored_type(value.type)}{crc}"
     yield from (f"size {spell.expression(parse(key))}: {range_text(*it)}" for key, it in program.ranges.items())
     yield from (f"guard {guard}" for guard in program.guards)
-    yield from spell.nodes([*program.graph.nodes(), program.graph.sink])
+    yield from spell.nodes([*program.graph.nodes(), program.graph.sink], abridge=registry.abridge)
 
 
 def _of_folder(folder: Path, request: Request) -> Inspection:

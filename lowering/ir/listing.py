@@ -17,6 +17,8 @@ INDENT = "  "
 _COMMUTATIVE = ("Add", "Mul", "Max", "Min", "And", "Or", "Equality", "Unequality")
 _NODE_FIELDS = ("name", "is_hop_single_tensor_return")
 
+Abridge = Callable[[str, Any], str | None]  # short words for an annotation, given its key and its data
+
 
 class Listing:
     """Spells types, nodes and annotations. `name` spells a value, and `symbol` a dynamic size's symbol."""
@@ -103,9 +105,12 @@ class Listing:
         """JSON that may hold values."""
         return json.dumps(map_values(data, lambda value: f"%{self.name(value)}"), sort_keys=True, ensure_ascii=False)
 
-    def remarks(self, node: Node) -> dict[str, str]:
+    def remarks(self, node: Node, abridge: Abridge | None = None) -> dict[str, str]:
         """What a node carries besides its call: annotations, the user's tags, and fields of a newer schema."""
-        found = {key: self.data(data) for key, data in node.annotations.items()}
+        found = {
+            key: (abridge and abridge(key, map_values(data, self.name))) or self.data(data)
+            for key, data in node.annotations.items()
+        }
         if (custom := node.metadata.get("custom", "{}")) != "{}":
             found["custom"] = custom
         unknown = {key: entry for key, entry in node.unknown.items() if key not in _NODE_FIELDS}
@@ -114,7 +119,9 @@ class Listing:
                 unknown[f"argument {argument.name}"] = argument.unknown
         return found | {"unknown fields": self.data(unknown)} if unknown else found
 
-    def nodes(self, nodes: Iterable[Node], depth: int = 0, module: str | None = None) -> Iterator[str]:
+    def nodes(
+        self, nodes: Iterable[Node], depth: int = 0, module: str | None = None, abridge: Abridge | None = None
+    ) -> Iterator[str]:
         """Lines for some nodes, with their subgraphs. A comment marks each change of module."""
         indent = INDENT * depth
         for node in nodes:
@@ -122,10 +129,10 @@ class Listing:
                 module = node.module
                 yield f"{indent}# {module or '(top level)'}"
             yield indent + self.node(node)
-            yield from (f"{indent}{INDENT}# {key}: {text}" for key, text in self.remarks(node).items())
+            yield from (f"{indent}{INDENT}# {key}: {text}" for key, text in self.remarks(node, abridge).items())
             for subgraph in node.subgraphs:
                 yield indent + INDENT + self.header(subgraph)
-                yield from self.nodes([*subgraph.nodes(), subgraph.sink], depth + 2, module)
+                yield from self.nodes([*subgraph.nodes(), subgraph.sink], depth + 2, module, abridge)
 
 
 def op_text(target: str) -> str:

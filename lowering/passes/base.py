@@ -68,6 +68,7 @@ class Pass(ABC):
     @classmethod
     def make_way(cls, program: Program, step: Pass) -> None:
         """Another pass is about to run on a program annotated under this pass's name. `reconcile` follows."""
+        return
 
     @classmethod
     def reconcile(cls, program: Program) -> list[str]:
@@ -85,6 +86,11 @@ class Pass(ABC):
     @classmethod
     def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
         """For `inspect`: what this pass recorded in the program. Imports no torch."""
+        return None
+
+    @classmethod
+    def abridge(cls, annotation: Any) -> str | None:
+        """For listings: one of this pass's annotations, with its values spelt, in fewer words than its JSON."""
         return None
 
     @classmethod

@@ -6,7 +6,7 @@ import importlib
 import os
 import re
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lowering.errors import BadInput, suggestion
 from lowering.passes import options
@@ -49,6 +49,15 @@ def find(name: str) -> type[Pass]:
 def recorded_in(*programs: Program) -> list[type[Pass]]:
     """The built-in passes under whose names any of the programs is annotated."""
     return [find(name) for name in names() if any(name in program.annotations for program in programs)]
+
+
+def abridge(key: str, annotation: Any) -> str | None:
+    """None if no pass has short words for the annotation, or if it is malformed."""
+    try:
+        text = find(key).abridge(annotation) if key in _built_in() else None
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return None
+    return text if text and text.isprintable() else None
 
 
 def _advice(name: str, known: list[str]) -> str:

@@ -99,3 +99,11 @@ def test_inspect_gives_a_frozen_weight_its_module_and_scales():
     assert weights["head"]["params"]["scale"]["values"] == torch.export.load(source).state_dict["_scale_5"].tolist()
     rows = [line.split() for line in command("inspect", source, "--qparams").stdout.splitlines()]
     assert ["head", "_frozen_param5", "int8", "per", "channel,", "axis", "0"] in [row[:7] for row in rows]
+
+
+def test_a_listing_spells_each_record_in_one_line(tmp_path):
+    lower(fixtures.path("q_chains"), tmp_path / "folded.pt2", "qdq:mode=fold")
+    for words in (["inspect", "--graph"], ["diff", fixtures.path("q_chains")]):
+        text = command(*words, tmp_path / "folded.pt2", status=int("diff" in words)).stdout
+        assert "# qdq: self reads tanh requantized to int8(scale=0.01), then int8(scale=0.3)\n" in text
+        assert "quant_min" not in text

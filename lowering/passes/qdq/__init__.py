@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from lowering.errors import BadInput, CannotLower
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
-from lowering.passes.qdq import folding, listing, ops, records, restoring, seal
+from lowering.passes.qdq import abridging, folding, listing, ops, records, restoring, seal
 from lowering.passes.qdq.analysis import Analysis
 from lowering.passes.qdq.report import VERSION, Survey
 from lowering.passes.qdq.seal import State
@@ -134,6 +134,10 @@ class Qdq(Pass):
             return Section("Quantization", ["no quantize or dequantize op"], data=data)
         lines = [*survey.lines, *(problem.reason for problem in analysis.unread), _STATE_TEXT[state]]
         return Section("Quantization", lines, [table for table in survey.tables if table.rows], data)
+
+    @classmethod
+    def abridge(cls, annotation: Any) -> str | None:
+        return abridging.abridge(annotation)
 
     @classmethod
     def obstacles(cls, program: Program) -> list[Obstacle]:
