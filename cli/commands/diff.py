@@ -21,7 +21,7 @@ def command(
         list[str] | None, Option("--module", "-m", metavar="PATH", help="Only this module, or glob. May be repeated.")
     ] = None,
     context: Annotated[int, Option("--context", "-U", metavar="N", min=0, help="Lines around each change.")] = 2,
-    everything: Annotated[bool, Option("--all", help="Fold no repeated change, and shorten no list.")] = False,
+    everything: Annotated[bool, Option("--all", help="Fold no repeated change, and shorten nothing.")] = False,
     quick: Annotated[bool, Option("--quick", help="Read no weight: believe the CRCs in the files.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print nothing: only the status tells.")] = False,
     color: Annotated[When, Option(help="When to use colour.")] = When.auto,

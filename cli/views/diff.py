@@ -20,6 +20,8 @@ from .terminal import columns, is_coloured, plain, print_line, print_table, styl
 _LIMIT = 20
 _LONGEST = 300  # characters of one entry of the summary
 _STYLES = {"-": "red", "+": "green", "~": "yellow", " ": ""}
+_LONGEST_REMARK = 140
+_SHAPE = re.compile(r"^\w+(\[.*?\])")
 _TOKENS = re.compile(r"[\w.@']+|.")
 
 
@@ -41,7 +43,7 @@ def _print_body(diff: Diff, limit: int | None) -> None:
     _print_entries("Annotations", map(_entry, diff.annotations), limit)
     _print_entries("Archive", map(_entry, diff.archive), limit)
     _print_entries("Not counted as differences", map(_entry, diff.notes), limit)
-    print_hunks(diff.hunks)
+    _print_hunks(diff.hunks, shorten=limit is not None)
     for name, model in diff.models.items():
         if model.differs:
             _print_title(f"=== {name}: {_totals(model)}")
@@ -85,8 +87,8 @@ def _entry(change: Change) -> tuple[str, str]:
     return "~", f"{name}: {_clipped(before, start)} -> {_clipped(after, start)}"
 
 
-def _clipped(text: str, start: int = 0) -> str:
-    return "..." * bool(start) + text[start : start + _LONGEST] + "..." * (len(text) > start + _LONGEST)
+def _clipped(text: str, start: int = 0, longest: int = _LONGEST) -> str:
+    return "..." * bool(start) + text[start : start + longest] + "..." * (len(text) > start + longest)
 
 
 def _weights_title(weights: Sequence[WeightChange]) -> str:
@@ -103,8 +105,10 @@ def _weight_words(change: WeightChange) -> tuple[str, str]:
     before, after = change.before or "", change.after or ""
     if change.change in ("added", "removed"):
         return "+" if after else "-", before or after
-    if change.change == "retyped" and before != after and before.partition("[")[2] == after.partition("[")[2]:
-        before, after = before.partition("[")[0], after.partition("[")[0]
+    if change.change == "retyped" and before != after and _SHAPE.findall(before) == _SHAPE.findall(after) != []:
+        before, after = (it.replace(_SHAPE.findall(it)[0], "", 1) for it in (before, after))
+    if before.endswith(", parameter") and after.endswith(", frozen parameter"):
+        before, after = before.removesuffix(", parameter"), after.removesuffix(" parameter")
     text = {"renamed": f"renamed from {before}", "value": "values differ"}.get(change.change) or _arrow(before, after)
     return "~", f"{text} ({change.detail})" if change.detail else text
 
@@ -122,11 +126,15 @@ def _print_entries(title: str, entries: Iterable[tuple[str, str]], limit: int | 
         print(styled(f"  ... and {hidden:,} more (--all shows them)", "dim"))
 
 
-def print_hunks(hunks: Sequence[Hunk]) -> None:
+def _print_hunks(hunks: Sequence[Hunk], *, shorten: bool) -> None:
     width, coloured = columns(), is_coloured()
     for hunk in hunks:
         lines = ["", *_header(hunk, width)]
         texts = [plain(line.text) for line in hunk.lines]
+        remarks = [at for at, text in enumerate(texts) if text.lstrip().startswith("# ")]
+        if shorten and len({hunk.lines[at].sign for at in remarks}) == 1:  # else the cut could hide what differs
+            for at in remarks:
+                texts[at] = _clipped(texts[at], longest=_LONGEST_REMARK)
         marks = _marks([line.sign for line in hunk.lines], texts) if coloured else {}
         for at, (line, text) in enumerate(zip(hunk.lines, texts, strict=True)):
             style = _STYLES[line.sign] if coloured else ""

@@ -9,7 +9,7 @@ from lowering.archive.blobs import Blob
 from lowering.diff.alignment import tokens
 from lowering.diff.weights import same_bytes
 from lowering.ir.codec.text import without
-from lowering.ir.expressions import parse
+from lowering.ir.expressions import depends_on_data, parse, symbols_of
 from lowering.ir.graph import Value
 from lowering.ir.listing import Listing, call_text, dialect, input_names, range_text, tree_text
 from lowering.ir.program import USER_OUTPUT, Program
@@ -26,12 +26,27 @@ _READ_MODULE_FIELDS = ("signature", "module_call_graph", "metadata", "treespec_n
 
 def signature(old: Program, new: Program, spell_old: Listing, spell_new: Listing) -> list[Change]:
     found = changes(_signature(old, spell_old), _signature(new, spell_new))
+    found += _tallied(changes(_ranges(old, spell_old, of_data=True), _ranges(new, spell_new, of_data=True)))
     for name, ours, theirs in (("call", old.in_tree, new.in_tree), ("returns", old.out_tree, new.out_tree)):
         if ours != theirs and not any(change.name == name for change in found):
             found.append(Change(name, _contexts(ours), _contexts(theirs)))
     before, after = set(old.guards), set(new.guards)
     found += (Change("guard", guard, None) for guard in old.guards if guard not in after)
     return found + [Change("guard", None, guard) for guard in new.guards if guard not in before]
+
+
+def _ranges(program: Program, spell: Listing, *, of_data: bool) -> dict[str, str]:
+    trees = ((parse(key), bounds) for key, bounds in program.ranges.items())
+    chosen = (it for it in trees if any(map(depends_on_data, symbols_of(it[0]))) == of_data)
+    return {f"range {spell.expression(tree)}": range_text(*bounds) for tree, bounds in chosen}
+
+
+def _tallied(ranges: list[Change]) -> list[Change]:
+    """Sizes that depend on data come and go by the dozen, with their nodes."""
+    gone, come = sum(it.after is None for it in ranges), sum(it.before is None for it in ranges)
+    found = [it for it in ranges if it.before is not None and it.after is not None]
+    found += [Change("ranges", plural(gone, "data-dependent size"), None)] * bool(gone)
+    return found + [Change("ranges", None, plural(come, "data-dependent size"))] * bool(come)
 
 
 def _contexts(tree: Tree) -> str:
@@ -42,8 +57,7 @@ def _signature(program: Program, spell: Listing) -> dict[str, str]:
     names = input_names(program)
     entries = {"call": call_text(program)}
     entries |= {f"input {name}": spell.stored_type(value.type) for value, name in names.items()}
-    for key, (low, high) in program.ranges.items():
-        entries[f"range {spell.expression(parse(key))}"] = range_text(low, high)
+    entries |= _ranges(program, spell, of_data=False)
     entries["returns"] = tree_text(program.out_tree)
     for position, arg in enumerate(program.user_outputs):
         entries[f"output {position}"] = spell.type(arg.type) if type(arg) is Value else spell.arg(arg)

@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 
+import lowering
 from tests.diff.models import Stack, same
 from tests.programs import command, command_json, export, lower
 
@@ -88,3 +89,13 @@ def test_git_shows_changed_added_and_renamed_programs(files, tmp_path):
     shutil.copy(files[0], tmp_path / "-a model.pt2")
     git("mv", "--", "-a model.pt2", "b.pt2")
     assert git("diff", "--cached", "-M").startswith("--- a/-a model.pt2\n+++ b/b.pt2\n")
+
+
+def test_a_long_annotation_is_cut_unless_that_could_hide_the_difference(files, tmp_path):
+    for name in "ab":
+        program = lowering.load(files[0])
+        program.graph.first.annotate("mark", "long " * 99 + f"end of {name}")
+        lowering.save(program, tmp_path / f"{name}.pt2")
+    assert "end of a" not in diff(files[0], tmp_path / "a.pt2")
+    assert "end of a" in diff(files[0], tmp_path / "a.pt2", "--all")
+    assert "end of b" in diff(tmp_path / "a.pt2", tmp_path / "b.pt2")

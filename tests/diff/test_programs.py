@@ -186,3 +186,9 @@ def test_lowering_llama_changes_only_the_rotary_lines():
         *(f"model.layers.{n}.self_attn" for n in (0, 1)),
     }
     assert not [line for hunk in diff.hunks for line in hunk.lines if line.sign != "-" and "complex" in line.text]
+
+
+def test_data_dependent_sizes_that_come_or_go_are_one_entry(tmp_path):
+    old = export(lambda x: x.nonzero().sum() + x[x > 0].sum(), X, tmp_path / "old.pt2")
+    new = export(torch.sum, X, tmp_path / "new.pt2")
+    assert compare_paths(old, new).signature == [("ranges", "2 data-dependent sizes", None)]
