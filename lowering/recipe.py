@@ -97,7 +97,8 @@ def _setting(name: str, raw: Any, folder: Path) -> Any:
 
 
 def _passes(path: Path, key: str, entries: Any) -> tuple[Pass, ...]:
-    steps, seen = [], []
+    steps: list[Pass] = []
+    seen: list[str] = []
     for entry in entries if isinstance(entries, list) else [entries]:
         given = _without_nulls(entry) if isinstance(entry, dict) else {"name": entry}
         text = given.pop(next((it for it in given if options.normal(it) == "name"), ""), None)
