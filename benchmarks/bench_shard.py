@@ -4,6 +4,7 @@ The programs are decoders from `large.py`. Completion is timed in this process, 
 file, as the least CPU time of three runs. Peak memory is that of a whole command that writes two ranks.
 """
 
+import gc
 import time
 from pathlib import Path
 
@@ -16,6 +17,7 @@ PLAN = "shard:mesh=dp2+tp2,plan=auto"
 
 
 def completion():
+    gc.set_threshold(50_000, 20, 100)  # as the command does
     rows = []
     for nodes in (2_000, 6_000, 20_000):
         blocks = nodes // NODES_IN_BLOCK + 1
