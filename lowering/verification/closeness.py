@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ ZERO, NOT_FINITE, EMPTY, NOTHING, LOOSE = (
 MOST_NOISE = 0.1  # no rounding excuses a relative error above this
 
 _RTOL = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+_PIECE = 1 << 16  # elements
 _COARSE = 0.13  # float8
 _MASKED_BELOW, _MASKED_ABOVE = -9e3, 1e9  # a fill such as -1e9 in logits says nothing of the size of the rest
 
@@ -48,30 +49,69 @@ def is_finite(item: Any) -> bool:
     return not isinstance(item, torch.Tensor | float) or bool(as_real(item).double().isfinite().all())
 
 
+class _Piece(NamedTuple):
+    errors: torch.Tensor
+    sizes: torch.Tensor  # of the expected values; 0 where they are not finite
+    signal: torch.Tensor  # the same without mask fills
+
+
+class Excess(NamedTuple):
+    """Errors in units of what is allowed."""
+
+    largest: float = 0
+    position: int = 0
+    elements: int = 0  # how many are above 1
+
+
 class Distance:
-    """How far one real tensor is from an expected one of its shape. NaN equals NaN."""
+    """How far one real tensor is from an expected one of its shape. NaN equals NaN.
+
+    It works in float64 a piece at a time, since logits can take gigabytes.
+    """
 
     def __init__(self, expected: torch.Tensor, actual: torch.Tensor) -> None:
-        want, got = expected.double().flatten(), actual.double().flatten()
-        equal = (want == got) | (want.isnan() & got.isnan())
-        self.errors = (want - got).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(equal, 0)
-        self.sizes = want.abs().nan_to_num_(0, 0)
-        self.signal = self.sizes.masked_fill(equal & ((want < _MASKED_BELOW) | (want >= _MASKED_ABOVE)), 0)
-        self.largest, self.peak = _largest(self.errors), _largest(self.signal)
-        self.relative = math.inf if self.largest else 0.0
-        if self.largest and self.peak:
-            self.relative = float((self.errors / self.peak).norm() / (self.signal / self.peak).norm())
+        self._want, self._got = expected.flatten(), actual.flatten()
+        self.largest = self.peak = error = signal = 0.0
+        self._some: list[torch.Tensor] = []  # of the sizes
+        step = len(self._want) // _PIECE | 1
+        for piece in self._pieces():
+            largest, peak = _largest(piece.errors), _largest(piece.signal)
+            self.largest, self.peak = max(self.largest, largest), max(self.peak, peak)
+            error, signal = (
+                math.hypot(error, _norm(piece.errors, largest)),
+                math.hypot(signal, _norm(piece.signal, peak)),
+            )
+            self._some.append(piece.signal[piece.signal > 0][::step].clone())
+        self.relative = 0.0 if not error else error / signal if 0 < signal < math.inf else math.inf
+
+    def _pieces(self) -> Iterator[_Piece]:
+        for ours, theirs in zip(self._want.split(_PIECE), self._got.split(_PIECE), strict=True):
+            want, got = ours.double(), theirs.double()
+            equal = (want == got) | (want.isnan() & got.isnan())
+            errors = (want - got).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(equal, 0)
+            sizes = want.abs().nan_to_num_(0, 0)
+            yield _Piece(
+                errors, sizes, sizes.masked_fill(equal & ((want < _MASKED_BELOW) | (want >= _MASKED_ABOVE)), 0)
+            )
 
     def typical(self) -> float:
         """About the largest expected value, unless a few values tower over the rest."""
-        sizes = self.signal[self.signal > 0]
+        sizes = torch.cat(self._some)
         return min(self.peak, 16 * float(sizes.kthvalue(len(sizes) // 4 + 1).values)) if len(sizes) else 0.0
 
-    def excess(self, atol: float, rtol: float) -> torch.Tensor:
-        """Each element's error, in units of what it is allowed."""
-        return (
-            (self.errors / (atol + rtol * self.sizes)).nan_to_num_(math.inf, math.inf).masked_fill_(self.errors == 0, 0)
-        )
+    def excess(self, atol: float, rtol: float) -> Excess:
+        worst, count = Excess(), 0
+        for number, (errors, sizes, _) in enumerate(self._pieces() if self.largest else ()):
+            ratios = (errors / (atol + rtol * sizes)).nan_to_num_(math.inf, math.inf).masked_fill_(errors == 0, 0)
+            count += int((ratios > 1).sum())
+            if (largest := _largest(ratios)) > worst.largest:
+                worst = Excess(largest, number * _PIECE + int(ratios.argmax()))
+        return worst._replace(elements=count)
+
+
+def _norm(sizes: torch.Tensor, largest: float) -> float:
+    """Scaled, so that no square overflows or vanishes."""
+    return largest * float((sizes / largest).norm()) if 0 < largest < math.inf else largest
 
 
 def _largest(tensor: torch.Tensor) -> float:
@@ -102,9 +142,9 @@ def compare(
     rtol = default_rtol(dtype) if tolerance.rtol is None else tolerance.rtol
     atol = default_rtol(dtype) * distance.typical() if tolerance.atol is None else tolerance.atol
     excess = distance.excess(atol, rtol)
-    row = row._replace(ok=_largest(excess) <= 1, tolerance=f"atol {atol:.2g}, rtol {rtol:.2g}")
+    row = row._replace(ok=excess.largest <= 1, tolerance=f"atol {atol:.2g}, rtol {rtol:.2g}")
     if not tolerance.is_default:
-        if distance.peak and bool((distance.signal <= atol + rtol * distance.signal).all()):
+        if distance.peak and distance.peak <= atol + rtol * distance.peak:
             row = row._replace(weakness=LOOSE)
     elif tolerance.error_bound:
         bound = tolerance.error_bound
@@ -114,8 +154,8 @@ def compare(
         noises = [Distance(want, it) for it in others if it.shape == want.shape]
         margin = 4 if dtype.itemsize > 2 else 2
         noise = margin * max((it.relative for it in noises if it.relative < math.inf), default=0)
-        peak = margin * max((_largest(it.excess(atol, rtol)) for it in noises if it.relative < math.inf), default=0)
-        ok = distance.relative <= max(rtol, min(noise, MOST_NOISE)) and _largest(excess) <= max(1, peak)
+        peak = margin * max((it.excess(atol, rtol).largest for it in noises if it.relative < math.inf), default=0)
+        ok = distance.relative <= max(rtol, min(noise, MOST_NOISE)) and excess.largest <= max(1, peak)
         row = row._replace(ok=ok, tolerance=f"rounding noise {min(noise, MOST_NOISE):.2g}" if ok else row.tolerance)
     return row if row.ok else row._replace(worst=_worst(want, got, excess))
 
@@ -125,10 +165,13 @@ def _compare_whole(row: Comparison, want: torch.Tensor, got: torch.Tensor, bound
     differs = (want != got).flatten()
     if not differs.any():
         return row._replace(ok=True, tolerance="exact")
-    share = float(differs.double().mean())
+    count = int(differs.count_nonzero())
+    share = count / len(differs)
     row = row._replace(ok=share <= bound, max_error=max(row.max_error, 1), relative_error=share)
     row = row._replace(tolerance=f"bound {bound:.3g}" if bound else "exact")
-    return row if row.ok else row._replace(worst=_worst(want, got, 2 * differs.double()))
+    return (
+        row if row.ok else row._replace(worst=_worst(want, got, Excess(math.inf, int(differs.byte().argmax()), count)))
+    )
 
 
 def _blankness(expected: torch.Tensor) -> str:
@@ -142,15 +185,15 @@ def _blankness(expected: torch.Tensor) -> str:
     return ZERO if bool(numbers.isfinite().any()) else NOT_FINITE
 
 
-def _worst(want: torch.Tensor, got: torch.Tensor, excess: torch.Tensor) -> str:
-    at = int(excess.argmax())
+def _worst(want: torch.Tensor, got: torch.Tensor, excess: Excess) -> str:
+    at = excess.position
     index = [int(it) for it in torch.unravel_index(torch.tensor(at), want.shape)] if want.dim() else []
     found, wanted = (it[tuple(index)].item() for it in (got, want))
     digits = ".17g" if want.dtype == torch.float64 else ".8g" if want.is_floating_point() else ""
     values = f"{found:{digits}}, not {wanted:{digits}}"
     if not index:
         return f"it is {values}"
-    count = int((excess > 1).sum())
+    count = excess.elements
     share = f"{count:,} of {want.numel():,} elements are off" if count else "the whole is off by more than rtol"
     return f"{share}; {index} is {values}"
 

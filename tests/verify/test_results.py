@@ -185,3 +185,13 @@ def test_unwritten_memory_is_the_same_in_both_programs_and_is_not_zero():
     original = program(lambda x: (x.new_empty(700), x.sin()), X)
     assert lowering.verify(original, original)
     assert not lowering.verify(program(lambda x: x + torch.zeros(4), X), program(lambda x: x + torch.empty(4), X))
+
+
+def test_the_figures_of_a_large_output_are_those_of_the_whole():
+    expected = torch.randn(300, 1000)
+    actual = expected.clone()
+    actual[5, 5] += 0.25
+    actual[250, 7] += 2
+    row, gap = compare("", "", expected, actual, Tolerance()), (actual - expected).double()
+    assert row[3:5] == pytest.approx((float(gap.max()), float(gap.norm() / expected.double().norm())))
+    assert row.worst.startswith("2 of 300,000 elements are off; [250, 7] is")
