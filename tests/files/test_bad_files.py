@@ -10,8 +10,10 @@ import pytest
 import safetensors.torch
 import torch
 
+import fixtures
 import lowering
 from lowering.archive import limits
+from lowering.bridge.soundness import first_fault
 from tests.files.archives import (
     MODEL,
     SMALL,
@@ -177,3 +179,16 @@ def test_members_that_share_their_bytes_are_refused(tmp_path):
             setattr(second, field, getattr(first, field))
     (tmp_path / "bad.pt2").write_bytes(buffer.getvalue())
     assert_refused(tmp_path / "bad.pt2", "overlap")
+
+
+def test_a_recorded_type_that_a_pass_trips_over_is_blamed_on_the_file(tmp_path):
+    members = unpack()
+    graph_of(members)["tensor_values"]["unflatten"]["sizes"][2] = {"as_int": 3}
+    path = pack(members, tmp_path / "bad.pt2")
+    error = call("run", path, "-n", "-p", "decompose:to=core", status=2).err
+    assert "gives float32[s77, 2, 2], but the file says float32[s77, 2, 3] (node unflatten" in error
+
+
+@pytest.mark.parametrize("name", ["llama4_text_dyn", "lumina_next", "qwen2_5_vl_grid_draft", "q_affine_block"])
+def test_a_sound_file_is_never_blamed_for_a_bug(name):
+    assert first_fault(lowering.load(fixtures.path(name))) is None

@@ -242,3 +242,26 @@ def test_no_operator_that_takes_a_file_name_resolves():
             with contextlib.suppress(operators.Unavailable):
                 found.append(operators.resolve(f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"))
     assert found == []
+
+
+@pytest.mark.parametrize("passes", PASSES[-2:], ids=lambda passes: passes[-1])
+@pytest.mark.parametrize("route", ["relative", "absolute", "link", "kind"])
+def test_a_manifest_cannot_point_outside_its_folder(passes, route, payload, tmp_path):
+    folder = tmp_path / "parts"
+    call("run", SMALL, "-o", folder, *(flag for step in passes for flag in ("-p", step)), status=0)
+    manifest = (folder / "manifest.json").read_text()
+    name, kind = json.loads(manifest)["files"][0], json.loads(manifest)["kind"]
+    outside = tmp_path / name
+    outside.write_bytes((folder / name).read_bytes())
+    if route == "link":
+        (folder / name).unlink()
+        (folder / name).symlink_to(outside)
+    else:
+        old, new = {"relative": (name, f"../{name}"), "absolute": (name, outside), "kind": (kind, MODULE)}[route]
+        (folder / "manifest.json").write_text(manifest.replace(f'"{old}"', f'"{new}"'))
+    cause = "newer lower-model" if route == "kind" else "outside its folder"
+    assert cause in call("verify", SMALL, folder, status=2).err
+    assert cause in call("run", SMALL, "-o", folder, "-p", "offload", status=2).err
+    with pytest.raises(lowering.BadInput, match=cause):
+        lowering.runtime.load(folder)
+    assert outside.exists() and not os.path.exists(payload.marker)
