@@ -10,11 +10,11 @@ from tests.programs import export, lower
 from tests.spectral.models import CASES
 
 ZOO = [name for name in fixtures.names("zoo") if name.startswith(("fnet", "mmaudio_mel", "unet_freeu", "wavtok"))]
-ON_BACK_ENDS = [("mel", True), ("vocoder", True), ("mixer", False), ("rotary", False), ("beamformer", False)]
+ON_BACK_ENDS = [("mel", True), ("vocoder", True), ("mixer", False), ("rotary", False)]
 
 
-def lowered(source, folder, *passes):
-    lower(source, folder / "real.pt2", "complex", *passes, require=("real",))
+def lowered(source, folder):
+    lower(source, folder / "real.pt2", "complex", require=("real",))
     return folder / "real.pt2"
 
 
@@ -45,7 +45,19 @@ def test_back_ends_run_the_lowered_program(name, dynamic, tmp_path):
             torch.testing.assert_close(run(x), [model(x).detach()], atol=2e-5, rtol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["operator", "state_space", "separator"])
-def test_other_kinds_of_model_keep_their_dynamic_sizes(name, tmp_path):
+def test_back_ends_run_a_decomposed_stft_and_istft_with_a_hamming_window(tmp_path):
+    def function(x):
+        window = torch.hamming_window(4)
+        return torch.istft(torch.stft(x, 4, 2, window=window, return_complex=True) * (1 + 1j), 4, 2, window=window)
+
+    x = torch.randn(2, 20)
+    path = lowered(export(function, [x], tmp_path / "source.pt2", decompose=True), tmp_path)
+    for run in (onnx_runner(path), executorch_runner(path)):
+        torch.testing.assert_close(run(x), [function(x)])
+
+
+@pytest.mark.parametrize("name", ["operator", "state_space", "separator", "beamformer"])
+def test_other_kinds_of_model_reach_core_aten_and_keep_their_dynamic_sizes(name, tmp_path):
     model, path, inputs = case(name, True, tmp_path)
+    lower(path, path, "decompose", require=("core-aten",))
     judge_module(path, model, *((x,) for x in inputs), atol=5e-5, rtol=2e-5)

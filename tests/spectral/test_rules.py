@@ -102,6 +102,18 @@ def test_windows_and_frequencies_become_constants_that_no_write_reaches(check):
     assert not [node for node in program.graph if node.packet.endswith(("window", "freq"))]
 
 
+def test_frames_are_gathered_unless_their_memory_is_written(check):
+    def function(x):
+        signal = x * 2
+        written, across = signal.unfold(1, 4, 4), x.t().unfold(0, 6, 4)
+        written[:, 0] += 1
+        return fft.rfft(written), fft.rfft(across), across.reshape(-1), x.unfold(-1, 5, 7), signal
+
+    calls = (torch.randn(2, 20),), (torch.randn(3, 20),)
+    _, program = check(function, *calls, dynamic=[{0: Dim.DYNAMIC}])
+    assert [node.arg("size") for node in program.graph if node.packet == "aten.unfold"] == [4]
+
+
 def test_a_transform_writes_to_its_out_argument(check):
     def function(x):
         signal, spectrum = torch.zeros(2, 10), torch.zeros(2, 4, dtype=torch.complex64)

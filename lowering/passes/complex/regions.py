@@ -14,10 +14,12 @@ _HIDING = ("aten.stft.", "aten.istft.", "aten.fft_", "aten._fft_")
 _REAL_ALL_THROUGH = ("shift", "freq")
 
 
+def is_transform(node: Node) -> bool:
+    return node.op.startswith(_HIDING) and not node.packet.endswith(_REAL_ALL_THROUGH)
+
+
 def is_complex(node: Node) -> bool:
-    if any(value.is_complex for value in (*node.operands, *node.results)):
-        return True
-    if node.op.startswith(_HIDING) and not node.packet.endswith(_REAL_ALL_THROUGH):
+    if any(value.is_complex for value in (*node.operands, *node.results)) or is_transform(node):
         return True
     return any(type(argument.value) is complex for argument in node.arguments)
 

@@ -14,6 +14,7 @@ from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
 from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, table
 from lowering.passes.complex.rewriter import Rewriter
+from lowering.passes.complex.spectral import framing
 
 assert rules  # imported for its entries in the table
 
@@ -36,6 +37,7 @@ def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: b
     casts = set(tracer.added)
     nodes = [node for node in graph.walk() if needs_lowering(node)]
     picked = {node for node in nodes if node in casts or chosen(node)}
+    framing.prepare(tracer, chosen)
     autocast.widen_operands(tracer, picked)
     failed = expansion.expand(tracer, [node for node in nodes if node in picked])
     expanded = set(tracer.added)

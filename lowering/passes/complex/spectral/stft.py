@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn.functional import pad
 
 from lowering.passes.complex.number import Complex
 from lowering.passes.complex.spectral.fft import from_half, to_half, whole
+from lowering.passes.complex.spectral.framing import frames_of
 from lowering.passes.complex.spectral.transform import FORWARD, INVERSE, fit
 from lowering.passes.complex.table import current, rule
 
@@ -22,15 +22,6 @@ def _window(window: Complex | None, length: int, n_fft: int, like: Complex) -> C
     window = window or Complex(torch.ones(length, dtype=like.dtype, device=like.device))
     left = (n_fft - length) // 2
     return window if length == n_fft else window.map(lambda plane: pad(plane, (left, n_fft - length - left)))
-
-
-def _frames(x: Tensor, n_fft: int, hop: int, count: Any) -> Tensor:
-    """From (..., time) to (..., count, n_fft). Where the length is static, runs of samples are gathered at once."""
-    run = math.gcd(n_fft, hop) if isinstance(count, int) else 1
-    starts = torch.arange(count, device=x.device).unsqueeze(1) * (hop // run)
-    places = (starts + torch.arange(n_fft // run, device=x.device)).reshape(-1)
-    runs = x if run == 1 else fit(x, (count - 1) * hop + n_fft).unflatten(-1, (-1, run))
-    return runs.index_select(x.dim() - 1, places).reshape(*x.shape[:-1], count, n_fft)
 
 
 def _overlap_add(frames: Tensor, hop: int, margins: tuple[int, int]) -> Tensor:
@@ -73,8 +64,7 @@ def stft(
     margin = n_fft // 2 * 2 if center else n_fft - win_length if align_to_window else 0
     if margin:
         z = z.map(lambda plane: _padded(plane, margin // 2, margin - margin // 2, pad_mode))
-    count = 1 + (z.shape[-1] - n_fft) // hop
-    frames = z.map(lambda plane: _frames(plane, n_fft, hop, count))
+    frames = z.map(lambda plane: frames_of(plane, n_fft, hop))
     if window is not None or win_length < n_fft:
         frames *= _window(None if window is None else Complex.of(window), win_length, n_fft, z)
     spectrum = (to_half if onesided else whole)(frames, [(-1, n_fft)], FORWARD, normalized / 2)

@@ -1,0 +1,55 @@
+"""The real ops with which a signal is cut into frames and put together again, in forms that back ends take.
+
+Models frame by hand with `unfold`, and so does PyTorch's own decomposition of `stft` and `istft`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lowering.bridge.tracer import Tracer
+from lowering.ir.aliases import Aliases
+from lowering.ir.graph import Node, values_in
+from lowering.ir.types import DType
+from lowering.passes.complex import regions
+from lowering.passes.complex.spectral.transform import fit
+
+
+def frames_of(x: Tensor, size: int, hop: int) -> Tensor:
+    """From (..., time) to (..., count, size). Where the length is static, runs of samples are gathered at once."""
+    count = 1 + (x.shape[-1] - size) // hop
+    run = math.gcd(size, hop) if isinstance(count, int) else 1
+    starts = torch.arange(count, device=x.device).unsqueeze(1) * (hop // run)
+    places = (starts + torch.arange(size // run, device=x.device)).reshape(-1)
+    runs = x if run == 1 else fit(x, (count - 1) * hop + size).unflatten(-1, (-1, run))
+    return runs.index_select(x.dim() - 1, places).reshape(*x.shape[:-1], count, size)
+
+
+def _gathered(x: Tensor, dim: int, size: int, hop: int) -> Tensor:
+    dim %= x.dim()
+    return frames_of(x, size, hop) if dim == x.dim() - 1 else frames_of(x.movedim(dim, -1), size, hop).movedim(-2, dim)
+
+
+def _widened(index: Tensor) -> Tensor:
+    return index.long()
+
+
+def prepare(tracer: Tracer, chosen: Callable[[Node], bool]) -> None:
+    """In a program with a transform. Call `strides.settle` afterwards."""
+    graph = tracer.program.graph
+    nodes = [node for node in graph.walk() if node.op in ("aten.unfold.default", "aten.index_put.default")]
+    if not nodes or not any(map(regions.is_transform, graph.walk())):
+        return
+    aliases = Aliases(graph)
+    for node in nodes:
+        if regions.is_complex(node) or not chosen(node):
+            continue
+        if node.packet == "aten.index_put":  # ONNX scatters by int64 only
+            narrow = [it for it in values_in(node.arg("indices")) if it.tensor.dtype is DType.int32]
+            node.substitute({index: tracer.call(_widened, index, before=node) for index in narrow})
+        elif node.operands[0].tensor.rank and node.arg("size") and not aliases.is_pinned(node.result):
+            tracer.replace(node, _gathered, *map(node.arg, ("self", "dimension", "size", "step")))
