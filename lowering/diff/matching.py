@@ -165,8 +165,11 @@ class _Search:
     def _is_crossed(self, old: Node, new: Node) -> bool:
         """Whether one of the two reads a weight or input that the other side has, and reads elsewhere."""
         values = self._matching.values
-        pairs = operand_pairs(old, new)
-        return any(not a.producer and a in values and b in values and values[a] is not b for a, b in pairs)
+        for a, b in operand_pairs(old, new):
+            if not a.producer and values.get(a) is not b:
+                if (a in values and b in values) or (not b.producer and (a in values or b in values)):
+                    return True
+        return False
 
     def _in_order(self, keys: Keys) -> None:
         """Align what lies between matched nodes as two sequences."""

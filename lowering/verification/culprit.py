@@ -1,7 +1,7 @@
 """Find where two programs' values first differ, by running both again and comparing what corresponds.
 
-The diff's alignment says which values correspond. Only those that a wrong output depends on are blamed, and the
-search back from it stops at values that agree.
+The diff's alignment says which values correspond, and so do the results of modules. Only those that a wrong output
+depends on are blamed, and the search back from it stops at values that agree.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from lowering.diff.matching import operand_pairs
 from lowering.ir import subgraphs
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node, Value, values_in
+from lowering.ir.origins import Module
 from lowering.ir.program import Program
 from lowering.verification.closeness import Distance, as_real, default_rtol
 from lowering.verification.results import Culprit
@@ -68,10 +69,14 @@ class Search:
         """`outputs` are values of the new program."""
         nodes = self._matching.nodes
         suspects = self._suspects(outputs)
-        in_order = (value.producer for value in self._traces[1].sketches if value in suspects)
-        for node in in_order:
+        ours = _module_results(self._old)
+        results = {value: ours[module] for module, value in _module_results(self._new).items() if module in ours}
+        for value in filter(suspects.__contains__, self._traces[1].sketches):
+            node = value.producer
             if node in nodes and (error := self._error_of_results(node)):
                 return self._blame_operands(node) or self._culprit(node, error)
+            if node and value in results and (error := self._error_of(results[value], value)):
+                return Culprit(node.site, "b", error)
         return self._blame_operands(self._new.graph.sink, suspects)
 
     def _suspects(self, outputs: Iterable[Value]) -> set[Value]:
@@ -132,6 +137,18 @@ class Search:
                 if ours.blob.checksum() != theirs.blob.checksum():
                     return Culprit(node.site, "b", error, f"the weight {self._new.inputs[new].target} differs")
         return Culprit(node.site, "b", error)
+
+
+def _module_results(program: Program) -> dict[Module, Value]:
+    """For each call of a module that gives one tensor, that tensor."""
+    leaving: dict[Module, set[Value]] = {}
+    for node in program.graph.walk():
+        for value in node.results:
+            for user in value.uses if value.is_tensor else ():
+                if user.modules is not node.modules:
+                    for module in set(node.modules).difference(user.modules):
+                        leaving.setdefault(module, set()).add(value)
+    return {module: values.pop() for module, values in leaving.items() if len(values) == 1}
 
 
 def _outermost(value: Value) -> Value:

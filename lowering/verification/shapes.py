@@ -128,6 +128,9 @@ def other_sizes(program: Program, inputs: Inputs, symbol: str, free: Collection[
     near += (now + step * sign for step in range(2, _REACH) for sign in (1, -1))
     near += [low or 2] + [high] * (high is not None and high <= 16 * now)  # type: ignore[list-item]
     changes = [{symbol: size} for size in dict.fromkeys(near) if size >= 2 and size != now]
+    # Equal sizes, such as the batches of ids and of their mask, may be tied though no guard says so.
+    if len(equal := [it for it in free if sizes[it] == now]) > 1:
+        changes[2:2] = [dict.fromkeys(equal, size) for size in near[:4]]
     for group in [*([symbol, other] for other in free if other != symbol), list(free)]:
         changes += ({it: sizes[it] + step for it in group} for step in (3, 1, 2, 4, 8, -1))
         changes += ({it: sizes[it] * factor for it in group} for factor in (2, 3))

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lowering
-from tests.diff.models import Stack, same
+from tests.diff.models import Stack, rewritten, same
 from tests.programs import command, command_json, export, lower
 
 
@@ -99,3 +99,12 @@ def test_a_long_annotation_is_cut_unless_that_could_hide_the_difference(files, t
     assert "end of a" not in diff(files[0], tmp_path / "a.pt2")
     assert "end of a" in diff(files[0], tmp_path / "a.pt2", "--all")
     assert "end of b" in diff(tmp_path / "a.pt2", tmp_path / "b.pt2")
+
+
+def test_names_from_a_file_stay_text(files, tmp_path):
+    def renamed(name, data):
+        return data.replace(b"layers.0", rb"\u001b[2J[bold].0") if name.endswith(".json") else data
+
+    odd = rewritten(files[1], tmp_path / "\x1b[31m.pt2", renamed)
+    shown = [diff(files[0], odd), *(command("inspect", odd, it).stdout for it in ("--all", "--graph"))]
+    assert all(r"\x1b[2J[bold].0" in text and "\x1b" not in text for text in shown)

@@ -192,3 +192,14 @@ def test_data_dependent_sizes_that_come_or_go_are_one_entry(tmp_path):
     old = export(lambda x: x.nonzero().sum() + x[x > 0].sum(), X, tmp_path / "old.pt2")
     new = export(torch.sum, X, tmp_path / "new.pt2")
     assert compare_paths(old, new).signature == [("ranges", "2 data-dependent sizes", None)]
+
+
+def test_a_removed_last_block_is_only_removed_lines(tmp_path):
+    def layers(count):
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Linear(4, 4) for _ in range(count)), nn.Tanh())
+
+    diff = compare_paths(*(export(layers(it), X, tmp_path / f"{it}.pt2") for it in (3, 2)))
+    assert [(hunk.module, [line.sign for line in hunk.lines if line.sign != " "]) for hunk in diff.hunks] == [
+        ("2", ["-"])
+    ]

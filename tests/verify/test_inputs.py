@@ -130,3 +130,12 @@ def test_seeded_inputs_that_had_to_be_all_zero_are_noted():
     assert lowering.verify(original, original).notes == [
         "the original accepts seeded inputs only with one value in args_0"
     ]
+
+
+def test_sizes_that_no_guard_ties_change_together_if_they_must():
+    def tied(x, y):
+        return x[torch.arange(y.shape[0])].sum(0) + y[torch.arange(x.shape[0])].sum(0)
+
+    original = program(tied, torch.randn(2, 3), torch.randn(2, 3), dynamic=[{0: Dim.DYNAMIC}] * 2)
+    result = lowering.verify(original, original)
+    assert result.cases[1].count("=5") == 2 and not result.notes

@@ -195,3 +195,12 @@ def test_the_figures_of_a_large_output_are_those_of_the_whole():
     row, gap = compare("", "", expected, actual, Tolerance()), (actual - expected).double()
     assert row[3:5] == pytest.approx((float(gap.max()), float(gap.norm() / expected.double().norm())))
     assert row.worst.startswith("2 of 300,000 elements are off; [250, 7] is")
+
+
+def test_the_module_is_named_even_where_every_node_was_rewritten():
+    layers = [nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Dropout()) for _ in range(3)]
+    original = program(nn.Sequential(*layers).eval(), X[None])
+    core = lowering.lower(original, "decompose:to=core")
+    products = [it for it in core.graph if it.op == "aten.addmm.default"]
+    faulty = (with_op_after(core, it.name, "aten.neg.default") for it in products)
+    assert [lowering.verify(original, it).culprit.site.module for it in faulty] == ["0.0", "1.0", "2.0"]
