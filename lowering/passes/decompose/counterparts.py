@@ -42,7 +42,7 @@ def counterpart(op: str) -> str | None:
     stem = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
     for candidate in (f"{stem}_functional", stem):
         packet: Any = getattr(getattr(torch.ops, namespace), candidate, None)
-        for overload in packet.op_overloads() if packet else ():
+        for overload in (getattr(packet, it) for it in packet.overloads()) if packet else ():
             schema = operators.schema_of(overload)
             formals = [(it.name, str(it.type)) for it in schema.arguments if it.name != "memory_format"]
             if not schema.is_mutable and formals == [it for it in wanted if it[0] != "memory_format"]:
