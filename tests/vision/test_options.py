@@ -98,6 +98,14 @@ def test_what_the_program_cannot_take_is_refused(tower, tmp_path, options, error
     assert words in str(refusal.value) and not (tmp_path / "out.pt2").exists()
 
 
+def test_a_tower_that_computes_its_own_tensors_takes_another_grid_unless_an_assert_fails(tmp_path):
+    source, out = fixtures.path("qwen2_vl_grid_draft"), tmp_path / "out.pt2"
+    lower(source, out, "vision:grid=1x10x6+2x2x8")
+    judge_tower(out, *zoo_tower("qwen2_vl_grid_draft"), [[1, 10, 6], [2, 2, 8]])
+    with pytest.raises(CannotLower, match="(?s)an assert of the program fails.*divide by the merge size"):
+        lower(source, out, "vision:grid=1x5x12+2x4x4")
+
+
 def test_a_static_program_refuses_another_grid(tower, tmp_path):
     lower(tower.path, tmp_path / "once.pt2", "vision")
     result = command("run", tmp_path / "once.pt2", "-o", tmp_path / "twice.pt2", "-p", "vision:grid=1x10x6", status=3)

@@ -8,7 +8,7 @@ from pathlib import Path
 from lowering.errors import BadInput, CannotLower, Problem
 from lowering.folding.dependence import data_dependent_nodes
 from lowering.grids.config import geometry_of
-from lowering.grids.geometry import Grid, count_patches, read_grid, spell
+from lowering.grids.geometry import USUAL_MERGE, Grid, count_patches, read_grid, spell
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
 from lowering.passes.vision import record, roles
@@ -71,6 +71,9 @@ class Vision(Pass):
             folded = folder.fold(program, Policy(max(_SMALL, chosen.table_bytes), False), chosen.leaves, chosen.sizes)
         except CannotLower as error:
             error.message = f"the program cannot take the grid {named}: {error.message}" if named else error.message
+            sides = [side for grid in chosen.grids.values() for image in grid for side in image[1:]]
+            if not geometry.merge and any(side % USUAL_MERGE for side in sides):
+                error.hint = f"heights and widths must divide by the merge size, which is {USUAL_MERGE} in most towers"
             raise
         calls = attention.batch_segments(program)
         linear, unchanged = embedding.linearise(program)
