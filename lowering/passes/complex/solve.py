@@ -164,7 +164,7 @@ def cholesky_ex(a: Complex, *, upper: bool, check_errors: bool) -> tuple[Complex
     return _of_real_matrix(blocks), (info + 1) // 2
 
 
-@rule(aten.cholesky)
+@rule("aten.cholesky")  # by name, since PyTorch 2.14 no longer has it
 def cholesky(a: Complex, upper: bool) -> Complex:
     return cholesky_ex(a, upper=upper, check_errors=True)[0]
 
