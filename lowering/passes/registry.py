@@ -76,7 +76,7 @@ def _advice(name: str, known: list[str]) -> str:
 def split(text: str) -> tuple[type[Pass], dict[str, str]]:
     """Read `name` or `name:key=value,key=value`. A key that takes true or false may stand alone, for true."""
     name, _, rest = text.partition(":")
-    kind, given = find(name), {}
+    kind, given = find(name), dict[str, str]()
     for entry in filter(str.strip, rest.split(",")):
         key, equals, value = entry.partition("=")
         if not equals:

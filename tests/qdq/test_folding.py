@@ -199,6 +199,13 @@ def test_another_pass_renews_the_records_of_what_it_replaces(later, tmp_path, x)
     assert outline(early) == outline(late)
 
 
+def test_each_program_of_a_folder_has_records_of_its_own(tmp_path):
+    lower(fixtures.path("q_llama_static"), tmp_path / "stages", "qdq", "offload:blocks=1")
+    stage = torch.export.load(tmp_path / "stages" / "stage1.pt2")
+    linears = [lowering.qparams(stage, node).inputs for node in calls(stage) if node.name.startswith("linear")]
+    assert [(it["input"].params.dtype, it["weight"].params.axis) for it in linears] == [(torch.uint8, 0)] * 7
+
+
 class Rotary(nn.Module):
     def __init__(self):
         super().__init__()

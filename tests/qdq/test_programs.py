@@ -81,15 +81,15 @@ def test_the_folded_program_is_the_float_one(tmp_path):
 
 def test_every_record_of_a_random_graph_is_true(tmp_path):
     checked = Counter()
-    for seed in range(8):
+    for seed in range(24):
         torch.manual_seed(seed)
         source = export(models.RandomGraph(seed, steps=40), [torch.randn(4, 6, 8)], tmp_path / "model.pt2")
         args = (torch.randn(4, 6, 8) * 2,)
-        if seed < 2:
-            annotated, _ = assert_round_trip(source, tmp_path, args, after=["prune"] * seed)
+        if seed < 4:
+            annotated, _ = assert_round_trip(source, tmp_path, args, after=["prune"] * (seed % 2))
         else:
             lower(source, tmp_path / "annotated.pt2", "qdq")
             annotated = torch.export.load(tmp_path / "annotated.pt2")
         checked += assert_records_are_true(annotated, args)
     kinds = ["chain", "requantized", *(f"inherited {it}" for it in ("tensor", "channel", "token", "block"))]
-    assert all(checked[kind] >= 3 for kind in kinds), checked
+    assert all(checked[kind] >= 5 for kind in kinds), checked

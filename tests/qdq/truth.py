@@ -100,6 +100,8 @@ def assert_records_are_true(program, args=None):
         inputs = lowering.qparams(program, node).inputs
         for key, operand in inputs.items():
             read, x = operands[_argument(node, key)], trace.made[operand.source]
+            if not read.numel():
+                continue
             if operand.chain:
                 for step in operand.chain:
                     x = round_trip(x, step, trace.made)
