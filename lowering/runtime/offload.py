@@ -13,6 +13,7 @@ import torch
 from lowering.archive.blobs import Blob
 from lowering.bridge import calls, tensors
 from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values
+from lowering.ir.graph import Value
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.runtime.devices import usable
 from lowering.runtime.schedule import Schedule
@@ -28,6 +29,16 @@ def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = "cpu", pref
 
 def interpret(folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any]) -> Outcome:
     return load(folder, manifest)._run(inputs)
+
+
+def _scaling_in_place(program: Program) -> Program:
+    """`cast` widens a weight and then scales it. Done in place, that takes one wide copy and not two."""
+    for node in program.graph.walk():
+        if node.op == "aten.mul.Tensor" and type(wide := node.args[0]) is Value and wide.producer is not None:
+            is_private = wide.producer.op == "aten._to_copy.default" and len(wide.uses) == 1
+            if is_private and wide.type == node.result.type:
+                node.op = "aten.mul_.Tensor"
+    return program
 
 
 class Staged:
@@ -47,7 +58,7 @@ class Staged:
         return calls.unflatten(schedule.out_tree, iter(outcome.outputs), schedule.named_tuples)
 
     def _stage(self, at: int) -> Program:
-        program = self._open.get(at) or self._schedule.open(at)
+        program = self._open.get(at) or _scaling_in_place(self._schedule.open(at))
         if at < _KEPT_OPEN:
             self._open[at] = program
         return program

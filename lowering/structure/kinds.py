@@ -35,7 +35,7 @@ _NAMES = {
     NORM: re.compile(r".*norm.*|ln(_\w+|\d*)", re.IGNORECASE),
 }
 # Some blocks hold the layers of their feed-forward network themselves.
-_LOOSE_FEEDFORWARD = re.compile(r"fc[12]|linear[12]|intermediate|output|proj_mlp")
+_LOOSE_FEEDFORWARD = re.compile(r"fc[12]|linear[12]|intermediate|output|proj_mlp|ffn|ffn_output")
 _CROSS_NAME = re.compile(r"cross|attn2$|encoder_attn|encdec|multihead_attn", re.IGNORECASE)
 _OPS = {
     LINEAR: re.compile(r"aten\.(linear|addmm|mm)"),

@@ -131,7 +131,9 @@ class _Finder:
 
     def _role(self, stack: _List) -> str:
         blocks = stack.members.values()
-        by_name = stack.is_usual and any(map(_is_composite, blocks))
+        # A ResNet has `layers` too.
+        is_convolutional = all(it.holds(kinds.CONVOLUTION) and not it.holds(kinds.LINEAR) for it in blocks)
+        by_name = stack.is_usual and any(map(_is_composite, blocks)) and not is_convolutional
         by_content = any(it in self._attends and kinds.ATTENTION not in it.kinds for it in blocks)
         if not by_name and not by_content:
             return REPEATED

@@ -102,6 +102,42 @@ def test_each_output_channel_of_each_layer_gets_its_own_scale(tmp_path, layer, d
     judge_module(path, model, (x,), (x[:2],), **EXACTLY)
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Parameter(torch.randn(2, 8, 12)), nn.Parameter(torch.randn(2, 8, 12))
+
+    def forward(self, x):
+        return sum(
+            nn.functional.linear(it, self.down[at]) for at, it in enumerate(torch.bmm(x.expand(2, -1, -1), self.up))
+        )
+
+
+class Indirect(nn.Module):
+    """Weights that are sliced, stacked, or applied without a call of their layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention, self.experts, self.step = nn.MultiheadAttention(8, 2), Experts(), nn.Linear(8, 6)
+        self.conv, self.table = nn.Conv1d(6, 6, 3, groups=6), nn.Parameter(torch.randn(8, 8))
+
+    def forward(self, x):
+        memory = x @ self.table
+        y = self.step.weight @ self.experts(self.attention(x, memory, memory)[0]).T
+        return nn.functional.conv1d(y, self.conv.weight.squeeze(1).unsqueeze(1), groups=6)
+
+
+def test_sliced_and_stacked_weights_are_scaled_along_their_own_output_channels(tmp_path):
+    model, x = Indirect(), torch.randn(5, 8)
+    path, _ = cast(export(model, (x,), tmp_path / "in.pt2"), "cast")
+    axes = dict.fromkeys(["attention.in_proj_weight", "attention.out_proj.weight", "step.weight", "conv.weight"], (0,))
+    axes |= {"experts.up": (0, 2), "experts.down": (0, 1)}
+    assert narrow_in(path) == set(axes)
+    for name, channels in axes.items():
+        model.get_parameter(name).data = rounded_by_channel(model.get_parameter(name).data, channels)
+    judge_module(path, model, (x,), **EXACTLY)
+
+
 def test_a_tensor_of_many_slabs_is_scaled_like_a_small_one(tmp_path):
     model = nn.Sequential(nn.Linear(301, 700), nn.Unflatten(1, (700, 1)), nn.ConvTranspose1d(700, 67, 3))
     x = torch.randn(2, 301)

@@ -295,6 +295,22 @@ def test_only_the_running_stage_and_the_next_are_in_memory(tower, tmp_path, monk
     assert len(most) == 11 and max(most) <= 2
 
 
+def promoted(self, x):
+    wide = torch.ops.aten._to_copy(self.small, dtype=torch.float32)
+    spread = torch.ops.aten._to_copy(self.small, dtype=torch.float32) * x
+    return self.straight(wide * 3 + wide + spread)
+
+
+def test_the_runtime_scales_a_widened_weight_in_place_and_nothing_that_is_read_again(tmp_path):
+    x, cast = torch.randn(3, 8), tmp_path / "cast.pt2"
+    lower(export(Tower(promoted, small=torch.randn(8).half()), (x,), tmp_path / "in.pt2"), cast, "cast")
+    lower(cast, tmp_path / "out", "offload")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = runtime.load(tmp_path / "out")(x)
+    assert sum(event.name == "aten::mul_" for event in profile.events()) == 8
+    torch.testing.assert_close([[result]], run_stock(cast, [((x,), {})]), atol=0, rtol=0)
+
+
 def test_a_damaged_manifest_is_refused_field_by_field(tower, tmp_path):
     folder = tmp_path / "out"
     lower(tower[1], folder, "offload")

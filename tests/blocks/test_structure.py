@@ -126,6 +126,14 @@ def test_pytorchs_own_transformer_is_understood(tmp_path):
     )  # fmt: skip
 
 
+def test_a_resnets_layers_are_no_transformer_blocks(tmp_path):
+    model = nn.Sequential()
+    model.layers = nn.Sequential(*(nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)) for _ in range(2)))
+    assert stacks_of(export(model.eval(), (torch.randn(1, 2, 3, 3),), tmp_path / "in.pt2")) == {
+        "layers": ("repeated", 2, [])
+    }
+
+
 def test_a_function_has_no_blocks_and_no_modules(tmp_path):
     program = lowering.load(export(torch.sin, (torch.randn(2),), tmp_path / "in.pt2"))
     assert blocks_section(program).lines == ["no stack of blocks was found"]

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
-from lowering.ir import effects
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import InputKind, Program
-from lowering.ir.subgraphs import bindings
 from lowering.ir.types import DType
+from lowering.passes.cast.uses import Use, uses_of
 from lowering.structure import kinds
 from lowering.structure.scopes import QUANTIZING, Scope
 from lowering.structure.selection import Match
@@ -23,15 +22,6 @@ NOT_SELECTED, BY_DEFAULT, NO_LAYER, UNUSED = "not selected", "skipped by default
 
 _WIDE = (DType.float64, DType.float32, DType.float16, DType.bfloat16)
 _DELICATE = re.compile(r"pos(ition(al)?)?_?emb|patch_?emb|embed_positions|^wpe$|relative_attention_bias")
-_SAME_AXES = ("aten.to", "aten._to_copy", "aten.type_as", "aten.detach", "aten.alias", "aten.contiguous", "aten.clone")
-
-
-class Use(NamedTuple):
-    """A node that takes a weight, perhaps transposed, as the matrix, kernel or table of a layer."""
-
-    node: Node
-    channels: tuple[int, ...]  # axes of the weight as it is stored
-    is_named: bool  # the op calls this operand its weight; a matrix product does not
 
 
 @dataclass(eq=False)
@@ -71,7 +61,7 @@ class Layers:
         return list(ties.values())
 
     def _judge(self, tie: Tie) -> None:
-        uses = {value: list(_uses(value)) for value in tie.values}
+        uses = {value: list(uses_of(value)) for value in tie.values}
         layers = [value for value in tie.values if self._is_layer_weight(value, uses[value])]
         if not any(value.is_used for value in tie.values):
             tie.reason = UNUSED
@@ -81,7 +71,7 @@ class Layers:
             found = [(value, use) for value in layers for use in uses[value]]
             value, axes = (found[0][0], found[0][1].channels) if found else (layers[0], self._guess(layers[0]))
             order = self._program.weights[self.name(value)].type.axis_order  # type: ignore[union-attr]
-            tie.channels = tuple(sorted(map(order.index, axes)))
+            tie.channels = tuple(sorted(map(order.index, {0, *axes} if self._is_experts(value) else axes)))
             self._select(tie, layers, [use.node for _, use in found])
 
     def biases(self, cast: Sequence[Tie], ties: Sequence[Tie]) -> list[Tie]:
@@ -116,11 +106,17 @@ class Layers:
         if self._owners[value].kinds & kinds.LAYERS and attribute == "weight":
             return True
         is_parameter = self._program.inputs[value].kind is InputKind.PARAMETER
-        return is_parameter and any(use.is_named or attribute.endswith("weight") for use in uses)
+        is_applied = any(use.is_named or attribute.endswith("weight") for use in uses)
+        return is_parameter and (is_applied or self._is_experts(value))
+
+    def _is_experts(self, value: Value) -> bool:
+        """The linear layers of a mixture of experts, stacked in one tensor."""
+        is_stack = value.tensor.rank == 3 and "bias" not in self.name(value).rpartition(".")[2]
+        return is_stack and self._owners[value].class_name.endswith("Experts")
 
     def _guess(self, value: Value) -> tuple[int, ...]:
         """The output channels of a layer that works on its weight before it applies it."""
-        return (1,) if re.search("Transpose|^Conv1D$", self._owners[value].class_name) else (0,)
+        return (1,) if re.search("Transpose|^Conv1D$|Experts$", self._owners[value].class_name) else (0,)
 
     def _is_delicate(self, value: Value) -> bool:
         def is_edge(scope: Scope) -> bool:
@@ -141,46 +137,7 @@ class Layers:
             return "the program writes to it"
         if self._aliases.is_pinned(value):
             return "the program reads its strides"
-        readers = [*value.uses, *(use.node for use in _uses(value))]
+        readers = [*value.uses, *(use.node for use in uses_of(value))]
         if value.mentions or any(node.op.startswith(QUANTIZING) or "qdq" in node.annotations for node in readers):
             return "it is quantized"
         return ""
-
-
-def _uses(weight: Value) -> Iterator[Use]:
-    """Follow a weight through transposes and casts, and into subgraphs. `axes` maps each axis to the weight's."""
-    pending: list[tuple[Value, Sequence[int]]] = [(weight, range(weight.tensor.rank))]
-    for value, axes in pending if weight.tensor.rank >= 2 else ():
-        for node in value.uses:
-            if node.op.startswith("higher_order."):
-                passed = (it for it, outer in bindings(node) if outer is value and it.is_tensor)
-                pending += ((it, axes) for it in passed if it.tensor.rank == len(axes))  # `map` passes slices
-            elif node.op == effects.METADATA_ASSERT or not node.op.startswith("aten."):
-                continue
-            elif (channels := _channels(node, value)) is not None:
-                yield Use(node, tuple(axes[at] for at in channels), node.arg("weight", None) is value)
-            elif node.args[:1] == (value,) and (moved := _moved(node, list(axes))) is not None:
-                pending.append((node.result, moved))
-
-
-def _channels(node: Node, value: Value) -> tuple[int, ...] | None:
-    if node.packet in ("aten.addmm", "aten.mm", "aten.matmul"):
-        return (-1,) if node.args[2 if node.packet == "aten.addmm" else 1] is value else None
-    if kinds.kind_of_op(node.packet) not in kinds.LAYERS or node.arg("weight", None) is not value:
-        return None
-    if "transpose" not in node.packet and not node.arg("transposed", False):
-        return (0,)
-    # A transposed kernel is (in, out / groups, ...), and its first axis tells the group.
-    return (1,) if node.arg("groups", 1) == 1 else (0, 1)
-
-
-def _moved(node: Node, axes: list[int]) -> list[int] | None:
-    if node.packet in ("aten.t", "aten.numpy_T"):
-        return axes[::-1]
-    if node.packet == "aten.permute":
-        return [axes[at] for at in node.arg("dims")]
-    if node.op == "aten.transpose.int":
-        first, second = node.arg("dim0"), node.arg("dim1")
-        axes[first], axes[second] = axes[second], axes[first]
-        return axes
-    return axes if node.packet in _SAME_AXES else None
