@@ -184,7 +184,8 @@ class Store:
         was = value.tensor
         data = tensors.to_data(content, was.device)
         if (data.type.dtype, data.type.shape) != (was.dtype, was.shape):
-            problem = Problem(f"it made {was} here, and gets {data.type}", value.producer and value.producer.site)
+            site = value.producer.site if value.producer else None
+            problem = Problem(f"it made {was} here, and gets {data.type}", site)
             raise CannotLower("the program was exported for other values", problems=[problem])
         is_alike = was.lies_like(data.type)
         digest = sha256()

@@ -23,11 +23,11 @@ def test_a_tower_takes_only_pixels_and_is_static(tmp_path, name):
 
 def test_the_report_lists_what_was_bound_and_inspect_shows_the_grid(tmp_path):
     source, out = fixtures.path("qwen2_5_vl_pre"), tmp_path / "out.pt2"
-    assert "-p vision" in command("inspect", source).stdout
+    assert "an image grid as input" in command("inspect", source).stdout
     (step,) = command_json("run", source, "-o", out, "-p", "vision")["passes"]
     assert step["details"] == {"grids": {"grid_thw": [[1, 6, 10], [2, 4, 4]]}, "bound": inputs(source)[1:]}
     shown = command("inspect", out).stdout
-    assert "grid_thw = 1x6x10+2x4x4 (92 patches)" in shown and "-p vision" not in shown
+    assert "grid_thw = 1x6x10+2x4x4 (92 patches)" in shown and "an image grid as input" not in shown
 
 
 def test_a_second_run_changes_nothing(tmp_path):

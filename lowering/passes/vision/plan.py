@@ -138,7 +138,8 @@ class _Planner:
         self._compute(tower, grid, pending)
         for value in supplied:
             self._set(value, self._supplied[value], self._request.inputs.name if self._request.inputs else "")
-        if (value := tower.grid_input) is not None:
+        if tower.grid_input is not None:
+            value = tower.grid_input
             rows = torch.tensor(rows_of(grid, value.tensor.sizes[-1]))
             rows = rows[0] if value.tensor.rank == len(grid) == 1 else rows
             self._set(value, _leaf(rows, value), "the sample" if is_sampled else "the grid given")

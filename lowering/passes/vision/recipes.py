@@ -51,7 +51,11 @@ _FAMILIES: dict[Family, tuple[str, ...]] = {
 }
 _DISTINCTIVE = (_segments, _positions, _windows, definitions.resampling)  # others can be all zeros or ones
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names}
-_SETTLED_BY = {_positions: " or merge=", _windows: " or window= and patch=", definitions.resampling: " or side="}
+_SETTLED_BY: dict[Family, str] = {
+    _positions: " or merge=",
+    _windows: " or window= and patch=",
+    definitions.resampling: " or side=",
+}
 
 
 def table_sides(program: Program) -> list[int]:
