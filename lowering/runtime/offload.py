@@ -17,7 +17,8 @@ from lowering.ir.graph import Value
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.runtime.devices import usable
 from lowering.runtime.schedule import Schedule
-from lowering.verification.inputs import misfit
+from lowering.verification.shapes.py
+lowering.folding.binding import misfit
 
 # An open stage holds a file descriptor. Those after these are opened anew on each call.
 _KEPT_OPEN = 192
@@ -115,7 +116,8 @@ class Staged:
             if blob not in memory:
                 memory[blob] = self._bytes_of(blob)
             flat = memory[blob][: kind.extent].view(tensors.to_torch(kind.dtype))
-            values[value] = flat.as_strided(kind.sizes, kind.strides, kind.offset if kind.numel else 0)
+            layout: Any = (kind.sizes, kind.strides, kind.offset if kind.numel else 0)
+            values[value] = flat.as_strided(*layout)
             if value.name in self._schedule.state:
                 self._state[value.name] = values[value]
         return program, values

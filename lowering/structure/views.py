@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from lowering.errors import BadInput
 from lowering.ir.graph import Node, Value
+from lowering.ir.paths import spans
 from lowering.ir.program import Program
 from lowering.sections import Section, Table, plural, size_text
 from lowering.sharding.census import count_split
@@ -125,7 +126,7 @@ def _kind_text(scope: Scope) -> str:
 def _summary(stack: Stack) -> str:
     role = "" if stack.role == stacks.REPEATED else f"{stack.role} transformer "
     crossing = [at for at, block in stack.blocks.items() if _has_cross(block)]
-    where = "" if len(crossing) == len(stack.blocks) else f" in {grouping.spans(crossing)}"
+    where = "" if len(crossing) == len(stack.blocks) else f" in {spans(crossing)}"
     cross = f", with cross-attention{where}" if crossing else ""
     return f"{stack.path or 'the model'}: {plural(len(stack.blocks), role + 'block')}{cross}"
 

@@ -35,7 +35,8 @@ def row_major(data: Data) -> Iterator[Bytes]:
 def pieces(data: Data, size: int) -> Iterator[Bytes]:
     """The elements in row-major order, `size` bytes at a time; the last piece may be shorter."""
     piece, filled = memoryview(bytearray(min(size, data.type.nbytes))), 0
-    for chunk in map(memoryview, row_major(data)):
+    for part in row_major(data):
+        chunk = memoryview(part)
         while len(chunk):
             count = min(len(chunk), len(piece) - filled)
             piece[filled : filled + count] = chunk[:count]

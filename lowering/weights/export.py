@@ -57,8 +57,8 @@ def export(
     lines += (f"{name} is tied to {it}, and is {'left out' if tied_once else 'a copy'}" for name, it in tied.items())
     lines += (f"{name} is written as real pairs: safetensors lacks its dtype" for name in pairs)
     lines += (f"{name} is left out: it is an object, not a tensor" for name in objects)
-    data = {"output": os.fspath(path), "tensors": list(written), "bytes": size}
-    return Section(f"Wrote {path}", lines, (), data | {"tied": tied, "as_pairs": pairs, "objects": objects})
+    facts = {"output": os.fspath(path), "tensors": list(written), "bytes": size}
+    return Section(f"Wrote {path}", lines, (), facts | {"tied": tied, "as_pairs": pairs, "objects": objects})
 
 
 def _identity(data: Data) -> Any:

@@ -42,7 +42,7 @@ def _gather_first(node: Node, scale: Value | None, compute: DType) -> None:
         return graph.add(node.op, arguments, gathered, before=node, like=node).result
 
     rows = gather(node.arg("weight"))
-    scale = gather(scale) if scale is not None and scale.tensor.shape[0] > 1 else scale
+    scale = gather(scale) if scale is not None and scale.tensor.sizes[0] > 1 else scale
     if scale is not None and scale.tensor.rank > kind.rank:  # one index gives one row
         row = TensorType.dense(compute, scale.tensor.shape[1:], kind.device)
         scale = graph.add("aten.select.int", {"self": scale, "dim": 0, "index": 0}, row, before=node, like=node).result

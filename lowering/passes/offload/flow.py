@@ -109,7 +109,8 @@ class Flow:
         """A `.pt2` file can take integers, but no float or bool. So the stage computes such a number again."""
         node = value.producer
         if node is None or not effects.is_pure(node) or any(map(self._holdings.aliases.is_mutated, node.operands)):
-            problem = Problem("it cannot be computed again, and only tensors and integers pass", node and node.site)
+            site = node.site if node else None
+            problem = Problem("it cannot be computed again, and only tensors and integers pass", site)
             raise CannotLower(f"the number {value.name} is needed in a later stage", problems=[problem])
         nodes.append(node)
         return node.operands
