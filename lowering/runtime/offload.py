@@ -17,8 +17,7 @@ from lowering.ir.graph import Value
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.runtime.devices import usable
 from lowering.runtime.schedule import Schedule
-from lowering.verification.shapes.py
-lowering.folding.binding import misfit
+from lowering.verification.shapes import misfit
 
 # An open stage holds a file descriptor. Those after these are opened anew on each call.
 _KEPT_OPEN = 192
