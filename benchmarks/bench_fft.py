@@ -1,5 +1,6 @@
-"""`rfft` before and after `-p complex`, on one thread: in ONNX Runtime, and in eager PyTorch."""
+"""`rfft` before and after `-p complex`, in CPU time on one thread: in ONNX Runtime, and in eager PyTorch."""
 
+import time
 from functools import partial
 from pathlib import Path
 
@@ -32,8 +33,9 @@ def measure(n, batch, folder):
     lower(source, real, "complex")
     runs, exact = [partial(onnx_runner(path), x) for path in (source, real)], rfft(x.double())
     errors = [f"{float((run()[0] - exact).norm() / exact.norm()):.1e}" for run in runs]
-    before, after = interleaved(*runs, rounds=10)
-    native, eager = interleaved(*(partial(torch.export.load(path).module(), x) for path in (source, real)), rounds=10)
+    timed = partial(interleaved, rounds=20 if n % 2 == 0 else 3, clock=time.thread_time)
+    before, after = timed(*runs)
+    native, eager = timed(*(partial(torch.export.load(path).module(), x) for path in (source, real)))
     tables = (real.stat().st_size - source.stat().st_size) / 1e6
     return f"{n:,} × {batch:,}", before * 1e3, after * 1e3, before / after, *errors, eager / native, tables
 

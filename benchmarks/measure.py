@@ -36,14 +36,14 @@ def process(*command, status=0, repeat=1):
     return min(costs)
 
 
-def interleaved(*functions, rounds=20):
+def interleaved(*functions, rounds=20, clock=time.perf_counter):
     """The least seconds that each function takes. They take turns, so that noise falls on all alike."""
     best = [float("inf")] * len(functions)
     for _ in range(rounds):
         for position, function in enumerate(functions):
-            start = time.perf_counter()
+            start = clock()
             function()
-            best[position] = min(best[position], time.perf_counter() - start)
+            best[position] = min(best[position], clock() - start)
     return best
 
 

@@ -24,6 +24,31 @@ def test_gpt2_reaches_core_aten_with_the_same_bytes_in_another_process(tmp_path)
     assert (tmp_path / "b.pt2").read_bytes() == output.read_bytes()
 
 
+def test_gpt2_keeps_its_dynamic_length_and_its_guards(tmp_path):
+    from transformers import GPT2Config, GPT2Model
+
+    class Hidden(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gpt2 = GPT2Model(GPT2Config(vocab_size=32, n_positions=32, n_embd=16, n_layer=1, n_head=2))
+
+        def forward(self, ids):
+            return self.gpt2(ids, use_cache=False).last_hidden_state if ids.shape[1] % 2 == 0 else ids
+
+    model, calls = Hidden().eval(), [(torch.randint(32, (2, length)),) for length in (6, 14, 7)]
+    source = export(model, calls[0], tmp_path / "a.pt2", dynamic=[{1: Dim.AUTO}])
+    lower(source, tmp_path / "b.pt2", "decompose", require=("core-aten",))
+    judge_module(tmp_path / "b.pt2", model, *calls[:2])
+    with pytest.raises(AssertionError, match="Guard failed"):
+        run_stock(tmp_path / "b.pt2", [(calls[2], {})])
+
+
+def test_require_ends_with_status_3_names_the_node_and_writes_nothing(tmp_path):
+    result = command("run", fixtures.path("fnet_dyn"), "-o", tmp_path / "a.pt2", "--require", "real,static", status=3)
+    assert "node fft_fftn" in result.stderr and "has a dynamic shape" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
 def test_functional_keeps_whole_the_ops_that_stock_keeps(tmp_path):
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
     source = export(layer, [torch.randn(2, 5, 8)], tmp_path / "a.pt2")

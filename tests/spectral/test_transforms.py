@@ -31,6 +31,12 @@ def test_every_kind_of_length_is_within_1e_6(n):
             assert relative_error(computed(name, x, n), exact) < 1e-6, (name, size)
 
 
+def test_every_length_up_to_600_is_within_1e_6():
+    for n in range(1, 601):
+        x = torch.randn(2, n)
+        assert relative_error(computed("rfft", x, n), torch.fft.rfft(x.double())) < 1e-6, n
+
+
 @pytest.mark.parametrize("n", [30, 400, 2 * 257, 2 * 3**9, 65536])
 def test_the_first_and_last_bins_of_a_real_signal_have_pytorchs_phase(n):
     x = torch.randn(16, n)

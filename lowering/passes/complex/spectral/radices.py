@@ -20,7 +20,10 @@ def _primes(n: int) -> list[int]:
 
 
 def radices(n: int) -> tuple[int, ...] | None:
-    """The fewest stages of about equal, moderate size, largest first; None if a prime factor is too large."""
+    """The fewest stages of about equal, moderate size; None if a prime factor is too large.
+
+    Even ones come last: the last digit then tells the halves of the spectrum apart, and the middle bin is exact.
+    """
     primes = _primes(n) or [1]
     if primes[0] > LARGEST_PRIME:
         return None
@@ -30,7 +33,7 @@ def radices(n: int) -> tuple[int, ...] | None:
             sizes[sizes.index(min(sizes))] *= prime
         if all(size <= _RADIX or size in primes for size in sizes):
             break
-    return tuple(sorted(sizes, reverse=True))
+    return tuple(sorted(sizes, key=lambda size: (size % 2 == 0, -size)))
 
 
 def smooth_length(least: int) -> int:

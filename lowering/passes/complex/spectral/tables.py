@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Stage(NamedTuple):
+    """Of the `radix` bins that a stage could give, it gives the first `bins`, in one part or two."""
+
+    radix: int
+    bins: int
+    parts: int = 2
+    mirrors: bool = False  # whether its upper half is conjugated, to stand for the bins that mirror it
+
+
+Stages = tuple[Stage, ...]
 
 
 def roots(exponents: Tensor, n: int) -> Tensor:
@@ -17,44 +29,44 @@ def roots(exponents: Tensor, n: int) -> Tensor:
     return torch.complex(cos, torch.where(2 * reduced == n, 0.0, angles.sin()))
 
 
-def _frequencies(radices: Sequence[int]) -> Tensor:
-    """The frequency that each row holds after these stages. The first stage's digit varies slowest."""
+def _frequencies(done: Stages) -> tuple[Tensor, int]:
+    """The frequency that each row holds after these stages, and their length. The first digit varies slowest."""
     found, place = torch.zeros(1, dtype=torch.int64), 1
-    for radix in radices:
-        found, place = (found[:, None] + place * torch.arange(radix)).flatten(), place * radix
-    return found
+    for it in done:
+        found, place = (found[:, None] + place * torch.arange(it.bins)).flatten(), place * it.radix
+    return found, place
 
 
-def stage(
-    done: tuple[int, ...],
-    radix: int,
-    sign: int,
-    scale: float,
-    reads: tuple[int, int],
-    writes: tuple[int, int],
-    dtype: torch.dtype,
-) -> Tensor:
+def matrices(done: Stages, stage: Stage, sign: int, scale: float, reads: tuple[int, int], dtype: torch.dtype) -> Tensor:
     """A stage's matrices, one for each frequency so far, with that frequency's twiddle factors folded in.
 
-    Columns are (part, sample) for `reads` = (parts, samples). Rows are (bin, part) for `writes` = (bins, parts).
+    Columns are (part, sample) for `reads` = (parts, samples). Rows are (bin, part).
     """
-    (parts_in, samples), (bins, parts_out), place = reads, writes, math.prod(done)
-    frequencies = _frequencies(done)[:, None] + place * torch.arange(bins)
-    w = scale * roots(sign * frequencies[..., None] * torch.arange(samples), place * radix)
-    blocks = torch.stack([torch.stack([w.real, -w.imag], 2), torch.stack([w.imag, w.real], 2)], 2)
-    return (blocks[:, :, :parts_out, :parts_in] + 0.0).reshape(place, bins * parts_out, -1).to(dtype)
+    (parts, samples), (frequencies, length) = reads, _frequencies((*done, stage))
+    w = scale * roots(sign * frequencies[:, None] * torch.arange(samples), length)
+    blocks = torch.stack([torch.stack([w.real, -w.imag], 1), torch.stack([w.imag, w.real], 1)], 1)
+    if stage.mirrors:
+        blocks[2 * frequencies >= length, 1] *= -1
+    return (blocks[:, : stage.parts, :parts] + 0.0).reshape(-1, stage.bins * stage.parts, parts * samples).to(dtype)
 
 
-def matrix(
-    n: int, sign: int, scale: float, reads: tuple[int, int], writes: tuple[int, int], dtype: torch.dtype
-) -> Tensor:
+def matrix(stage: Stage, sign: int, scale: float, reads: tuple[int, int], dtype: torch.dtype) -> Tensor:
     """A whole transform, for rows to be multiplied by."""
-    return stage((), n, sign, scale, reads, writes, dtype)[0].t()
+    return matrices((), stage, sign, scale, reads, dtype)[0].t()
 
 
-def twiddles(done: tuple[int, ...], radix: int, sign: int, part: int, dtype: torch.dtype) -> Tensor:
-    w = roots(sign * _frequencies(done)[:, None] * torch.arange(radix), math.prod(done) * radix)
+def twiddles(done: Stages, radix: int, sign: int, part: int, dtype: torch.dtype) -> Tensor:
+    frequencies, length = _frequencies(done)
+    w = roots(sign * frequencies[:, None] * torch.arange(radix), length * radix)
     return torch.view_as_real(w)[..., part].to(dtype)
+
+
+def order(stages: Stages, bins: int) -> Tensor:
+    """For each bin, the row that holds it, or else its mirror image."""
+    frequencies, length = _frequencies(stages)
+    rows, wanted = torch.full((length,), -1), torch.arange(bins)
+    rows[frequencies] = torch.arange(len(frequencies))
+    return torch.where(rows[wanted] >= 0, rows[wanted], rows[-wanted])
 
 
 def _chirp(n: int, sign: int, places: Tensor) -> Tensor:

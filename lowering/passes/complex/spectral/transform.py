@@ -18,6 +18,7 @@ from lowering.bridge.recorder import constant, is_certain
 from lowering.passes.complex.number import Complex, product, where
 from lowering.passes.complex.spectral import tables
 from lowering.passes.complex.spectral.radices import LARGEST_PRIME, radices, smooth_length
+from lowering.passes.complex.spectral.tables import Stage, Stages
 from lowering.passes.complex.table import note
 
 FORWARD, INVERSE = -1, 1
@@ -63,8 +64,7 @@ def transform(z: Complex, how: Transform) -> Complex:
     if z.shape[-1] * how.bins <= _ONE_MATRIX or (factors and len(factors) == 1):
         return _by_one_matrix(z, how)
     result = _by_stages(z, how, factors) if factors else _by_convolution(z, how)
-    is_exact = factors and (how.n % 2 or factors[-1] % 2 == 0)
-    if z.is_real and not how.real and not is_exact:  # the sign of a rounding error there would flip the bin's phase
+    if z.is_real and not how.real and not factors:  # the sign of a rounding error there would flip the bin's phase
         is_paired = _table("fft_multiplicities", tables.multiplicities, z, how.n, how.bins) > 1
         return where(is_paired, result, Complex(result.re))
     return result
@@ -94,44 +94,52 @@ def _result(flat: Tensor, z: Complex, how: Transform) -> Complex:
 
 def _by_one_matrix(z: Complex, how: Transform) -> Complex:
     planes = _planes(z)
-    reads, writes = (len(planes), z.shape[-1]), (how.bins, how.parts)
-    matrix = _table("fft_matrix", tables.matrix, z, how.n, how.sign, how.n**-how.power, reads, writes)
+    stage, reads = Stage(how.n, how.bins, how.parts), (len(planes), z.shape[-1])
+    matrix = _table("fft_matrix", tables.matrix, z, stage, how.sign, how.n**-how.power, reads)
     return _result(_joined(planes, -1).reshape(-1, matrix.shape[0]) @ matrix, z, how)
 
 
+def _plan(z: Complex, how: Transform, factors: tuple[int, ...]) -> Stages:
+    """Half of a real signal's first stage mirrors the other half, so the later stages can do without it."""
+    first, *middle, last = factors
+    between = (Stage(radix, radix) for radix in middle)
+    if z.is_real and how.bins == how.n // 2 + 1 and last % 2 == 0:
+        return Stage(first, first // 2 + 1), *between, Stage(last, last, how.parts, mirrors=True)
+    return Stage(first, first), *between, Stage(last, -(-how.bins // (how.n // last)), how.parts)
+
+
 def _by_stages(z: Complex, how: Transform, factors: tuple[int, ...]) -> Complex:
-    step, last_place = how.n // factors[0], how.n // factors[-1]
-    samples, last_bins = -(-z.shape[-1] // step), -(-how.bins // last_place)
+    stages, step = _plan(z, how, factors), how.n // factors[0]
+    samples, rows = -(-z.shape[-1] // step), 1
     planes = [fit(plane, samples * step).reshape(-1, samples * step) for plane in _planes(z)]
     state, batch_first = _joined(planes, 1), True  # (batch, part, time), and later (frequency, part, time, batch)
-    for index, radix in enumerate(factors):
-        done, place = factors[:index], math.prod(factors[:index])
-        reads = (2, radix) if done else (len(planes), samples)
-        writes = (last_bins, how.parts) if place == last_place else (radix, 2)
-        state = state.t() if batch_first else state
-        if batch_first := bool(done) and place * math.prod(reads + writes) > _FOLDED_TABLE:
-            state = _twiddled_stage(state, done, radix, how, writes)
+    for index, stage in enumerate(stages):
+        done = stages[:index]
+        reads = (2, stage.radix) if done else (len(planes), samples)
+        state, written = state.t() if batch_first else state, stage.bins * stage.parts
+        if batch_first := bool(done) and rows * math.prod(reads) * written > _FOLDED_TABLE:
+            state = _twiddled_stage(state, done, stage, how.sign)
         else:
             scale = 1.0 if done else how.n**-how.power
-            matrices = _table("fft_stage", tables.stage, z, done, radix, how.sign, scale, reads, writes)
-            state = torch.bmm(matrices, state.reshape(place, math.prod(reads), -1))
-            state = state.reshape(place * math.prod(writes), -1)
-    digits = (state if batch_first else state.t()).reshape(-1, *factors[:-1], last_bins, how.parts)
-    ordered = digits.permute(0, *range(len(factors), 0, -1), len(factors) + 1)
-    flat = ordered.reshape(-1, last_bins * last_place * how.parts)
-    return _result(fit(flat, how.bins * how.parts), z, how)
+            matrices = _table("fft_stage", tables.matrices, z, done, stage, how.sign, scale, reads)
+            state = torch.bmm(matrices, state.reshape(rows, math.prod(reads), -1)).reshape(rows * written, -1)
+        rows *= stage.bins
+    # A gather, since back ends fuse a permutation of the digits with the transpose into one slow op.
+    order = constant("fft_order", tables.order, stages, how.bins, device=z.device)
+    if batch_first:
+        return _result(state.reshape(-1, rows, how.parts).index_select(1, order), z, how)
+    ordered = state.reshape(rows, -1).index_select(0, order).reshape(how.bins * how.parts, -1)
+    return _result(ordered.t().contiguous(), z, how)
 
 
-def _twiddled_stage(
-    state: Tensor, done: tuple[int, ...], radix: int, how: Transform, writes: tuple[int, int]
-) -> Tensor:
+def _twiddled_stage(state: Tensor, done: Stages, stage: Stage, sign: int) -> Tensor:
     """A stage whose frequencies share one matrix. It returns the transpose of what the others do."""
-    place = math.prod(done)
-    rows = state.reshape(place * 2 * radix, -1).t().reshape(-1, place, 2 * radix)
-    twiddles = _complex_table("fft_twiddles", tables.twiddles, state, done, radix, how.sign)
+    count, radix = math.prod(it.bins for it in done), stage.radix
+    rows = state.reshape(count * 2 * radix, -1).t().reshape(-1, count, 2 * radix)
+    twiddles = _complex_table("fft_twiddles", tables.twiddles, state, done, radix, sign)
     turned = Complex(rows[..., :radix], rows[..., radix:]) * twiddles
-    matrix = _table("fft_matrix", tables.matrix, state, radix, how.sign, 1.0, (2, radix), writes)
-    return (torch.cat(turned.parts, -1).reshape(-1, 2 * radix) @ matrix).reshape(-1, place * math.prod(writes))
+    matrix = _table("fft_matrix", tables.matrix, state, stage, sign, 1.0, (2, radix))
+    return (torch.cat(turned.parts, -1).reshape(-1, 2 * radix) @ matrix).reshape(-1, count * matrix.shape[1])
 
 
 def _by_convolution(z: Complex, how: Transform) -> Complex:
