@@ -13,14 +13,16 @@ from torch.utils import _pytree as pytree
 
 import fixtures
 
+_STOCK = Path(__file__).with_name("stock_process.py")
+
 
 class Rejected(AssertionError):
     """Stock PyTorch could not load or run the file, or its recorded types are not the real ones."""
 
 
 @cache
-def _stock():
-    script = Path(__file__).with_name("stock_process.py")
+def server(script):
+    """A process that serves all the tests, and sees nothing of this folder."""
     process = subprocess.Popen([sys.executable, "-I", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     atexit.register(process.communicate)
     return process
@@ -38,9 +40,9 @@ def run_stock(path, calls, imports=()):
             exchange.name,
             pickle_module=pickle,
         )
-        print(exchange.name, file=_stock().stdin, flush=True)
-        if not _stock().stdout.readline():
-            _stock.cache_clear()
+        print(exchange.name, file=server(_STOCK).stdin, flush=True)
+        if not server(_STOCK).stdout.readline():
+            server.cache_clear()
             raise Rejected("stock PyTorch crashed")
         answer = torch.load(exchange.name, weights_only=False)
     if "error" in answer:

@@ -148,7 +148,7 @@ def seeds_of(flow: Flow, mesh: Mesh) -> list[Seeds]:
     for step, entries in _entries(flow):
         ports = [None if entry is None else read(entry) for entry in entries]
         for axis, seed in enumerate(seeds):
-            if strategy := _checked(step, tuple(it and it[axis] for it in ports)):
+            if strategy := _checked(step, tuple(it[axis] if it else None for it in ports)):
                 seed.fixed[step] = strategy
     return seeds
 

@@ -1,4 +1,4 @@
-"""What must move between a value's placement and the one that a user wants. `shard` reports it; `partition` emits it."""
+"""What must move from a value's placement to the one that a user wants. `shard` reports it; `partition` emits it."""
 
 from __future__ import annotations
 

@@ -1,26 +1,16 @@
 """The judge of `partition`: real gloo ranks. On a mesh of one axis they are stock PyTorch, without this project."""
 
-import atexit
 import json
-import subprocess
-import sys
 import tempfile
-from functools import cache
 from math import prod
 from pathlib import Path
 
 import torch
 from torch.utils import _pytree as pytree
 
-from tests.judge import Rejected
+from tests.judge import Rejected, server
 
-
-@cache
-def _server():
-    script = Path(__file__).with_name("rank_process.py")
-    process = subprocess.Popen([sys.executable, "-I", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    atexit.register(process.communicate)
-    return process
+_RANKS = Path(__file__).with_name("rank_process.py")
 
 
 def run_ranks(folder, calls, *, imports=(), stock=None, seeds=None):
@@ -30,8 +20,8 @@ def run_ranks(folder, calls, *, imports=(), stock=None, seeds=None):
     request = dict(folder=Path(folder).absolute(), ranks=prod(sizes), calls=calls, imports=imports, stock=stock)
     with tempfile.TemporaryDirectory() as exchange:
         torch.save(request | {"seeds": seeds}, Path(exchange, "request"))
-        print(exchange, file=_server().stdin, flush=True)
-        assert _server().stdout.readline(), "the server of ranks crashed"
+        print(exchange, file=server(_RANKS).stdin, flush=True)
+        assert server(_RANKS).stdout.readline(), "the server of ranks crashed"
         replies = [torch.load(Path(exchange, f"reply{rank}"), weights_only=False) for rank in range(prod(sizes))]
     if errors := [f"rank {rank}: {reply['error']}" for rank, reply in enumerate(replies) if "error" in reply]:
         raise Rejected("\n".join(errors))

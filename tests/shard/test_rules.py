@@ -53,6 +53,7 @@ CASES = {
     "sums": (lambda x: (x.sum(1), x.mean((0, 2), keepdim=True), x.mean()), [CUBE], {0, 1, 2}),
     "extremes": (lambda x: (*x.max(1), x.amin(1, True), x.var(1), x.logsumexp(1)), [CUBE], {0, 2}),
     "scans": (lambda x: x.softmax(1).cumsum(1).flip(1).roll(1, 1).topk(2, 1).values, [CUBE], {0, 2}),
+    "fourier": (lambda x: torch.fft.irfft2(torch.fft.fftshift(torch.fft.rfftn(x, dim=(1, 2)), 1)), [CUBE], {0}),
     "reshape": (lambda x: x.permute(2, 0, 1).reshape(2, 4, 24).unsqueeze(1).squeeze(), [CUBE], {0, 1, 2}),
     "repeat": (lambda x: x[:, None].expand(4, 3, 6, 8).repeat(1, 1, 2, 1).repeat_interleave(2, 3), [CUBE], {0, 2}),
     "split": (lambda x: [it.sin() for it in x.split([2, 6], 2)], [CUBE], {0, 1}),

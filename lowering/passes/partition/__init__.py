@@ -12,8 +12,6 @@ from lowering.passes.base import Changes, Fidelity, Pass
 from lowering.passes.partition.ranks import RankBuilder
 from lowering.sections import Section, plural
 from lowering.sharding import record
-from lowering.sharding.completion import Completion
-from lowering.sharding.mesh import Mesh
 from lowering.sharding.placements import is_split
 from lowering.sharding.transfers import Move, draws_of, traffic_of
 

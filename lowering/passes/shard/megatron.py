@@ -94,7 +94,7 @@ class Megatron:
 
     def _feeding_layers(self) -> set[Step]:
         """The steps whose results reach some layer."""
-        flow, feeding = self._run.flow, set()
+        flow, feeding = self._run.flow, set[Step]()
         for step in reversed(flow.steps):
             if step in feeding or step in self._layers.by_step:
                 feeding.update(flow.producer(value) for value in step.operands)

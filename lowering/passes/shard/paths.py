@@ -44,8 +44,8 @@ class Paths:
         for value, path in zip(program.user_inputs, signature.input_paths(program), strict=True):
             if value.is_tensor:
                 self._at((value.name,)).tensors[value] = self._at(tuple(map(str, path))).tensors[value] = None
-        for path in dict.fromkeys(module.path for node in program.graph.walk() for module in node.modules):
-            self._at(_words(path))
+        for called in dict.fromkeys(it.path for node in program.graph.walk() for it in node.modules):
+            self._at(_words(called))
         for layer in layers.by_step.values():
             module = _words(layer.step.node.module)
             self._at(module).layers.append(layer.step.node)

@@ -65,7 +65,7 @@ class Matches:
     def mark_tensors(self, marks: Marks, axis: int | None) -> None:
         """`axis` is the one that styles speak of."""
         marks.ignored += [Problem(f"{_origin(entry).reason} names nothing") for entry in self._unmatched]
-        styled = [entry for entry, *_ in (*self._layers, *self._tensors) if isinstance(entry.setting, Style)]
+        styled = [it.entry for it in self._layers] + [it for it, _ in self._tensors if isinstance(it.setting, Style)]
         if styled and axis is None:
             raise styled[0].error(f"a style needs an axis for the model, and {marks.mesh} has none", "add tp2, say")
         name, ranks = marks.mesh.names[axis or 0], marks.mesh.sizes[axis or 0]

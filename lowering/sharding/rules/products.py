@@ -19,8 +19,10 @@ def linear(node: Node) -> Rule:
     rows = all_but(rank_of(node) - 1)
     columns = ["n"] * (rank_of(node, "weight") - 1)
     result = [*rows, *columns]
-    operands = {"input": [*rows, "k"], "weight": [*columns, "k"], "bias": aligned(result, node.arg("bias", None))}
-    return einsum(node, {**operands}, [result], summed=["k"], added="bias")
+    bias = aligned(result, node.arg("bias", None))
+    return einsum(
+        node, {"input": [*rows, "k"], "weight": [*columns, "k"], "bias": bias}, [result], summed=["k"], added="bias"
+    )
 
 
 def _product(node: Node, first: int) -> tuple[Labels, Labels, Labels]:

@@ -26,6 +26,17 @@ def along_dim(node: Node) -> Rule:
     return along(node, node.arg("dim", -1))
 
 
+@rule("fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_fftshift fft_ifftshift")
+def along_all_by_default(node: Node) -> Rule:
+    dims = node.arg("dim", None)
+    return along(node, tuple(range(rank_of(node))) if dims is None else dims)
+
+
+@rule("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2")
+def along_two_by_default(node: Node) -> Rule:
+    return along(node, node.arg("dim", (-2, -1)))
+
+
 @rule("flip roll")
 def along_dims(node: Node) -> Rule:
     return along(node, node.arg("dims", ()) or tuple(range(rank_of(node))))

@@ -98,7 +98,7 @@ def span_of(node: Node) -> range | None:
     if not all(type(it) is int for it in (size, start or 0, length)) or node.arg("step", 1) != 1:
         return None
     first = slice(start, None).indices(size)[0]
-    return range(first, first + length)
+    return range(first, first + cast(int, length))
 
 
 @rule("slice.Tensor slice_copy.Tensor narrow.default narrow_copy.default")
