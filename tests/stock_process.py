@@ -62,7 +62,8 @@ def answer(path, calls, imports):
         if program.example_inputs:  # samples that are stale load well, and fail only when they are used
             torch.export._unlift._check_inputs_match(*program.example_inputs, program.call_spec.in_spec)
         for args, kwargs in calls:
-            flat = program._graph_module_flat_inputs(args, kwargs)
+            tokens = [torch.empty(0) for _ in program.graph_signature.input_tokens]
+            flat = (*tokens, *program._graph_module_flat_inputs(args, kwargs))
             Checker(program.graph_module).run(*pytree.tree_map_only(torch.Tensor, torch.clone, flat))
             torch.manual_seed(0)
             outputs.append(pytree.tree_map_only(torch.Tensor, torch.clone, pytree.tree_leaves(module(*args, **kwargs))))
