@@ -51,9 +51,9 @@ def _dynamic(program: Program) -> Iterator[Problem]:
             seen |= value.type.value.symbols
             yield _of_input(program, value, "is a dynamic number")
     for node in program.graph.walk():
-        if value := next((it for it in node.results if not _symbols(it) <= seen), None):
+        if first := next((it for it in node.results if not _symbols(it) <= seen), None):
             seen.update(*map(_symbols, node.results))
-            yield Problem(f"{node.site.op} gives a shape that depends on data: {value.type}", node.site)
+            yield Problem(f"{node.site.op} gives a shape that depends on data: {first.type}", node.site)
 
 
 def _not_core(program: Program) -> Iterator[Problem]:

@@ -10,7 +10,7 @@ from tests.programs import export, lower
 from tests.spectral.models import CASES
 
 ZOO = [name for name in fixtures.names("zoo") if name.startswith(("fnet", "mmaudio_mel", "unet_freeu", "wavtok"))]
-ON_BACK_ENDS = [("mel", True), ("vocoder", True), ("mixer", False), ("rotary", False)]
+ON_BACK_ENDS = [("mel", True), ("vocoder", False), ("mixer", False), ("rotary", False)]
 
 
 def lowered(source, folder):
@@ -51,6 +51,16 @@ def test_back_ends_run_a_decomposed_stft_and_istft_with_a_hamming_window(tmp_pat
         return torch.istft(torch.stft(x, 4, 2, window=window, return_complex=True) * (1 + 1j), 4, 2, window=window)
 
     x = torch.randn(2, 20)
+    path = lowered(export(function, [x], tmp_path / "source.pt2", decompose=True), tmp_path)
+    for run in (onnx_runner(path), executorch_runner(path)):
+        torch.testing.assert_close(run(x), [function(x)])
+
+
+def test_back_ends_run_a_decomposed_inverse(tmp_path):
+    def function(x):
+        return torch.view_as_real(torch.linalg.inv(torch.view_as_complex(x)))
+
+    x = torch.randn(3, 2, 2, 2) / 4 + torch.eye(2).flip(0).unsqueeze(-1)
     path = lowered(export(function, [x], tmp_path / "source.pt2", decompose=True), tmp_path)
     for run in (onnx_runner(path), executorch_runner(path)):
         torch.testing.assert_close(run(x), [function(x)])

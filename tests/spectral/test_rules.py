@@ -150,6 +150,17 @@ def test_systems_are_unrolled_when_small_and_real_when_large(check, n, decompose
     assert any("solve" in node.op for node in program.graph) == (n > 16)
 
 
+def test_only_an_unrolled_system_loses_its_check_for_a_singular_matrix(tmp_path):
+    a, _ = needing_pivots(2, 2)
+    source = export(lambda a: (linalg.inv(a), linalg.inv(a.real)), [a], tmp_path / "a.pt2", decompose=True)
+    lower(source, tmp_path / "b.pt2", "complex")
+    assert sum("with_effects" in node.op for node in storage.load(tmp_path / "b.pt2").graph) == 1
+    module = torch.export.load(tmp_path / "b.pt2").module()
+    torch.testing.assert_close(module(as_pairs(a)), as_pairs((linalg.inv(a), linalg.inv(a.real))))
+    with pytest.raises(linalg.LinAlgError, match="singular"):
+        module(as_pairs(a.real * 1j))
+
+
 def test_determinants_and_info_tell_a_singular_matrix(check):
     a, _ = needing_pivots(3, 3)
     a[1, :, 1] = 0

@@ -67,7 +67,8 @@ def first_zero(pivots: Complex) -> Tensor:
     """LAPACK's `info`: the place of the first zero pivot, counted from 1, or 0 if there is none."""
     n = pivots.shape[-1]
     from_the_end = _is_zero(pivots) * torch.arange(n, 0, -1, dtype=torch.int32, device=pivots.device)
-    return (n + 1 - from_the_end.amax(-1)) % (n + 1)
+    info: Tensor = (n + 1 - from_the_end.amax(-1)) % (n + 1)
+    return info
 
 
 def substitute(triangle: Complex, sides: Complex, *, upper: bool, unit: bool = False) -> Complex:

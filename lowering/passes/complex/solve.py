@@ -33,8 +33,8 @@ aten = torch.ops.aten
 UNROLLED = 16  # the largest size; each row costs about a hundred nodes
 
 
-def _is_small(a: Complex) -> bool:
-    return all(isinstance(size, int) and 0 < size <= UNROLLED for size in a.shape[-2:])
+def is_unrolled(shape: Sequence[Any]) -> bool:
+    return all(isinstance(size, int) and 0 < size <= UNROLLED for size in shape[-2:])
 
 
 def _transposed(z: Complex) -> Complex:
@@ -70,7 +70,7 @@ def _solved(a: Complex, b: Complex, *, check: bool) -> tuple[Complex, Tensor]:
     """The solution of a @ x = b, and `info`."""
     batch, n = _batch(a, b), a.shape[-1]
     b = with_batch(b, batch)
-    if not _is_small(a):
+    if not is_unrolled(a.shape):
         matrix, sides = _real_matrix(with_batch(a, batch)), torch.stack([b.re, b.im], -2).flatten(-3, -2)
         x, info = torch.linalg.solve_ex(matrix, sides, check_errors=check)
         return _of_real_columns(x), _of_matrices(a, (info + 1) // 2)
@@ -133,7 +133,7 @@ def solve_triangular(a: Complex, b: Complex, *, upper: bool, left: bool = True, 
             solve_triangular(_transposed(a), _transposed(b), upper=not upper, unitriangular=unitriangular)
         )
     b = with_batch(b, _batch(a, b))
-    if _is_small(a):
+    if is_unrolled(a.shape):
         return substitute(a, b, upper=upper, unit=unitriangular)
     if not unitriangular:  # a complex diagonal would reach across the real matrix's
         diagonal = a.map(lambda plane: plane.diagonal(0, -2, -1).unsqueeze(-1))
@@ -158,7 +158,7 @@ def cholesky_ex(a: Complex, *, upper: bool, check_errors: bool) -> tuple[Complex
     if upper:
         lower, info = cholesky_ex(_transposed(a), upper=False, check_errors=check_errors)
         return _transposed(lower), info
-    if _is_small(a):
+    if is_unrolled(a.shape):
         return factor_hermitian(a)
     blocks, info = torch.linalg.cholesky_ex(_real_matrix(Complex(a.re, a.im.tril(-1))), check_errors=check_errors)
     return _of_real_matrix(blocks), (info + 1) // 2
@@ -191,7 +191,7 @@ def cholesky_inverse(factor: Complex, upper: bool) -> Complex:
 
 
 def _eliminated(a: Complex) -> Eliminated:
-    if not _is_small(a):
+    if not is_unrolled(a.shape):
         raise CannotLower(f"a determinant has a real form only for a static size from 1 to {UNROLLED}")
     return eliminate(a)
 

@@ -12,7 +12,7 @@ from lowering.errors import CannotLower, Problem
 from lowering.ir import liveness, samples, signature
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
-from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, table
+from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, singularity, table
 from lowering.passes.complex.rewriter import Rewriter
 from lowering.passes.complex.spectral import framing
 
@@ -37,6 +37,7 @@ def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: b
     casts = set(tracer.added)
     nodes = [node for node in graph.walk() if needs_lowering(node)]
     picked = {node for node in nodes if node in casts or chosen(node)}
+    checks = singularity.checks(program, picked)
     framing.prepare(tracer, chosen)
     autocast.widen_operands(tracer, picked)
     failed = expansion.expand(tracer, [node for node in nodes if node in picked])
@@ -53,6 +54,7 @@ def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: b
     skipped = [
         Problem(f"{node.site.op} is not selected", node.site) for node in filter(regions.is_complex, rewriter.skipped)
     ]
+    singularity.remove(program, [check for check, solver in checks.items() if solver not in failed])
     rewriter.remove_replaced()
     strides.settle(tracer)
     liveness.remove_dead_nodes(program, lambda node: node not in dead_before or node in tracer.added)

@@ -63,7 +63,7 @@ def purely(op: str, given: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     own = returned_names(op).count(None)
     contents = []
     for name, new in zip(written_names(op), results[own:], strict=True):
-        old = given.get(name)
+        old: Any = given.get(name)
         pairs = zip(old, new, strict=True) if isinstance(old, tuple) else [(old, new)] * (old is not None)
         contents += [now.to(was.dtype) for was, now in pairs]
     return results[:own], contents
