@@ -1,7 +1,8 @@
 """How `shard` grows with the number of nodes, and the memory of `partition` with the number of layers.
 
 The programs are decoders from `large.py`. Completion is timed in this process, without reading or writing the
-file, as the least CPU time of three runs. Peak memory is that of a whole command that writes two ranks.
+file, as the least CPU time of three runs. Peak memory is that of a whole command that writes two ranks; the same graph
+with tiny weights shows how much of it the graph takes.
 """
 
 import gc
@@ -31,16 +32,21 @@ def completion():
     measure.print_table([f"`-p {PLAN}`, nodes", "CPU seconds", "µs a node"], rows)
 
 
+def partition(source):
+    with measure.scratch() as scratch:
+        passes = ("-p", "shard:mesh=tp2,plan=auto", "-p", "partition")
+        return measure.process(*measure.LOWER_MODEL, "run", source, "-o", Path(scratch, "ranks"), *passes)
+
+
 def memory():
     rows = []
     for blocks in (2, 8, 24):
         source = large.path(blocks, WIDE)
-        with measure.scratch() as scratch:
-            passes = ("-p", "shard:mesh=tp2,plan=auto", "-p", "partition")
-            cost = measure.process(*measure.LOWER_MODEL, "run", source, "-o", Path(scratch, "ranks"), *passes)
-        rows.append((blocks, round(source.stat().st_size / 1e6), cost.cpu_seconds, cost.peak_mb))
+        cost, graph = partition(source), partition(large.path(blocks, NARROW))
+        rows.append((blocks, round(source.stat().st_size / 1e6), cost.cpu_seconds, cost.peak_mb, graph.peak_mb))
         source.unlink()
-    measure.print_table(["`-p shard -p partition`, layers", "file, MB", "CPU seconds", "peak MB"], rows)
+    columns = ["`-p shard -p partition`, layers", "file, MB", "CPU seconds", "peak MB", "peak MB with tiny weights"]
+    measure.print_table(columns, rows)
 
 
 def main():
