@@ -44,6 +44,8 @@ class Tree:
     def _decode(cls, raw: Any, depth: int) -> Tree:
         if depth > limits.NESTING or not isinstance(raw["type"], str | None):
             raise ValueError(f"a call spec has no type, or is nested more than {limits.NESTING} deep")
+        if raw["type"] is None and raw["children_spec"]:
+            raise ValueError("a leaf of a call spec has children")
         return cls(raw["type"], raw["context"], tuple(cls._decode(it, depth + 1) for it in raw["children_spec"]))
 
     def dumps(self) -> str:

@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import pickle
 import struct
@@ -115,6 +116,11 @@ def deep_call_spec(members):
     call_spec_of(members)["out_spec"] = "[1, " + tree * 100 + "]}" * 100 + "]"
 
 
+def branching_leaf(members):
+    protocol, leaf = json.loads(call_spec_of(members)["out_spec"])
+    call_spec_of(members)["out_spec"] = json.dumps([protocol, leaf | {"children_spec": [leaf]}])
+
+
 EDITS = {
     "short-weight": (lambda it: it.update({"data/weights/weight_0": b"1234"}), "has 4 bytes"),
     "emptied-weight": (lambda it: it.update({"data/weights/weight_0": b""}), "has 0 bytes"),
@@ -130,6 +136,7 @@ EDITS = {
     "not-json": (lambda it: it.update({MODEL: b"{"}), "malformed"),
     "deep-json": (lambda it: it.update({MODEL: b'{"a":' + b"[" * 10**6}), "nested too deeply"),
     "deep-call-spec": (deep_call_spec, "nested more than 64"),
+    "branching-leaf": (branching_leaf, "has children"),
     "deep-argument": (lambda it: graph_of(it)["nodes"][0]["inputs"][1].update(arg={"as_new": nested(99)}), "64"),
     "long-size": (with_size("Add(" + "s77, " * 30_000 + ")"), "characters long"),
     "deep-size": (with_size("Abs(" * 99 + "s77" + ")" * 99), "nested more than 64"),
