@@ -89,6 +89,17 @@ def test_constraints_are_met_by_each_kind_of_resharding(tmp_path):
     judge_module(tmp_path / "ranks", function, args, stock=False)
 
 
+@pytest.mark.parametrize("stock", [True, False])
+def test_lazy_conjugates_and_negations_are_sent_by_value(stock, tmp_path):
+    def function(x):
+        z = torch.fft.fft(shard_tensor(x, TP, ["tp", None])).conj()
+        return z, z.imag, z[:, 1:2].imag
+
+    x = torch.randn(2, 6)
+    partition(export(function, (x,), tmp_path / "a.pt2"), tmp_path / "ranks")
+    judge_module(tmp_path / "ranks", function, (x,), stock=stock)
+
+
 def test_marks_that_contradict_each_other_are_both_named(tmp_path):
     def function(x):
         rows = shard_tensor(x, TP, ["tp", None])

@@ -58,6 +58,8 @@ class Resharder:
     def _as_bytes(self, op: str, x: Value, leading: int | None, **arguments: Arg) -> Value:
         """A collective that only moves elements. Back ends differ in the dtypes that they take, but all take bytes."""
         at, dtype = self._at, x.tensor.dtype
+        if x.is_complex:  # a lazy conjugate has no bytes of its own
+            x = at.add("aten.resolve_conj.default", {"self": x}, x.tensor)
         if dtype not in SUMMABLE:
             x = at.unsqueeze(x, x.tensor.rank)
             kind = at.kind(x, [*x.tensor.shape[:-1], dtype.itemsize], DType.uint8)
