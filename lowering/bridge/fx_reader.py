@@ -155,8 +155,8 @@ def _alike(was: Value, now: Value) -> bool:
 
 
 def _after(last: Node) -> list[Node]:
-    nodes = []
-    while last.graph and (last := last.next) is not last.graph.sink:
+    nodes, graph = [], last.graph
+    while graph and (last := last.next) is not graph.sink:
         nodes.append(last)
     return nodes
 

@@ -109,10 +109,10 @@ class Separator(nn.Module):
 
     def forward(self, audio):
         batch, channels, length = audio.shape
-        options = dict(n_fft=512, hop_length=128, window=torch.hann_window(512), normalized=True)
+        options = dict(n_fft=16, hop_length=4, window=torch.hann_window(16), normalized=True)
         z = torch.stft(audio.reshape(-1, length), return_complex=True, **options)[:, :-1]
-        parts = torch.view_as_real(z).permute(0, 3, 1, 2).reshape(batch, 2 * channels, 256, -1)
-        masked = self.conv(parts).reshape(batch * channels, 2, 256, -1).permute(0, 2, 3, 1)
+        parts = torch.view_as_real(z).permute(0, 3, 1, 2).reshape(batch, 2 * channels, 8, -1)
+        masked = self.conv(parts).reshape(batch * channels, 2, 8, -1).permute(0, 2, 3, 1)
         z = torch.view_as_complex(masked.contiguous()) + torch.polar(z.abs() ** 2, z.angle())
         return torch.istft(nn.functional.pad(z, (0, 0, 0, 1)), **options).reshape(batch, channels, -1)
 
@@ -126,5 +126,5 @@ CASES = {
     "operator": (FourierOperator, (2, 3, 12, 10), {0: BATCH}, (4, 3, 12, 10)),
     "state_space": (StateSpace, (2, 3, 20), {0: BATCH, 2: Dim.DYNAMIC(max=64)}, (4, 3, 33)),
     "beamformer": (Beamformer, (4, 200), {1: Dim.DYNAMIC(min=64, max=400)}, (4, 301)),
-    "separator": (Separator, (2, 2, 1500), {2: Dim.DYNAMIC(min=1024, max=4000)}, (2, 2, 2100)),
+    "separator": (Separator, (2, 2, 50), {2: Dim.DYNAMIC(min=32, max=200)}, (2, 2, 71)),
 }

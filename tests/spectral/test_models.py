@@ -10,7 +10,7 @@ from tests.programs import export, lower
 from tests.spectral.models import CASES
 
 ZOO = [name for name in fixtures.names("zoo") if name.startswith(("fnet", "mmaudio_mel", "unet_freeu", "wavtok"))]
-ON_BACK_ENDS = [("mel", True), ("vocoder", False), ("mixer", False), ("rotary", False)]
+ON_BACK_ENDS = [("mel", True), ("vocoder", True), ("mixer", False), ("rotary", False)]
 
 
 def lowered(source, folder):
