@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from lowering import depfile, planning, plugins, recipe
+from lowering import depfile, planning, plugins, recipe, requirements
 from lowering.archive.staging import write_text
 from lowering.errors import BadInput
 from lowering.job import Job, attempt
@@ -122,20 +122,21 @@ def _template(request: Request) -> Job:
     passes = (*base.passes, *map(registry.parse, request.passes or ()))
     spelt = {step.name.lower(): step.name for step in passes}
     dumps = (name.strip() for text in request.dump_after or () for name in text.partition(":")[0].split(","))
-    job = Job(
+    chosen = replace(
+        base,
+        passes=passes,
+        verify=base.verify if request.verify is None else request.verify,
+        require=requirements.parse([*base.require, *(request.require or ())]),
+        **settings,
+    )
+    return Job(
         request.sources[0],
         Path(request.output) if request.output else None,
-        passes,
-        verify=base.verify if request.verify is None else request.verify,
-        inputs=base.inputs,
-        atol=base.atol,
-        rtol=base.rtol,
-        require=recipe.read_requirements([*base.require, *(request.require or ())]),
         dry_run=request.dry_run,
         diff=request.diff,
         dump_after=tuple(spelt.get(name.lower(), name) for name in dumps),
+        **vars(chosen),
     )
-    return replace(job, **settings)
 
 
 def _plan(request: Request, reads: list[Path]) -> list[Job]:

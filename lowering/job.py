@@ -14,7 +14,7 @@ from lowering.errors import BadInput, Mismatch
 from lowering.failures import BUG, Failure
 from lowering.ir import storage
 from lowering.ir.program import Program
-from lowering.passes.base import Pass
+from lowering.recipe import Recipe
 from lowering.report import Outcome, Report
 from lowering.snapshot import Outline
 
@@ -22,15 +22,11 @@ Announce = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Recipe):
+    """A recipe, and the one file that it is for."""
+
     source: Path
     destination: Path | None  # None only in a dry run
-    passes: tuple[Pass, ...] = ()
-    verify: bool = False
-    inputs: Path | None = None
-    atol: float | None = None
-    rtol: float | None = None
-    require: tuple[str, ...] = ()
     dry_run: bool = False
     dump_after: tuple[str, ...] = ()  # names of passes
     diff: bool = False
@@ -78,7 +74,7 @@ def _fault_in(source: Path) -> BadInput | None:
         from lowering.bridge.soundness import first_fault
 
         program = storage.load(source)
-        for problem in filter(None, map(first_fault, (program, *program.others))):
+        for problem in filter(None, map(first_fault, program.models)):
             return BadInput(f"{source}: the graph is malformed: {problem.reason} ({problem.site})")
     return None
 

@@ -40,7 +40,7 @@ class Run:
 
     def apply(self, step: Pass, *, with_diff: bool = False) -> None:
         earlier = self.program.copy() if with_diff and not step.writes_folder else None
-        reports = [_apply_one(model, step, bool(self.program.others)) for model in _models(self.program)]
+        reports = [_apply_one(model, step, bool(self.program.others)) for model in self.program.models]
         if earlier is not None:
             from lowering.diff import compare
 
@@ -54,7 +54,7 @@ class Run:
 
     def sign(self, program: Program) -> Program:
         """Record the passes so far in the history of the program, or of a copy of it."""
-        for model in _models(program):
+        for model in program.models:
             if done := [it for it in self.reports if it.model == model.name]:
                 bound = sum(it.changes.error_bound or 0 for it in done)
                 history.record(model, self._digest, [it.spelling for it in done], bound)
@@ -68,10 +68,6 @@ def apply(program: Program, passes: Sequence[Pass]) -> list[PassReport]:
         run.apply(step)
     run.sign(program)
     return run.reports
-
-
-def _models(program: Program) -> list[Program]:
-    return [program, *program.others]
 
 
 def _reconciled(parts: Iterable[tuple[str, Program]], kinds: list[type[Pass]]) -> Iterator[tuple[str, Program]]:

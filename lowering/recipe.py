@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lowering import requirements, userfiles
 from lowering.errors import BadInput, suggestion
@@ -17,7 +18,10 @@ _SETTINGS = {"verify": bool, "inputs": Path, "atol": float, "rtol": float, "requ
 _KEYS = ("version", "passes", *_SETTINGS)
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What is to be done to each input, and asked of each output."""
+
     passes: tuple[Pass, ...] = ()
     verify: bool = False
     inputs: Path | None = None
@@ -45,17 +49,6 @@ def read(path: Path) -> Recipe:
     if "passes" not in found:
         raise BadInput(f"{path}: the recipe has no passes", hint='write passes = ["complex"], or [] for none')
     return Recipe(**found)
-
-
-def read_requirements(texts: list[str] | tuple[str, ...]) -> tuple[str, ...]:
-    """Each text is a name, or names joined with commas."""
-    words = (word.strip() for text in texts for word in text.replace("+", ",").split(","))
-    names = tuple(dict.fromkeys(word.lower().replace("_", "-") for word in words))
-    for name in names:
-        if name not in requirements.NAMES:
-            hint = suggestion(name, requirements.NAMES) or f"there are {', '.join(requirements.NAMES)}"
-            raise BadInput(f"there is no requirement {name!r}", hint=hint)
-    return names
 
 
 @contextlib.contextmanager
@@ -93,7 +86,7 @@ def _setting(name: str, raw: Any, folder: Path) -> Any:
     value = options.Option(name, _SETTINGS[name], None, "").read(raw, folder)
     if isinstance(value, float) and value < 0:
         raise BadInput(f"{name} cannot be negative")
-    return read_requirements(value) if name == "require" else value
+    return requirements.parse(value) if name == "require" else value
 
 
 def _passes(path: Path, key: str, entries: Any) -> tuple[Pass, ...]:

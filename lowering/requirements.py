@@ -71,16 +71,25 @@ _CHECKS: dict[str, tuple[Callable[[Program], Iterator[Problem]], str]] = {
 NAMES = tuple(_CHECKS)
 
 
+def parse(texts: Iterable[str]) -> tuple[str, ...]:
+    """Each text is a name, or names joined with commas."""
+    words = (word.strip() for text in texts for word in text.replace("+", ",").split(","))
+    names = tuple(dict.fromkeys(word.lower().replace("_", "-") for word in words))
+    for name in names:
+        if name not in NAMES:
+            hint = suggestion(name, NAMES) or f"there are {', '.join(NAMES)}"
+            raise BadInput(f"there is no requirement {name!r}", hint=hint)
+    return names
+
+
 def unmet(program: Program, name: str) -> list[Problem]:
     """All that keeps one model from meeting one requirement."""
-    if name not in _CHECKS:
-        raise BadInput(f"there is no requirement {name!r}", hint=suggestion(name, NAMES) or f"use {', '.join(NAMES)}")
     return list(_CHECKS[name][0](program))
 
 
 def check(program: Program, names: Iterable[str]) -> None:
     """Raise `CannotLower` unless every model of the archive meets every requirement."""
-    found = {name: [it for model in (program, *program.others) for it in unmet(model, name)] for name in names}
+    found = {name: [it for model in program.models for it in unmet(model, name)] for name in names}
     if failed := {name: problems for name, problems in found.items() if problems}:
         faults = " and ".join(f"not {name} ({plural(len(problems), 'place')})" for name, problems in failed.items())
         raise CannotLower(

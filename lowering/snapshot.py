@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lowering.ir.graph import Value
-from lowering.ir.program import Program
+from lowering.ir.program import Program, stored_bytes
 
 PARTS = ("inputs", "outputs", "weights")
 
@@ -18,35 +18,12 @@ class Change(NamedTuple):
     after: str | None  # None if it was removed
 
 
-class Snapshot(NamedTuple):
-    ops: Counter[str]
-    inputs: dict[str, str]  # types as text, by name
-    outputs: dict[str, str]  # by position
-    weights: dict[str, str]
-    weight_bytes: int
-
-    @classmethod
-    def of(cls, program: Program) -> Snapshot:
-        outputs = (str(arg.type) if type(arg) is Value else repr(arg) for arg in program.user_outputs)
-        return cls(
-            Counter(node.op for node in program.graph.walk()),
-            {value.name: str(value.type) for value in program.user_inputs},
-            {str(position): text for position, text in enumerate(outputs)},
-            {target: str(weight.type or "object") for target, weight in program.weights.items()},
-            sum(blob.size for blob in {weight.blob for weight in program.weights.values()}),
-        )
-
-    @property
-    def nodes(self) -> int:
-        return self.ops.total()
-
-
 class Outline(NamedTuple):
     """What a report compares: all the models of an archive. Names outside the first have their model's before them."""
 
     ops: Counter[str]
-    inputs: dict[str, str]
-    outputs: dict[str, str]
+    inputs: dict[str, str]  # types as text, by name
+    outputs: dict[str, str]  # by position
     weights: dict[str, str]
     weight_bytes: int
     checksums: dict[str, int | None]  # of weights; None for one that a pass made
@@ -54,17 +31,19 @@ class Outline(NamedTuple):
 
     @classmethod
     def of(cls, program: Program) -> Outline:
-        models = [program, *program.others]
-        size = sum(blob.size for blob in {weight.blob for model in models for weight in model.weights.values()})
+        size = stored_bytes(weight for model in program.models for weight in model.weights.values())
         whole = cls(Counter(), {}, {}, {}, size, {}, {})
-        for model in models:
-            part, prefix = Snapshot.of(model), "" if model is program else f"{model.name}: "
-            whole.ops.update(part.ops)
-            for side in PARTS:
-                getattr(whole, side).update((prefix + name, text) for name, text in getattr(part, side).items())
-            whole.checksums.update((prefix + name, weight.blob.crc) for name, weight in model.weights.items())
+        for model in program.models:
+            prefix = "" if model is program else f"{model.name}: "
+            whole.inputs.update((prefix + value.name, str(value.type)) for value in model.user_inputs)
+            for position, arg in enumerate(model.user_outputs):
+                whole.outputs[f"{prefix}{position}"] = str(arg.type) if type(arg) is Value else repr(arg)
+            for target, weight in model.weights.items():
+                whole.weights[prefix + target] = str(weight.type or "object")
+                whole.checksums[prefix + target] = weight.blob.crc
             for (module, op), count in Counter((node.module, node.op) for node in model.graph.walk()).items():
                 whole.modules.setdefault(prefix + module, Counter())[op] = count
+                whole.ops[op] += count
         return whole
 
     @property

@@ -36,7 +36,7 @@ def export(model, args, path, *, dynamic=None, kwargs=None, decompose=False):
 
 def lower(source, destination, *passes, **options):
     """Do what `lower-model run` does, in this process, and return the report."""
-    return job.run(job.Job(Path(source), Path(destination), tuple(map(registry.parse, passes)), **options))
+    return job.run(job.Job(Path(source), Path(destination), passes=tuple(map(registry.parse, passes)), **options))
 
 
 def command(*args, status=0, **options):

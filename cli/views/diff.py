@@ -15,7 +15,7 @@ from lowering.snapshot import Change
 
 from . import layout
 from .listing import HANG, hanging
-from .terminal import columns, is_coloured, plain, print_line, print_table, styled
+from .terminal import arrow, columns, is_coloured, plain, print_line, print_table, styled
 
 _LIMIT = 20
 _LONGEST = 300  # characters of one entry of the summary
@@ -64,15 +64,11 @@ def _totals(diff: Diff) -> str:
         return "The programs are the same."
     counts = [f"{count:,} {kind}" for kind, count in diff.nodes.items() if count]
     old, new = diff.old, diff.new
-    parts = [f"nodes {_arrow(f'{old.nodes:,}', f'{new.nodes:,}')}" + f" ({', '.join(counts)})" * bool(counts)]
-    parts.append(f"weights {_arrow(size_text(old.weight_bytes), size_text(new.weight_bytes))}")
+    parts = [f"nodes {arrow(f'{old.nodes:,}', f'{new.nodes:,}')}" + f" ({', '.join(counts)})" * bool(counts)]
+    parts.append(f"weights {arrow(size_text(old.weight_bytes), size_text(new.weight_bytes))}")
     if old.bytes is not None and new.bytes is not None:
-        parts.append(f"size {_arrow(size_text(old.bytes), size_text(new.bytes))}")
+        parts.append(f"size {arrow(size_text(old.bytes), size_text(new.bytes))}")
     return "; ".join(parts)
-
-
-def _arrow(before: str, after: str) -> str:
-    return before if before == after else f"{before} -> {after}"
 
 
 def _print_title(title: str) -> None:
@@ -109,7 +105,7 @@ def _weight_words(change: WeightChange) -> tuple[str, str]:
         before, after = (it.replace(_SHAPE.findall(it)[0], "", 1) for it in (before, after))
     if before.endswith(", parameter") and after.endswith(", frozen parameter"):
         before, after = before.removesuffix(", parameter"), after.removesuffix(" parameter")
-    text = {"renamed": f"renamed from {before}", "value": "values differ"}.get(change.change) or _arrow(before, after)
+    text = {"renamed": f"renamed from {before}", "value": "values differ"}.get(change.change) or arrow(before, after)
     return "~", f"{text} ({change.detail})" if change.detail else text
 
 

@@ -13,6 +13,7 @@ from lowering.sections import Section, Table, plural, size_text
 from lowering.snapshot import Change
 
 from . import markdown
+from .terminal import arrow
 
 _OPS, _ROWS = 15, 10
 _REASONS = 8
@@ -21,10 +22,6 @@ _RESULTS = {0: "done", 1: "mismatch", 2: "bad input", 3: "cannot lower", None: "
 
 def seconds_text(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
-
-
-def _arrow(before: str, after: str) -> str:
-    return before if before == after else f"{before} -> {after}"
 
 
 def _op_text(op: str) -> str:
@@ -94,7 +91,7 @@ def _row(change: Change) -> tuple[str, str, str]:
 
 def _sizes(before: int, after: int) -> str:
     percent = round(100 * (after - before) / before) if before else 0
-    return _arrow(size_text(before), size_text(after)) + (f" ({percent:+,}%)" if percent else "")
+    return arrow(size_text(before), size_text(after)) + (f" ({percent:+,}%)" if percent else "")
 
 
 def _result(report: Report) -> Section:
@@ -103,7 +100,7 @@ def _result(report: Report) -> Section:
     if report.is_size_estimated:
         size = f"{size_text(report.input_bytes)} -> about {size_text(report.output_bytes)}"
     lines = [
-        f"nodes    {_arrow(f'{before.nodes:,}', f'{after.nodes:,}')}",
+        f"nodes    {arrow(f'{before.nodes:,}', f'{after.nodes:,}')}",
         f"weights  {_sizes(before.weight_bytes, after.weight_bytes)}",
         f"size     {size}" + (f", in {plural(len(report.files), 'program')}" if report.files else ""),
         *(f"dumped   {path}" for path in report.dumps),
@@ -156,8 +153,8 @@ def batch_sections(outcomes: Sequence[Outcome], seconds: float, *, dry_run: bool
         return (
             outcome.input,
             _result_word(outcome) + (f", {left:,} left" if left else ""),
-            _arrow(f"{report.before.nodes:,}", f"{report.after.nodes:,}"),
-            _arrow(size_text(report.input_bytes), size_text(report.output_bytes)),
+            arrow(f"{report.before.nodes:,}", f"{report.after.nodes:,}"),
+            arrow(size_text(report.input_bytes), size_text(report.output_bytes)),
             seconds_text(report.seconds),
         )
 

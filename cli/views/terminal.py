@@ -8,17 +8,12 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 from lowering.sections import Section, Table
 
 from . import layout
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
-_PIPE_WIDTH = 200
 _INDENT = "  "
 _CODES = {"bold": 1, "dim": 2, "reverse": 7, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 # A line that starts with one of these words and a colon shows the word in colour.
@@ -68,25 +63,6 @@ def styled(text: str, style: str, stream: TextIO | None = None) -> str:
     return f"\x1b[{';'.join(str(_CODES[word]) for word in style.split())}m{text}\x1b[0m"
 
 
-@cache
-def console() -> Console:
-    from rich.console import Console
-
-    class Output(Console):
-        def on_broken_pipe(self) -> None:
-            raise BrokenPipeError
-
-    coloured = is_coloured()
-    return Output(
-        markup=False,
-        highlight=False,
-        emoji=False,
-        width=columns() or _PIPE_WIDTH,
-        force_terminal=coloured,
-        color_system="standard" if coloured else None,
-    )
-
-
 def json_text(document: Any) -> str:
     try:
         return json.dumps(document, indent=2, allow_nan=False)
@@ -132,6 +108,10 @@ def print_line(line: str, indent: str = _INDENT) -> None:
     is_whole = width is None or text.startswith(("lower-model ", "$ "))
     first, *rest = [text] if is_whole else layout.wrap(text, max((width or 0) - len(indent), 10), _INDENT)
     print((indent + _labelled(first)).rstrip(), *(indent + it for it in rest), sep="\n")
+
+
+def arrow(before: str, after: str) -> str:
+    return before if before == after else f"{before} -> {after}"
 
 
 def cell_text(cell: object) -> str:

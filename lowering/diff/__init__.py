@@ -16,7 +16,7 @@ from lowering.diff.results import Diff, OpCount, Side
 from lowering.errors import BadInput
 from lowering.ir.codec.text import without_collection
 from lowering.ir.graph import Node
-from lowering.ir.program import Program
+from lowering.ir.program import Program, stored_bytes
 from lowering.snapshot import changes
 
 _KINDS = ("added", "removed", "changed", "moved", "annotated")
@@ -36,8 +36,8 @@ def compare(
     `context` is the number of unchanged lines around a change; with None there are no hunks. `modules` are globs
     that limit it to some modules' nodes and weights. `quick` believes the weights' CRCs, and reads none.
     """
-    is_wanted = _selector(modules, [old, *old.others, new, *new.others])
-    ours, theirs = ({model.name: model for model in (it, *it.others)} for it in (old, new))
+    is_wanted = _selector(modules, [*old.models, *new.models])
+    ours, theirs = ({model.name: model for model in it.models} for it in (old, new))
     if len(ours) == len(theirs) == 1:
         pairs, renamed = {old.name: (old, new)}, changes({"model": old.name}, {"model": new.name})
     else:
@@ -53,8 +53,7 @@ def compare(
 
 
 def side(program: Program) -> Side:
-    stored = sum(blob.size for blob in {weight.blob for weight in program.weights.values()})
-    return Side(program.label, None, sum(map(len, program.graph.graphs())), stored)
+    return Side(program.label, None, program.graph.node_count, stored_bytes(program.weights.values()))
 
 
 def _compare(

@@ -27,7 +27,7 @@ def fold(
     program: Program, policy: Policy, leaves: Mapping[Value, Leaf], sizes: Mapping[str, int] | None = None
 ) -> Folded:
     """`leaves` are the user inputs to bind, and `sizes` the dynamic sizes to fix besides theirs."""
-    nodes, symbols = _count_nodes(program), liveness.symbols_in(program)
+    nodes, symbols = program.graph.node_count, liveness.symbols_in(program)
     old, idle = set(program.weight_inputs), set(liveness.unused_weights(program))
     bound = binding.bind(program, leaves, sizes)
     tracer = Tracer(program)
@@ -45,7 +45,7 @@ def fold(
     program.remove_weights(value for value in liveness.unused_weights(program) if value not in idle)
     added = [value.tensor for value in program.weight_inputs if value not in old]
     counts = {
-        "nodes": nodes - _count_nodes(program),
+        "nodes": nodes - program.graph.node_count,
         "asserts": asserts,
         "branches": branches,
         "symbols": len(symbols - liveness.symbols_in(program)),
@@ -60,7 +60,3 @@ def sweep(program: Program) -> None:
     liveness.remove_dead_nodes(program)
     while control.narrow_subgraphs(program.graph):
         liveness.remove_dead_nodes(program)
-
-
-def _count_nodes(program: Program) -> int:
-    return sum(map(len, program.graph.graphs()))

@@ -62,7 +62,7 @@ def inspect(path: Path, request: Request) -> Inspection:
 
 def _of_file(path: Path, request: Request) -> Inspection:
     program, size = storage.load(path), path.stat().st_size
-    models = [program, *program.others]
+    models = program.models
     if is_checked := request.check or size <= _CHECKED_BYTES:
         for blob in {it: None for model in models for it in _blobs(model)}:
             blob.check()
@@ -96,8 +96,7 @@ def _blobs(program: Program) -> Iterator[Blob]:
 
 def _of_model(program: Program, request: Request, is_summary: bool) -> Inspection:
     line, data = summary.provenance(program)
-    nodes = sum(map(len, program.graph.graphs()))
-    found = Inspection(Section(f"Model {program.name}", [line], data=data | {"nodes": nodes}))
+    found = Inspection(Section(f"Model {program.name}", [line], data=data | {"nodes": program.graph.node_count}))
     sections = found.sections
     if is_summary:
         sections |= {"signature": summary.signature(program), "weights": summary.weights(program)}

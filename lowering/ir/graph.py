@@ -367,6 +367,11 @@ class Graph:
         owners = (node for node in self.walk() if node.op.startswith("higher_order."))
         return [self, *(subgraph for node in owners for subgraph in node.subgraphs)]
 
+    @property
+    def node_count(self) -> int:
+        """With the nodes of its subgraphs."""
+        return sum(map(len, self.graphs()))
+
     def values(self) -> list[Value]:
         return [*self.inputs, *(value for node in self.nodes() for value in node.results)]
 

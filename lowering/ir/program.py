@@ -64,6 +64,11 @@ class Weight:
     unknown: Mapping[str, Any] = field(default_factory=dict)
 
 
+def stored_bytes(weights: Iterable[Weight]) -> int:
+    """Weights that share a blob count once."""
+    return sum(blob.size for blob in {weight.blob for weight in weights})
+
+
 class ModuleCall(NamedTuple):
     """A submodule, with the values at its edge if export preserved its call signature."""
 
@@ -104,6 +109,11 @@ class Program:
 
     def annotate(self, key: str, data: Any) -> None:
         self.graph.sink.annotate(key, data)
+
+    @property
+    def models(self) -> list[Program]:
+        """This one, and the others of its archive."""
+        return [self, *self.others]
 
     @property
     def is_functional(self) -> bool:

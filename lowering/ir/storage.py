@@ -157,7 +157,7 @@ def members_of(program: Program) -> dict[str, Blob]:
 
 
 def _encode(program: Program) -> dict[str, Blob]:
-    models = [program, *program.others]
+    models = program.models
     rest = {name: blob for model in models for name, blob in model.members.items()}
     files = _FileNames(models, rest)
     members: dict[str, Blob] = {}

@@ -86,10 +86,10 @@ def _verify_model(
 def _models(
     reference: Program, candidate: Program | Path, wanted: str | None
 ) -> dict[str, tuple[Program | None, Program | Path | None]]:
-    ours = {it.name: it for it in (reference, *reference.others)}
+    ours = {it.name: it for it in reference.models}
     theirs: dict[str, Program | Path] = {wanted or reference.name: candidate}
     if isinstance(candidate, Program) and (candidate.others or (reference.others and not wanted)):
-        theirs = {it.name: it for it in (candidate, *candidate.others)}
+        theirs = {it.name: it for it in candidate.models}
     if wanted is not None and wanted not in ours:
         raise BadInput(f"{reference.label} has no model {wanted}", hint=f"its models are {', '.join(ours)}")
     return {name: (ours.get(name), theirs.get(name)) for name in ([wanted] if wanted else {**ours, **theirs})}

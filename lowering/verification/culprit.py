@@ -52,7 +52,7 @@ class Trace:
 
 
 def traces(old: Program, new: Program) -> tuple[Trace, Trace]:
-    values = sum(len(graph) for program in (old, new) for graph in program.graph.graphs())
+    values = old.graph.node_count + new.graph.node_count
     return Trace(values), Trace(values)
 
 
