@@ -225,7 +225,7 @@ class Rewriter:
         if may_conjugate and effects.aliased_by(node) and any(map(self.memory.is_pinned, node.results)):
             raise CannotLower(
                 "cannot leave a conjugate complex while its memory is written in place",
-                problems=[Problem(node.site.op, node.site)],
+                problems=[Problem(f"{node.site.op}: {self.failed.get(node, 'it is not selected')}", node.site)],
             )
         node.substitute({value: self._complex(value, node) for value in operands})
         following = node.next

@@ -191,8 +191,10 @@ def cholesky_inverse(factor: Complex, upper: bool) -> Complex:
 
 
 def _eliminated(a: Complex) -> Eliminated:
+    if type(a.shape[-1]) is int and not a.shape[-1]:  # the empty matrix has the determinant of the identity
+        a = Complex(a.re.new_ones((*a.shape[:-2], 1, 1)))
     if not is_unrolled(a.shape):
-        raise CannotLower(f"a determinant has a real form only for a static size from 1 to {UNROLLED}")
+        raise CannotLower(f"a determinant has a real form only for a static size up to {UNROLLED}")
     return eliminate(a)
 
 

@@ -95,7 +95,7 @@ class Cutter:
         return piece
 
     def _blocks(self, nodes: list[Node]) -> list[Piece]:
-        """Each block, with the lighter layers that follow it. What lies before the first and after the last is apart."""
+        """Each block, with the lighter layers that follow it. What precedes the first or follows the last is apart."""
         runs = [self._piece(run) for _, run in groupby(nodes, self.structure.block_of)]
         for run in runs:
             run.modules = {block.path: None for block in run.blocks} or run.modules
