@@ -79,8 +79,15 @@ def test_the_names_of_arguments_are_those_of_the_registry():
         if namespace in ("aten", "quantized_decomposed", "torchao") and not overload.endswith("out"):
             op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
             is_core = {torch.Tag.core, torch.Tag.view_copy} & set(op.tags)
-            if (names := edge.names_of(f"{namespace}.{name}.{overload}")) and (is_core or "quantize_" in name):
+            if (names := edge.names_of(f"{namespace}.{name}.{overload}")) and (
+                is_core or "quantize_" in name or "choose_" in name
+            ):
                 if namespace != "aten" or is_core:
                     assert list(names) == [it.name for it in op._schema.arguments if not it.kwarg_only], qualified
                     checked += 1
     assert checked > 200
+
+
+def test_every_op_that_has_names_is_in_the_registry():
+    spaces = (torch.ops.aten, torch.ops.quantized_decomposed, torch.ops.torchao)
+    assert [op for op in edge._table() if not any(hasattr(it, op.partition(".")[0]) for it in spaces)] == []

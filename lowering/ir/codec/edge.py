@@ -19,8 +19,8 @@ _SCHEMAS = """
     log log10 log1p log2 logical_not mean.default neg nonzero prod.default reciprocal relu round rsqrt sigmoid: self
     sign sin sinh sqrt squeeze_copy.default sym_numel sym_storage_offset t_copy tan tanh trunc: self
     view_as_complex_copy view_as_real_copy: self
-    _embedding: weight indices offsets scale_grad_by_freq mode sparse per_sample_weights include_last_offset padding_idx
-    _bag: weight indices offsets scale_grad_by_freq mode sparse per_sample_weights include_last_offset padding_idx
+    _embedding_bag: weight indices offsets scale_grad_by_freq mode sparse per_sample_weights include_last_offset
+        padding_idx
     _fft_c2r: self dim normalization last_dim_size
     _fft_r2c: self dim normalization onesided
     _log_softmax _softmax: self dim half_to_float
@@ -42,8 +42,8 @@ _SCHEMAS = """
     bmm mm: self mat2
     cat: tensors dim
     choose_qparams choose_qparams_symmetric: input quant_min quant_max eps dtype
-    choose_qpar: input mapping_type block_size target_dtype quant_min quant_max eps scale_dtype zero_point_dtype keepdim
-    ams_affine: input mapping_type block_size target_dtype quant_min quant_max eps scale_dtype zero_point_dtype keepdim
+    choose_qparams_affine: input mapping_type block_size target_dtype quant_min quant_max eps scale_dtype
+        zero_point_dtype keepdim
     choose_qparams_per_token choose_qparams_per_token_asymmetric: input dtype
     clamp: self min max
     col2im: self output_size kernel_size dilation padding stride
@@ -120,7 +120,8 @@ class Implied(str):
 
 @cache
 def _table() -> dict[str, list[Implied]]:
-    rows = (line.split(":") for line in _SCHEMAS.strip().splitlines())
+    """A line that is indented further goes on from the one above."""
+    rows = (line.split(":") for line in _SCHEMAS.replace("\n" + " " * 8, " ").strip().splitlines())
     return {op: list(map(Implied, names.split())) for ops, names in rows for op in ops.split()}
 
 
