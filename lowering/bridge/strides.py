@@ -50,7 +50,7 @@ def settle(tracer: Tracer) -> None:
 class _Settler:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._was = tracer, tracer.restrided
-        self._aliases = Aliases(tracer.program.graph, trust_custom_ops=True)
+        self._aliases = Aliases.of(tracer.program, trust_custom_ops=True)
 
     def settle(self, graph: Graph) -> None:
         for value in graph.inputs:

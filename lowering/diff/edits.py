@@ -170,7 +170,7 @@ class Edits:
 
     @cached_property
     def _aliases(self) -> tuple[Aliases, Aliases]:
-        return Aliases(self._alignment.old.graph), Aliases(self._alignment.new.graph)
+        return Aliases.of(self._alignment.old), Aliases.of(self._alignment.new)
 
     def _moved(self, olds: list[Node], news: list[Node]) -> set[Node]:
         """The nodes, of both sides, whose other place in the order can change a result.

@@ -1,1 +1,1 @@
-"""Bind inputs and fold constants, for the passes `fold` and `vision`. `dependence` and `naming` need no torch."""
+"""Bind inputs and fold constants, for the passes `fold` and `vision`. `dependence` needs no torch."""

@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from lowering.bridge import tensor_files, tensors
 from lowering.errors import CannotLower, Problem
-from lowering.folding import naming
 from lowering.folding.symbols import Symbols
-from lowering.ir import samples, signature
+from lowering.ir import acceptance, naming, samples, signature
 from lowering.ir.aliases import Aliases
-from lowering.ir.expressions import Sym, evaluate, parse, symbols_of
+from lowering.ir.expressions import Sym
 from lowering.ir.graph import Graph, Value
 from lowering.ir.program import Data, Program
 from lowering.ir.samples import Leaf
-from lowering.ir.sizes import bind_sizes
-from lowering.ir.types import Device, LiteralType, ScalarType, TensorType, expressions_in
+from lowering.ir.state import written_inputs
+from lowering.ir.types import Device, ObjectType, ScalarType, TensorType, expressions_in
 
 _NUMBERS = {"int": int, "float": float, "bool": bool}
 
@@ -54,12 +52,12 @@ def bind(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[str, int
 
 def read_leaves(program: Program, path: Path) -> tuple[dict[Value, Leaf], list[str]]:
     """The tensors of a safetensors file, by the inputs that they name, and the names that no input has."""
-    names, leaves, others = naming.names_of(program), dict[Value, Leaf](), []
+    names, leaves, others = naming.input_by_name(program), dict[Value, Leaf](), []
     for name, tensor in sorted(tensor_files.read(path).items()):
-        if len(names.get(name, ())) != 1:
+        if name not in names:
             others.append(name)
             continue
-        (value,) = names[name]
+        value = names[name]
         is_number = not value.is_tensor and tensor.numel() == 1
         leaves[value] = tensor.item() if is_number else tensors.to_data(tensor, _device_of(value))
     return leaves, others
@@ -70,54 +68,32 @@ def _device_of(value: Value) -> Device:
 
 
 def sizes_of(leaves: Mapping[Value, Leaf]) -> dict[str, int]:
-    """The symbols that these values fix."""
-    pairs: list[tuple[Any, Any]] = []
-    for value, leaf in leaves.items():
-        if isinstance(leaf, Data) and value.is_tensor and leaf.type.rank == value.tensor.rank:
-            pairs.append((value.type, leaf.type.shape))
-        elif type(leaf) is int and not value.is_tensor:
-            pairs.append((value.type, [leaf]))
-    return bind_sizes(pairs)
+    return acceptance.sizes_of(samples.types_of(leaves))
 
 
 def misfit(value: Value, leaf: Leaf, sizes: Mapping[str, int]) -> str:
-    """Why an input cannot take this value; empty if it can."""
-    kind = value.type
-
-    def agrees(size: Any, actual: Any) -> bool:
-        if isinstance(size, Sym):
-            return not size.symbols <= sizes.keys() or size.evaluate(sizes) == actual
-        return bool(size == actual)
-
-    if isinstance(kind, TensorType):
-        fits = isinstance(leaf, Data) and (leaf.type.dtype, leaf.type.rank) == (kind.dtype, kind.rank)
-        fits = fits and isinstance(leaf, Data) and all(map(agrees, kind.shape, leaf.type.shape))
-    elif isinstance(kind, ScalarType):
-        fits = type(leaf) is _NUMBERS[kind.kind] and agrees(kind.value, leaf)
-    else:
-        fits = isinstance(kind, LiteralType) and repr(kind.value) == repr(leaf)
-    return "" if fits else f"the input {value.name} is {kind}, not {leaf.type if isinstance(leaf, Data) else leaf}"
+    """Why an input cannot be bound to this value; empty if it can. A number is inlined, so its kind counts too."""
+    kind, actual = value.type, leaf.type if isinstance(leaf, Data) else leaf
+    is_of_kind = type(leaf) is _NUMBERS[kind.kind] if isinstance(kind, ScalarType) else not isinstance(kind, ObjectType)
+    fits = is_of_kind and acceptance.fits(value, actual, sizes)
+    return "" if fits else f"the input {value.name} is {kind}, not {actual}"
 
 
 def _check_ranges(program: Program, sizes: Mapping[str, int]) -> None:
-    for key, (low, high) in program.ranges.items():
-        if symbols_of(parse(key)) <= sizes.keys():
-            size = evaluate(parse(key), sizes)
-            # Export writes 2 as the least of any dynamic size, and accepts 0 and 1 all the same.
-            if (low is not None and low > 2 and size < low) or (high is not None and size > high):
-                bounds = f"{low} to {'any' if high is None else high}"
-                raise CannotLower(f"the dynamic size {key} would be {size}, outside its range of {bounds}")
+    for key, size in acceptance.out_of_range(program, sizes):
+        low, high = program.ranges[key]
+        bounds = f"{low} to {'any' if high is None else high}"
+        raise CannotLower(f"the dynamic size {key} would be {size}, outside its range of {bounds}")
 
 
 def _check_unwritten(program: Program, leaves: Mapping[Value, Leaf]) -> None:
     aliases = Aliases(program.graph, trust_custom_ops=True)
-    targets = {spec.target for spec in program.outputs if spec.kind.endswith("user_input") or "input_mut" in spec.kind}
-    for value in leaves:
-        if (writers := aliases.writers(value)) or value.name in targets:
-            raise CannotLower(
-                f"cannot bind {value.name}: the program writes to it, and the caller would no longer see that",
-                problems=[Problem("it is written here", node.site) for node in writers[:1]],
-            )
+    written = written_inputs(program, aliases.is_mutated)
+    for value in filter(written.__contains__, leaves):
+        raise CannotLower(
+            f"cannot bind {value.name}: the program writes to it, and the caller would no longer see that",
+            problems=[Problem("it is written here", node.site) for node in aliases.writers(value)[:1]],
+        )
 
 
 def _specialise(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[str, int]) -> None:
@@ -129,8 +105,7 @@ def _specialise(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[s
     ]
     Symbols(program, sizes).apply()
     static = {value: value.type for value in touched if value.is_tensor and value.tensor.is_static}
-    given = {value: leaf.type if isinstance(leaf, Data) else leaf for value, leaf in leaves.items()}
-    if failed := signature.failed_guards(program, {**static, **given}):
+    if failed := signature.failed_guards(program, {**static, **samples.types_of(leaves)}):
         raise CannotLower(f"the bound sizes break the program's guard {failed[0]}")
     stored = samples.read(program)
     changed = {value: _resized(stored[value], value) for value in touched if value in stored}

@@ -9,6 +9,7 @@ from lowering.ir import effects, subgraphs
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node, Opaque, Value
 from lowering.ir.program import Program
+from lowering.ir.state import written_inputs
 from lowering.ir.types import FLOATING, Layout, ObjectType, TensorType
 
 _MATHS = ("aten.", "prims.", "_operator.", "math.", "torch.sym_", "torch._sym_")
@@ -29,18 +30,12 @@ def readable_weights(program: Program) -> list[Value]:
 
 def unpredictable_memory(program: Program, aliases: Aliases) -> set[Value]:
     """The groups of aliases whose contents can differ from call to call: state, and the weights tied to it."""
-    targets = {spec.target for spec in program.outputs if spec.target}
     groups = set()
     if not program.is_functional:  # nothing says what such an op does to its operands
         opaque = (node for node in program.graph.walk() if node.op.startswith("higher_order.") and not node.subgraphs)
         groups = {aliases.group(value) for node in opaque for value in node.operands if value.is_tensor}
-    blobs = {value: program.weights[program.inputs[value].target].blob for value in program.weight_inputs}
-    written = {
-        blob
-        for value, blob in blobs.items()
-        if aliases.is_mutated(value) or aliases.group(value) in groups or program.inputs[value].target in targets
-    }
-    return groups | {aliases.group(value) for value, blob in blobs.items() if blob in written}
+    written = written_inputs(program, lambda value: aliases.is_mutated(value) or aliases.group(value) in groups)
+    return groups | {aliases.group(value) for value in written if program.weight_of(value)}
 
 
 def can_compute(node: Node, *, autocast: bool = False) -> bool:

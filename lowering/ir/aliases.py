@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from lowering.archive.blobs import Blob
 from lowering.ir import effects
 from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.program import Program
 from lowering.ir.subgraphs import WRAPPERS, bindings
 
 
@@ -13,7 +17,16 @@ class Aliases:
     Custom ops are taken to write to their operands unless `trust_custom_ops` is set.
     """
 
-    def __init__(self, graph: Graph, *, trust_custom_ops: bool = False) -> None:
+    @classmethod
+    def of(cls, program: Program, *, trust_custom_ops: bool = False) -> Aliases:
+        """With what the graph alone does not show: a write to one weight reaches those that share its blob."""
+        sharers: dict[Blob, list[Value]] = {}
+        for value in program.graph.inputs:
+            if weight := program.weight_of(value):
+                sharers.setdefault(weight.blob, []).append(value)
+        return cls(program.graph, [it for it in sharers.values() if it[1:]], trust_custom_ops=trust_custom_ops)
+
+    def __init__(self, graph: Graph, ties: Sequence[list[Value]] = (), *, trust_custom_ops: bool = False) -> None:
         self._parent: dict[Value, Value] = {}
         writes: list[tuple[Value, Node]] = []
         layout_reads: list[Value] = []
@@ -29,6 +42,10 @@ class Aliases:
             writes += ((value, node) for value in effects.written_by(node))
             if effects.reads_layout(node):
                 layout_reads += node.operands[:1]
+        written = {self.group(value) for value, _ in writes} if ties else set()
+        for first, *others in [tie for tie in ties if not written.isdisjoint(map(self.group, tie))]:
+            for other in others:
+                self._join(first, other)
         self._writers: dict[Value, list[Node]] = {}
         for value, node in writes:
             self._writers.setdefault(self.group(value), []).append(node)

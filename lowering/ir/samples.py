@@ -36,6 +36,11 @@ def read(program: Program) -> dict[Value, Leaf]:
     return {value: leaf for value, leaf in leaves.items() if leaf is not NotImplemented}
 
 
+def types_of(leaves: Mapping[Value, Leaf]) -> dict[Value, Any]:
+    """Each tensor as its type, which is all that guards and ranges ask about."""
+    return {value: leaf.type if isinstance(leaf, Data) else leaf for value, leaf in leaves.items()}
+
+
 def of_leaves(leaves: Collection[Leaf]) -> Blob:
     """Sample inputs for a call with these positional arguments."""
     return write_saved((tuple(map(encode_leaf, leaves)), {}))

@@ -11,7 +11,7 @@ from lowering.archive.pickles import read_saved, write_saved
 from lowering.errors import BadInput, CannotLower
 from lowering.ir import guards, samples
 from lowering.ir.graph import Value
-from lowering.ir.program import Data, Program
+from lowering.ir.program import Program
 from lowering.ir.samples import Leaf
 from lowering.ir.trees import Path, Tree, is_emptied
 
@@ -74,7 +74,7 @@ def remove_inputs(program: Program, bound: Mapping[Value, Leaf]) -> None:
     removed = {position for position, value in enumerate(values) if value in bound}
     if not removed:
         return
-    known = {value: leaf.type if isinstance(leaf, Data) else leaf for value, leaf in bound.items()}
+    known = samples.types_of(bound)
     if failed := failed_guards(program, known):
         raise CannotLower(f"the bound inputs break the program's guard {failed[0]}")
     positional, keywords = program.in_tree.children

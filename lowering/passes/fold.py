@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowering.errors import BadInput
-from lowering.folding import naming
-from lowering.ir import samples, signature
+from lowering.ir import naming, samples, signature
 from lowering.ir.graph import Value
 from lowering.ir.program import Data, Program
 from lowering.ir.samples import Leaf

@@ -11,9 +11,9 @@ from typing import Any
 
 from lowering.bridge import tensor_files
 from lowering.errors import BadInput, suggestion
+from lowering.ir.naming import input_by_name
 from lowering.ir.program import Program
 from lowering.passes import registry
-from lowering.verification import inputs
 from lowering.verification.candidate import Candidate
 from lowering.verification.closeness import Tolerance
 from lowering.verification.results import Comparison, Verification
@@ -96,7 +96,7 @@ def _models(
 
 
 def _check_names(given: Mapping[str, Any], models: list[Program]) -> None:
-    known = [name for program in models for name in inputs.names_of(program)]
+    known = [name for program in models for name in input_by_name(program)]
     for name in sorted(given.keys() - known):
         listed = ", ".join(dict.fromkeys(value.name for program in models for value in program.user_inputs))
         hint = suggestion(name, known) or (f"its inputs are {listed}" if listed else "it takes no input")

@@ -81,7 +81,7 @@ class Search:
 
     def _suspects(self, outputs: Iterable[Value]) -> set[Value]:
         """What the outputs depend on, through values that differ or cannot be compared."""
-        aliases = Aliases(self._new.graph, trust_custom_ops=True)
+        aliases = Aliases.of(self._new, trust_custom_ops=True)
         found, groups, pending = set[Value](), set[Value](), list(outputs)
         while pending:
             if (value := pending.pop()) in found:

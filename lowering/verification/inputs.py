@@ -11,7 +11,7 @@ from lowering.bridge import tensors
 from lowering.errors import BadInput
 from lowering.ir import samples
 from lowering.ir.graph import Value
-from lowering.ir.listing import input_names
+from lowering.ir.naming import input_by_name
 from lowering.ir.program import Data, Program
 from lowering.ir.types import LiteralType
 from lowering.verification import seeds
@@ -25,12 +25,6 @@ _VARIANTS = {"negated": -1, "scaled down": 1 / 64, "scaled up": 64}
 class Case(NamedTuple):
     label: str
     inputs: Inputs
-
-
-def names_of(program: Program) -> dict[str, Value]:
-    """An input answers to its name in the graph, and to the caller's, such as `cache[0].keys`."""
-    callers = {name: value for value, name in input_names(program).items()}
-    return callers | {value.name: value for value in program.user_inputs}
 
 
 def of_leaf(leaf: samples.Leaf) -> Any:
@@ -133,5 +127,5 @@ def _is_dull(value: Value, item: Any) -> bool:
 
 
 def split_given(given: Mapping[str, Any], program: Program) -> Inputs:
-    names = names_of(program)
+    names = input_by_name(program)
     return {names[name]: of_given(names[name], item) for name, item in given.items() if name in names}

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 
 from lowering.bridge import tensors
-from lowering.ir import signature
-from lowering.ir.expressions import Dim, Sym, evaluate, parse, symbols_of
+from lowering.ir import acceptance
+from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Value
-from lowering.ir.listing import range_text
 from lowering.ir.program import Program
-from lowering.ir.sizes import bind_sizes
-from lowering.ir.types import LiteralType, ScalarType, TensorType
+from lowering.ir.types import ScalarType, TensorType
 
 Inputs = dict[Value, Any]
 Sizes = dict[str, int]
@@ -22,15 +20,12 @@ Sizes = dict[str, int]
 _REACH = 130  # how far from a size to look for another that the guards accept
 
 
-def sizes_of(inputs: Mapping[Value, Any]) -> Sizes:
-    """The values of the symbols, read off tensors, their types, or numbers."""
-    pairs: list[Any] = []
-    for value, item in inputs.items():
-        if value.is_tensor and isinstance(item, torch.Tensor | TensorType) and len(item.shape) == value.tensor.rank:
-            pairs.append((value.type, tuple(item.shape)))
-        elif isinstance(item, int) and not value.is_tensor:
-            pairs.append((value.type, (item,)))
-    return bind_sizes(pairs)
+def _types_of(inputs: Inputs) -> dict[Value, Any]:
+    return {value: tensors.type_of(it) if isinstance(it, torch.Tensor) else it for value, it in inputs.items()}
+
+
+def sizes_of(inputs: Inputs) -> Sizes:
+    return acceptance.sizes_of(_types_of(inputs))
 
 
 def size_at(size: Dim, sizes: Mapping[str, int], default: int) -> int:
@@ -87,32 +82,8 @@ def laid_out(value: Value, item: Any) -> Any:
 
 
 def misfit(program: Program, inputs: Inputs) -> str:
-    """Why the program does not accept these inputs; empty if it does. A static type may stand for a tensor."""
-    types = {value: tensors.type_of(it) if isinstance(it, torch.Tensor) else it for value, it in inputs.items()}
-    sizes = sizes_of(types)
-    for value, actual in types.items():
-        if not _fits(value, actual, sizes):
-            symbols = sorted({it for size in getattr(value.type, "shape", ()) for it in getattr(size, "symbols", ())})
-            where = ", ".join(f"{symbol} = {sizes[symbol]}" for symbol in symbols if symbol in sizes)
-            return f"its input {value.name} is {value.type}{f' with {where}' if where else ''}, not {actual}"
-    for key, (low, high) in program.ranges.items():
-        if symbols_of(parse(key)) <= sizes.keys():
-            size = evaluate(parse(key), sizes)
-            # As in PyTorch, a lower bound of 2 only stands for the assumption that a size is not 0 or 1.
-            if (low is not None and low > 2 and size < low) or (high is not None and size > high):
-                return f"the size {key} is {size}, and must be {range_text(low, high)}"
-    return next((f"its guard {guard} fails" for guard in signature.failed_guards(program, types)), "")
-
-
-def _fits(value: Value, actual: Any, sizes: Mapping[str, int]) -> bool:
-    kind = value.type
-    if isinstance(kind, LiteralType):
-        return repr(kind.value) == repr(actual)
-    if not isinstance(kind, TensorType):
-        return not isinstance(actual, TensorType) and _number_at(value, actual, sizes) == actual
-    if not isinstance(actual, TensorType) or (actual.dtype, actual.rank) != (kind.dtype, kind.rank):
-        return False
-    return all(size_at(size, sizes, found) == found for size, found in zip(kind.shape, actual.sizes, strict=True))
+    """Why the program does not accept these inputs; empty if it does."""
+    return acceptance.misfit(program, _types_of(inputs))
 
 
 def other_sizes(program: Program, inputs: Inputs, symbol: str, free: Collection[str]) -> Iterator[Sizes]:
@@ -142,5 +113,5 @@ def other_sizes(program: Program, inputs: Inputs, symbol: str, free: Collection[
             else _number_at(value, item, new)
             for value, item in inputs.items()
         }
-        if new[symbol] != now and min(change.values()) >= 2 and not misfit(program, types):
+        if new[symbol] != now and min(change.values()) >= 2 and not acceptance.misfit(program, types):
             yield change

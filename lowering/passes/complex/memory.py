@@ -7,15 +7,16 @@ from math import inf
 
 from lowering.ir import effects
 from lowering.ir.aliases import Aliases
-from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.graph import Node, Value
+from lowering.ir.program import Program
 
 
 class Memory:
     """Follows a walk of the graph as it was before any rewriting."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._aliases = Aliases(graph)
-        self._positions = {node: position for position, node in enumerate(graph.walk())}
+    def __init__(self, program: Program) -> None:
+        self._aliases = Aliases.of(program)
+        self._positions = {node: position for position, node in enumerate(program.graph.walk())}
         self._stands_for: dict[Value, Value] = {}
         self._pinned_until: dict[Value, float] = {}
         self._now = 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lowering.archive.blobs import Blob
 from lowering.bridge import tensors
 from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
@@ -14,6 +15,7 @@ from lowering.ir import effects, samples, signature
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, Program
+from lowering.ir.state import written_inputs
 from lowering.ir.types import DType, TensorType
 from lowering.passes.complex.regions import connected
 
@@ -32,14 +34,15 @@ def narrow(tracer: Tracer, *, keep_signature: bool) -> int:
     values = [value for group in groups if any(it.is_complex for it in group) for value in group]
     for node in {node: None for value in values for node in (value.producer, *value.uses) if node}:
         _narrow_arguments(node)
-    aliases, given = Aliases(graph), set(program.user_inputs)
+    written, given = written_inputs(program, Aliases(graph).is_mutated), set(program.user_inputs)
+    _check_ties(program, written, set(values))
     stored = samples.read(program) if given.intersection(values) else {}
     changed: dict[Value, Any] = {}
     converted: dict[Data, Data] = {}
     for value in values:
         kind = replace(value.tensor, dtype=_SINGLE[value.tensor.dtype])
         if value in given and (keep_signature or not value.is_complex):
-            if aliases.is_mutated(value) or any(spec.target == value.name for spec in program.outputs):
+            if value in written:
                 raise CannotLower(f"cannot truncate {value.name}: the program writes to this input")
             cast = tracer.call(_cast, value, kind.dtype, before=graph.first)
             value.replace_uses(cast, keep=[cast.producer])
@@ -55,6 +58,17 @@ def narrow(tracer: Tracer, *, keep_signature: bool) -> int:
     if keep_signature:
         _widen_outputs(tracer, program, {it.latest for it in values})
     return len(values)
+
+
+def _check_ties(program: Program, written: set[Value], narrowed: set[Value]) -> None:
+    """Only equal weights stay tied. Other views of a weight's memory would no longer see what is written to it."""
+    first: dict[Blob, tuple[Value, TensorType | None]] = {}
+    for value in program.graph.inputs:
+        if value in written and value.is_used and (weight := program.weight_of(value)):
+            other, kind = first.setdefault(weight.blob, (value, weight.type))
+            if (pair := {value, other}) & narrowed and (kind != weight.type or not pair <= narrowed):
+                names = " and ".join(program.inputs[it].target for it in (other, value))
+                raise CannotLower(f"cannot truncate {names}: they share memory that the program writes to")
 
 
 def _narrow_arguments(node: Node) -> None:

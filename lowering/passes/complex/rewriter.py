@@ -44,7 +44,7 @@ class Rewriter:
     def __init__(self, tracer: Tracer, nodes: set[Node], chosen: Callable[[Node], bool], failed: dict[Node, str]):
         self.tracer = tracer
         self.held: dict[Value, Held] = {}
-        self.memory = Memory(tracer.program.graph)
+        self.memory = Memory(tracer.program)
         self.failed = failed
         self.skipped: list[Node] = []
         self.notes: list[Problem] = []

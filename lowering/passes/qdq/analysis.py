@@ -10,6 +10,7 @@ from lowering.errors import Problem
 from lowering.ir import effects, subgraphs
 from lowering.ir.graph import Arg, Graph, Node, Value
 from lowering.ir.program import Program
+from lowering.ir.state import written_inputs
 from lowering.passes.qdq import flow, ops, stored
 from lowering.passes.qdq.params import Held, Params
 from lowering.passes.qdq.timeline import Timeline
@@ -78,7 +79,7 @@ class Analysis:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.timeline = Timeline(program.graph)
+        self.timeline = Timeline(program)
         self.calls: dict[Node, Params] = {}  # of each Q and DQ
         self.tensors: dict[Value, Quantized] = {}
         self.edges: dict[Node, dict[str, Edge]] = {}
@@ -91,10 +92,8 @@ class Analysis:
         self._first_quantize: dict[Value, Params] = {}
         self._exact: dict[Value, Params] = {}  # codes, and floats that a round trip leaves as they are
         self._reached: dict[Value, Edge] = {}  # how the result of each node of a tree comes from the source
-        for value in program.weight_inputs:
-            if not self.timeline.is_written(value):
-                self.weights.add(value)
-                self.constants.add(value)
+        self.weights.update(set(program.weight_inputs) - written_inputs(program, self.timeline.is_written))
+        self.constants.update(self.weights)
         self._visit(program.graph, {})
 
     def agree(self, a: Params, b: Params) -> bool:

@@ -6,14 +6,15 @@ from bisect import bisect_right
 
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.program import Program
 
 
 class Timeline:
-    def __init__(self, graph: Graph) -> None:
-        self.aliases = Aliases(graph, trust_custom_ops=True)
+    def __init__(self, program: Program) -> None:
+        self.aliases = Aliases.of(program, trust_custom_ops=True)
         self._times: dict[Node, int] = {}
         self._writes: dict[Value, list[int]] = {}
-        self._number(graph)
+        self._number(program.graph)
 
     def _number(self, graph: Graph) -> None:
         """A node's time comes after those of its subgraphs, since its results are made by then."""

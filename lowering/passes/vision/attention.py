@@ -52,7 +52,7 @@ def batch_segments(program: Program) -> Calls:
 class _Batcher:
     def __init__(self, program: Program) -> None:
         self.tracer = Tracer(program)
-        self._aliases = Aliases(program.graph)
+        self._aliases = Aliases.of(program)
         self._position = {node: at for at, node in enumerate(program.graph.walk())}
         self._segments: dict[Value, _Segment] = {}
 

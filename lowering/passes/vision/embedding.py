@@ -29,7 +29,7 @@ def linearise(program: Program) -> tuple[int, list[Problem]]:
     found = [node for node in program.graph.walk() if node.packet in _CONVOLUTIONS and _covers_input(node)]
     if not found:
         return 0, []
-    tracer, aliases, left = Tracer(program), Aliases(program.graph), []
+    tracer, aliases, left = Tracer(program), Aliases.of(program), []
     for node in found:
         if node.annotations or node.result.mentions:
             left.append(Problem("the patch embedding is annotated, and so stays a convolution", node.site))

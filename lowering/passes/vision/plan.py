@@ -11,10 +11,11 @@ import torch
 
 from lowering.bridge import tensors
 from lowering.errors import BadInput, CannotLower, Problem
-from lowering.folding import binding, naming
+from lowering.folding import binding
 from lowering.folding.dependence import data_dependent_nodes
 from lowering.grids import definitions
 from lowering.grids.geometry import Geometry, Grid, count_patches, read_grid, rows_of, spell
+from lowering.ir import naming
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Value
 from lowering.ir.program import Data, Program

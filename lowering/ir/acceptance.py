@@ -1,0 +1,66 @@
+"""Which inputs a program accepts. A tensor is given as its static type, and anything else as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lowering.ir import signature
+from lowering.ir.expressions import Number, Sym, evaluate, parse, symbols_of
+from lowering.ir.graph import Value
+from lowering.ir.listing import range_text
+from lowering.ir.program import Program
+from lowering.ir.sizes import bind_sizes
+from lowering.ir.types import LiteralType, ScalarType, TensorType
+
+
+def sizes_of(given: Mapping[Value, Any]) -> dict[str, int]:
+    """The symbols that these inputs fix."""
+    pairs: list[Any] = []
+    for value, actual in given.items():
+        if value.is_tensor and isinstance(actual, TensorType) and actual.rank == value.tensor.rank:
+            pairs.append((value.type, actual.shape))
+        elif type(actual) is int and not value.is_tensor:
+            pairs.append((value.type, [actual]))
+    return bind_sizes(pairs)
+
+
+def fits(value: Value, actual: Any, sizes: Mapping[str, int]) -> bool:
+    """A size with a symbol that `sizes` lacks may be anything."""
+
+    def agrees(size: Sym | Number, found: Any) -> bool:
+        if isinstance(size, Sym):
+            return not size.symbols <= sizes.keys() or bool(size.evaluate(sizes) == found)
+        return bool(size == found)
+
+    kind = value.type
+    if isinstance(kind, LiteralType):
+        return repr(kind.value) == repr(actual)
+    if not isinstance(kind, TensorType):
+        return not isinstance(actual, TensorType) and (not isinstance(kind, ScalarType) or agrees(kind.value, actual))
+    if not isinstance(actual, TensorType) or (actual.dtype, actual.rank) != (kind.dtype, kind.rank):
+        return False
+    return all(map(agrees, kind.shape, actual.shape))
+
+
+def out_of_range(program: Program, sizes: Mapping[str, int]) -> Iterator[tuple[str, Number]]:
+    """The keys of `program.ranges` that these sizes break, each with its value."""
+    for key, (low, high) in program.ranges.items():
+        if symbols_of(parse(key)) <= sizes.keys():
+            size = evaluate(parse(key), sizes)
+            # Export writes 2 as the least of any dynamic size, and accepts 0 and 1 all the same.
+            if (low is not None and low > 2 and size < low) or (high is not None and size > high):
+                yield key, size
+
+
+def misfit(program: Program, given: Mapping[Value, Any]) -> str:
+    """Why the program does not accept these inputs; empty if it does."""
+    sizes = sizes_of(given)
+    for value, actual in given.items():
+        if not fits(value, actual, sizes):
+            symbols = sorted({it for size in getattr(value.type, "shape", ()) for it in getattr(size, "symbols", ())})
+            where = ", ".join(f"{symbol} = {sizes[symbol]}" for symbol in symbols if symbol in sizes)
+            return f"its input {value.name} is {value.type}{f' with {where}' if where else ''}, not {actual}"
+    for key, size in out_of_range(program, sizes):
+        return f"the size {key} is {size}, and must be {range_text(*program.ranges[key])}"
+    return next((f"its guard {guard} fails" for guard in signature.failed_guards(program, given)), "")
