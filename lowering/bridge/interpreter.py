@@ -11,6 +11,7 @@ import torch
 from lowering.archive.blobs import Blob
 from lowering.bridge import higher_order, operators, tensors
 from lowering.errors import CannotLower, Problem
+from lowering.ir import effects
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, op_of
 from lowering.ir.program import USER_OUTPUT, InputKind, Program
@@ -65,7 +66,7 @@ class Interpreter:
         """`inputs` has one entry for each of `program.user_inputs`. They are written to if the program does so."""
         values = Values(program)
         values.update(zip(program.user_inputs, inputs, strict=True))
-        aliases = Aliases(program.graph, trust_custom_ops=True)
+        aliases = Aliases(program.graph, trust_custom_ops=True)  # a tied weight is told of under the name written to
         written = [value for value in program.graph.inputs if value.is_tensor and aliases.is_mutated(value)]
         for weight in filter(None, map(program.weight_of, written)):
             values.memory[weight.blob] = weight.blob.map()
@@ -108,7 +109,7 @@ class Interpreter:
     def _function(self, node: Node) -> Any:
         if node.op in self._overrides:
             return self._overrides[node.op]
-        if node.op == "aten._assert_tensor_metadata.default":
+        if node.op == effects.METADATA_ASSERT:
             return _assert_metadata
         return (
             higher_order.resolve(node, self._device.type)

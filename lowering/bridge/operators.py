@@ -19,7 +19,6 @@ from lowering.errors import CannotLower
 from lowering.ir import targets
 
 Overload = OpOverload
-Packet = OpOverloadPacket
 
 _MODULES = {"_operator": operator, "math": math, "torch": torch}
 _REGISTERED_BY = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -30,10 +29,6 @@ def laid_out(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
         return x.clone(memory_format=torch.contiguous_format)
     inverse = sorted(range(len(order)), key=order.__getitem__)
     return x.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)
-
-
-def _call(op: str, args: Any, kwargs: Any) -> Any:
-    return operators.resolve(op)(*args, **kwargs)
 
 
 def settle(tracer: Tracer) -> None:
@@ -81,7 +76,7 @@ class _Settler:
         if not any(value.is_tensor for value in node.results):
             return True
         try:
-            inferred = leaves_of(self._tracer.infer(_call, node.op, node.args, node.kwargs))
+            inferred = leaves_of(self._tracer.infer(operators.call, node.op, node.args, node.kwargs))
         except CannotLower:
             return False
         for value, kind in zip(leaves_of(node.outputs), inferred, strict=False):

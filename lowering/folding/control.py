@@ -8,29 +8,21 @@ from lowering.bridge.tracer import Tracer
 from lowering.folding import eligibility
 from lowering.folding.symbols import Symbols, data_symbols
 from lowering.ir import subgraphs
-from lowering.ir.graph import Arg, Graph, Node, Value, copy_annotations, map_values
+from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.regions import inline
 
 
 def take_branches(decided: Mapping[Node, Graph], tracer: Tracer) -> None:
     """Replace each `cond` by the nodes of one of its branches."""
     symbols = Symbols(tracer.program)
     for node, branch in decided.items():
-        graph = node.graph
-        assert graph is not None
-        mapping: dict[Value, Arg] = dict(zip(branch.inputs, subgraphs.passed_by(node), strict=True))
-        for inner, copy in [(inner, graph.copy_node(inner, mapping, before=node)) for inner in branch]:
-            copy_annotations(inner, copy, mapping)
         given = set().union(*(data_symbols(value.type) for value in node.operands))
-        for old, new in zip(node.outputs, map_values(branch.outputs, mapping.__getitem__), strict=True):
-            if type(old) is not Value:
-                continue
+        for old, new in inline(branch).results:
             if type(new) is Value:  # where the branches' sizes differ, the result has a symbol of its own
                 symbols.learn(old.type, new.type, data_symbols(old.type) - data_symbols(new.type) - given)
                 symbols.resolve(old)
                 if old.is_tensor and not old.tensor.lies_like(new.tensor):
                     tracer.restrided.setdefault(new, old.tensor)
-            old.replace_uses(new)
-        graph.remove(node)
     symbols.apply()
 
 
@@ -41,7 +33,7 @@ def narrow_subgraphs(graph: Graph) -> bool:
 
 
 def _drop_operands(node: Node) -> bool:
-    passed, start = subgraphs.passed_by(node), eligibility.first_invariant(node)
+    passed, start = subgraphs.passed_by(node), subgraphs.first_invariant(node)
     bodies = node.subgraphs
     if any(len(body.inputs) != len(passed) for body in bodies):
         return False

@@ -14,7 +14,6 @@ from lowering.ir.types import FLOATING, Layout, ObjectType, TensorType
 
 _MATHS = ("aten.", "prims.", "_operator.", "math.", "torch.sym_", "torch._sym_")
 _CHECKS = ("aten._assert_", "aten.sym_constrain_range")
-_LOOPS = ("higher_order.while_loop", "higher_order.map_impl", "higher_order.scan", "higher_order.associative_scan")
 _MOST_BYTES = 1 << 31  # of one computed value
 
 
@@ -40,7 +39,7 @@ def unpredictable_memory(program: Program, aliases: Aliases) -> set[Value]:
 
 def can_compute(node: Node, *, autocast: bool = False) -> bool:
     """Quantization stays for the back end to see, and so does whatever an annotation is on or refers to."""
-    if node.op in _LOOPS:
+    if node.op in subgraphs.LOOPS:
         inside = (inner for graph in node.subgraphs for inner in graph)
         is_safe = effects.is_pure(node) and all(can_compute(inner, autocast=autocast) for inner in inside)
     else:
@@ -77,10 +76,3 @@ def _is_plain(value: Value) -> bool:
 def can_enter(node: Node) -> bool:
     """The calls of `invoke_subgraph` share one body by name, so none may get a body of its own."""
     return subgraphs.is_understood(node) and node.op != "higher_order.invoke_subgraph"
-
-
-def first_invariant(node: Node) -> int:
-    """From this position on, a subgraph's inputs are the node's operands as they are, in every call."""
-    if node.op not in _LOOPS:
-        return 0
-    return len(subgraphs.passed_by(node)) - len([arg for arg in node.args if type(arg) is tuple][-1])

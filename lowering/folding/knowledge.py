@@ -197,9 +197,9 @@ class Knowledge:
             self.spoilt.update(self.aliases.group(it) for it in node.operands if self.aliases.is_mutated(it))
             return
         is_wrapper = node.op in subgraphs.WRAPPERS
-        autocast = autocast or (node.op == "higher_order.wrap_with_autocast" and bool(node.args[2]))
+        autocast = autocast or (node.op == subgraphs.AUTOCAST and bool(node.args[2]))
         passed = subgraphs.passed_by(node)
-        start = eligibility.first_invariant(node)
+        start = subgraphs.first_invariant(node)
         for graph in node.subgraphs:
             for value in graph.inputs:
                 self._symbols.resolve(value)

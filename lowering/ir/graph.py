@@ -449,7 +449,7 @@ class Graph:
     def copy_node(self, node: Node, mapping: dict[Value, Arg], before: Node | None = None) -> Node:
         """Copy a node of any graph here. `mapping` gives its operands, and gains its results.
 
-        Annotations are left behind, since they may refer to later values: see `copy_annotations`.
+        Annotations are left behind, since they may refer to later values: see `copy_nodes`.
         """
 
         def claim(name: str) -> str:
@@ -474,6 +474,13 @@ class Graph:
         copy.unknown = node.unknown
         return self.insert(copy, before)
 
+    def copy_nodes(self, nodes: Sequence[Node], mapping: dict[Value, Arg], before: Node | None = None) -> list[Node]:
+        """Like `copy_node`, with each annotation whose values are all in `mapping` by the end."""
+        copies = [self.copy_node(node, mapping, before) for node in nodes]
+        for node, copy in zip(nodes, copies, strict=True):
+            _copy_annotations(node, copy, mapping)
+        return copies
+
     def copy(self, name: str | None = None, mapping: dict[Value, Arg] | None = None) -> Graph:
         """A deep copy with the same names. `mapping` gains an entry for each value."""
         graph, mapping = Graph(self.name if name is None else name), {} if mapping is None else mapping
@@ -482,16 +489,14 @@ class Graph:
             mapping[value] = Value(graph, value.name, value.type)
             graph.inputs.append(mapping[value])
             graph.names.add(value.name)
-        pairs = [(node, graph.copy_node(node, mapping)) for node in self]
+        graph.copy_nodes(self.nodes(), mapping)
         graph.outputs = map_values(self.outputs, mapping.__getitem__)
         graph.names |= self.names
-        for node, copy in [*pairs, (self.sink, graph.sink)]:
-            copy_annotations(node, copy, mapping)
+        _copy_annotations(self.sink, graph.sink, mapping)
         return graph
 
 
-def copy_annotations(node: Node, copy: Node, mapping: Mapping[Value, Arg]) -> None:
-    """Copy each annotation whose values are all in `mapping`."""
+def _copy_annotations(node: Node, copy: Node, mapping: Mapping[Value, Arg]) -> None:
     for key, data in node.annotations.items():
         if all(value in mapping for value in values_in(data)):
             copy.annotate(key, map_values(data, mapping.__getitem__))

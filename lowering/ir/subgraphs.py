@@ -5,9 +5,10 @@ from __future__ import annotations
 from lowering.errors import CannotLower, Problem
 from lowering.ir.graph import Arg, Argument, Graph, Node, Value
 
+AUTOCAST = "higher_order.wrap_with_autocast"
 # Ops that run their one subgraph once, on the positional arguments from this position on.
 WRAPPERS = {
-    "higher_order.wrap_with_autocast": 5,
+    AUTOCAST: 5,
     "higher_order.wrap_with_set_grad_enabled": 2,
     "higher_order.wrap": 1,
     "higher_order.invoke_subgraph": 2,
@@ -21,6 +22,7 @@ _TUPLES = {
     "higher_order.associative_scan": (1, 1, 2),
     "higher_order.hints_wrapper": (1,),
 }
+LOOPS = ("higher_order.while_loop", "higher_order.map_impl", "higher_order.scan", "higher_order.associative_scan")
 
 
 def is_understood(node: Node) -> bool:
@@ -39,6 +41,11 @@ def passed_by(node: Node) -> list[Arg]:
     return [arg for group in groups if type(group) is tuple for arg in group]
 
 
+def first_invariant(node: Node) -> int:
+    """From this position on, a subgraph's inputs are the node's operands as they are, in every call."""
+    return len(passed_by(node)) - len(node.args[_TUPLES[node.op][-1]]) if node.op in LOOPS else 0
+
+
 def bindings(node: Node) -> list[tuple[Value, Value]]:
     """Pairs of a subgraph's input and the operand that it receives."""
     passed = passed_by(node)
@@ -55,11 +62,7 @@ def capture(graph: Graph, value: Value) -> Value:
     if not is_understood(owner):
         raise CannotLower("cannot pass a value into a subgraph", problems=[Problem("the op is unknown", owner.site)])
     outer = capture(owner.graph, value)
-    if owner.op in WRAPPERS:
-        unchanged = len(passed_by(owner))
-    else:
-        unchanged = len(owner.args[_TUPLES[owner.op][-1]])
-    start = len(graph.inputs) - unchanged
+    start = first_invariant(owner)
     for inner, passed in zip(graph.inputs[start:], passed_by(owner)[start:], strict=True):
         if passed is outer:
             return inner

@@ -17,6 +17,7 @@ from lowering.ir import effects
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.program import InputKind, Program
+from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.types import ScalarType
 from lowering.verification.memory import check_fits
 from lowering.verification.shapes import size_at, sizes_of
@@ -36,7 +37,7 @@ class Runner(Interpreter):
     def __init__(self, deadline: float | None, *, observe: Observer | None = None, jitter: int | None = None) -> None:
         overrides: dict[str, Any] = {
             "higher_order.while_loop": self._loop,
-            "higher_order.wrap_with_autocast": _autocast,
+            AUTOCAST: _autocast,
         }
         super().__init__(overrides, observe)
         self._deadline, self._turns = deadline, 0

@@ -11,6 +11,7 @@ from typing import Any
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import InputKind, Program
+from lowering.ir.state import written_inputs
 from lowering.ir.types import DType
 from lowering.passes.cast.uses import Use, uses_of
 from lowering.structure import kinds
@@ -42,7 +43,7 @@ class Layers:
         self._named = [it for it in only if it.lower() == "@norm" or not it.startswith("@") and not it.endswith("*")]
         self._default_skip = default_skip
         self._aliases = Aliases(program.graph, trust_custom_ops=True)
-        self._written = {spec.target for spec in program.outputs}
+        self._written = written_inputs(program, self._aliases.is_mutated)
         self._owners = {value: scope for scope in self._structure.scopes.root.walk() for value in scope.weights}
 
     def name(self, value: Value) -> str:
@@ -133,7 +134,7 @@ class Layers:
     def _obstacle(self, value: Value) -> str:
         if self._program.weights[self.name(value)].is_pickled:
             return "it is a tensor subclass"
-        if self._aliases.is_mutated(value) or self.name(value) in self._written:
+        if value in self._written:
             return "the program writes to it"
         if self._aliases.is_pinned(value):
             return "the program reads its strides"

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from lowering.ir import effects
 from lowering.ir.graph import Argument, Node, Value
-from lowering.ir.subgraphs import bindings, capture
+from lowering.ir.subgraphs import AUTOCAST, bindings, capture
 from lowering.ir.types import DType, TensorType
 
 # These pass their operands on as they are, to subgraphs that no other node shares.
-_ENTERED = ("higher_order.wrap_with_autocast", "higher_order.wrap_with_set_grad_enabled", "higher_order.cond")
+_ENTERED = (AUTOCAST, "higher_order.wrap_with_set_grad_enabled", "higher_order.cond")
 
 
 def insert(weight: Value, scale: Value | None, compute: DType) -> None:

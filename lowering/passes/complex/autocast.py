@@ -10,17 +10,18 @@ from lowering.bridge import operators
 from lowering.bridge.expansion import has_autocast_rule
 from lowering.bridge.tracer import Tracer
 from lowering.ir import effects
-from lowering.ir.graph import Arg, Argument, Graph, Node, Value
+from lowering.ir.graph import Arg, Argument, Graph, Node
+from lowering.ir.regions import enclose
+from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.types import DType
 
-_AUTOCAST = "higher_order.wrap_with_autocast"
 _ONLY_PROMOTE = ("aten.cat", "aten.stack", "aten.index_copy")
 
 
 def _affected(graph: Graph, active: dict[str, Arg]) -> Iterator[tuple[Node, str, Arg]]:
     """The nodes whose dtype autocast chooses, with the device and dtype that it is on for."""
     for node in graph.nodes():
-        if node.op == _AUTOCAST:
+        if node.op == AUTOCAST:
             device, dtype, enabled = node.args[:3]
             inner = {key: it for key, it in active.items() if key != device} | ({device: dtype} if enabled else {})
             yield from _affected(node.subgraphs[0], inner)
@@ -48,17 +49,5 @@ def widen_operands(tracer: Tracer, nodes: Container[Node]) -> None:
 def shield(graph: Graph, added: Container[Node]) -> None:
     """Move each new node that autocast would touch into a region where it is off."""
     for node, device, dtype in list(_affected(graph, {})):
-        if node not in added:
-            continue
-        outer = node.graph
-        assert outer is not None
-        inner = Graph(outer.fresh_name("submod"))
-        operands = list(dict.fromkeys(node.operands))
-        mapping: dict[Value, Arg] = {value: inner.new_value(value.name, value.type) for value in operands}
-        inner.inputs = list(mapping.values())
-        inner.outputs = inner.copy_node(node, mapping).results
-        arguments = [Argument("", it) for it in (device, dtype, False, False, inner, *operands)]
-        region = outer.add(_AUTOCAST, arguments, [it.type for it in node.results], before=node, like=node)
-        for old, new in zip(node.results, region.results, strict=True):
-            old.replace_uses(new)
-        outer.remove(node)
+        if node in added:
+            enclose([node], AUTOCAST, [Argument("", it) for it in (device, dtype, False, False)], node, {})

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from lowering.bridge import operators
@@ -12,12 +10,11 @@ from lowering.bridge.recorder import leaves_of
 from lowering.bridge.tracer import TraceError, Tracer, at
 from lowering.errors import CannotLower
 from lowering.ir import effects
-from lowering.ir.graph import Arg, Graph, Node, Value, copy_annotations, map_values
-from lowering.ir.subgraphs import WRAPPERS, passed_by
+from lowering.ir.graph import Graph, Node
+from lowering.ir.regions import inline
+from lowering.ir.subgraphs import AUTOCAST, WRAPPERS
 from lowering.ir.types import FLOATING, REAL_OF, DType, TensorType
 from lowering.passes.decompose.splice import hand_over
-
-_AUTOCAST = "higher_order.wrap_with_autocast"
 
 
 def inline_regions(tracer: Tracer, graph: Graph, autocast: frozenset[str] = frozenset()) -> int:
@@ -29,33 +26,14 @@ def inline_regions(tracer: Tracer, graph: Graph, autocast: frozenset[str] = froz
                 _spell_out_casts(tracer, node, autocast)
             continue
         inside = autocast
-        if node.op == _AUTOCAST:
+        if node.op == AUTOCAST:
             inside = autocast | {node.arg(0)} if node.arg(2) else autocast - {node.arg(0)}
         count += sum(inline_regions(tracer, subgraph, inside) for subgraph in node.subgraphs)
         if node.op in WRAPPERS or node.op == "higher_order.hints_wrapper":
-            _inline(graph, node)
+            for last in inline(node.subgraphs[0]).nodes[-1:]:
+                hand_over(node, last)
             count += 1
     return count
-
-
-def _inline(graph: Graph, owner: Node) -> None:
-    (body,) = owner.subgraphs
-    mapping: dict[Value, Arg] = dict(zip(body.inputs, passed_by(owner), strict=True))
-    copies = [(node, graph.copy_node(node, mapping, before=owner)) for node in body]
-    for node, copy in copies:
-        copy_annotations(node, copy, mapping)
-        if not copy.modules and "nn_module_stack" in owner.metadata:
-            copy.metadata = {**copy.metadata, "nn_module_stack": owner.metadata["nn_module_stack"]}
-    if copies:
-        hand_over(owner, copies[-1][1])
-    for old, new in zip(leaves_of(owner.outputs), map_values(body.outputs, mapping.__getitem__), strict=False):
-        if type(old) is Value:
-            old.replace_uses(new)
-    graph.remove(owner)
-
-
-def _call(op: str, args: Any, kwargs: Any) -> Any:
-    return operators.resolve(op)(*args, **kwargs)
 
 
 def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -83,7 +61,7 @@ def _spell_out_casts(tracer: Tracer, node: Node, devices: frozenset[str]) -> Non
 def _holds_as_it_is(tracer: Tracer, node: Node) -> bool:
     """Whether the op gives its recorded dtypes outside the region too."""
     try:
-        inferred = tracer.infer(_call, node.op, node.args, node.kwargs)
+        inferred = tracer.infer(operators.call, node.op, node.args, node.kwargs)
     except TraceError:
         return False
     pairs = zip(leaves_of(node.outputs), leaves_of(inferred), strict=False)

@@ -10,6 +10,7 @@ from lowering.archive.blobs import Blob
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node, Value, values_in
 from lowering.ir.program import Data, InputKind, Program, Weight
+from lowering.ir.state import written_inputs
 from lowering.weights.elements import trimmed
 
 
@@ -18,22 +19,21 @@ class Holdings:
         # A custom op may well update a buffer, such as a cache. One that wrote to parameters would be training.
         self.aliases = Aliases(program.graph, trust_custom_ops=True)
         wary = Aliases(program.graph)
-        targets = {spec.target for spec in program.outputs}
 
         def is_written(value: Value) -> bool:
             spec = program.inputs[value]
             aliases = self.aliases if spec.kind is InputKind.PARAMETER else wary
-            return spec.kind is InputKind.OBJECT or aliases.is_mutated(value) or (spec.target or value.name) in targets
+            return spec.kind is InputKind.OBJECT or aliases.is_mutated(value)
 
         stored = {value: program.weights[program.inputs[value].target] for value in program.weight_inputs}
-        shared = {weight.blob for value, weight in stored.items() if is_written(value)}
+        written = written_inputs(program, is_written)
         # By the memory that they share. Such weights are stored once, and passed on to later stages.
         self.state: dict[Blob, list[Value]] = {}
-        self.written_inputs = [value for value in program.user_inputs if value.is_tensor and is_written(value)]
+        self.written_inputs = [value for value in program.user_inputs if value.is_tensor and value in written]
         self.weights: dict[Value, Weight] = {}
         windows: dict[Any, Blob] = {}
         for value, weight in stored.items():
-            if weight.blob in shared:
+            if value in written:
                 self.state.setdefault(weight.blob, []).append(value)
             elif weight.type and not weight.is_pickled and not self.aliases.is_pinned(value):
                 # Weights may be slices of one flat storage, which no stage should carry whole.

@@ -8,7 +8,7 @@ from typing import Any
 
 from lowering.archive.blobs import MemoryBlob
 from lowering.ir import liveness
-from lowering.ir.graph import Arg, Graph, Value, copy_annotations, map_values
+from lowering.ir.graph import Arg, Graph, Value, map_values
 from lowering.ir.program import USER_OUTPUT, InputKind, InputSpec, OutputSpec, Program
 from lowering.ir.trees import Tree
 from lowering.passes.offload import regions
@@ -38,9 +38,7 @@ class Stages:
         graph.names.update(value.name for value in specs)
         mapping: dict[Value, Arg] = dict(zip(specs, graph.inputs, strict=True))
         weights = {specs[value].target: self._holdings.weights[value] for value in stage.weights}
-        copies = {node: graph.copy_node(node, mapping) for node in stage.nodes}
-        for node, copy in copies.items():
-            copy_annotations(node, copy, mapping)
+        copies = dict(zip(stage.nodes, graph.copy_nodes(stage.nodes, mapping), strict=True))
         tokens = [_last_token(mapping[value]) for value in stage.tokens]
         graph.outputs = [*tokens, *map_values(stage.outputs, mapping.__getitem__)]
         regions.close_all(graph, {copy: self._opened[node] for node, copy in copies.items() if node in self._opened})

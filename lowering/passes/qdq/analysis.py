@@ -254,12 +254,10 @@ class Analysis:
         """Visit the subgraphs. Parameters cross their edge unless they are computed on the other side."""
         flowing, passed = self.flowing(node), subgraphs.passed_by(node)
         runs_once = node.op in subgraphs.WRAPPERS or node.op == "higher_order.cond"
-        last = node.args[-1] if node.args else None
-        first_unchanged = 0 if runs_once else len(passed) - (len(last) if type(last) is tuple else 0)
         returned = []
         for graph in node.subgraphs:
             given = {}
-            for inner, outer in list(zip(graph.inputs, passed, strict=False))[first_unchanged:]:
+            for inner, outer in list(zip(graph.inputs, passed, strict=False))[subgraphs.first_invariant(node) :]:
                 if type(outer) is Value:
                     self._outer[inner] = outer
                     for kind in (self.weights, self.constants):

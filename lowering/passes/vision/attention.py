@@ -14,6 +14,7 @@ from lowering.bridge.tracer import Tracer
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Graph, Node, Value, map_values
 from lowering.ir.program import Program
+from lowering.ir.subgraphs import AUTOCAST
 from lowering.passes.vision import chains
 from lowering.passes.vision.chains import Chain
 from lowering.passes.vision.shapes import reshaped
@@ -152,7 +153,7 @@ class _Batcher:
 
 def _is_under_autocast(graph: Graph) -> bool:
     while (owner := graph.owner) is not None and owner.graph is not None:
-        if owner.op == "higher_order.wrap_with_autocast" and owner.args[2]:
+        if owner.op == AUTOCAST and owner.args[2]:
             return True
         graph = owner.graph
     return False

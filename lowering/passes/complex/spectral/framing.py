@@ -44,7 +44,7 @@ def prepare(tracer: Tracer, chosen: Callable[[Node], bool]) -> None:
     nodes = [node for node in graph.walk() if node.op in ("aten.unfold.default", "aten.index_put.default")]
     if not nodes or not any(map(regions.is_transform, graph.walk())):
         return
-    aliases = Aliases(graph)
+    aliases = Aliases.of(tracer.program)
     for node in nodes:
         if regions.is_complex(node) or not chosen(node):
             continue
