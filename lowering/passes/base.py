@@ -65,9 +65,16 @@ class Pass(ABC):
     def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:  # noqa: B027
         """Raise `BadInput`, before any work, if the pass cannot stand at this place."""
 
+    def is_idle(self, program: Program) -> bool:
+        """Whether the pass is sure to leave this program as it is, so that no other pass need refuse it."""
+        return False
+
     @classmethod
     def make_way(cls, program: Program, step: Pass) -> None:
-        """Another pass is about to run on a program annotated under this pass's name. `reconcile` follows."""
+        """Another pass is about to run on a program annotated under this pass's name.
+
+        Prepare for it, or raise `CannotLower`. `reconcile` follows.
+        """
         return
 
     @classmethod

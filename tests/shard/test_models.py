@@ -9,6 +9,7 @@ import transformers
 from torch.export import Dim
 
 import fixtures
+import lowering
 from fixtures import pretrained
 from fixtures.quantized import Logits
 from lowering.bridge.interpreter import RunError
@@ -168,3 +169,19 @@ def test_pretrained_models_match_and_a_rank_has_its_share(name, ranks, blocks, w
     judge_module(folder, model, *calls, stock=name == "distilgpt2", atol=2e-4, rtol=1e-5)
     for file in files:
         file.unlink()
+
+
+@pytest.mark.parametrize("later", ["cast", "complex", "fold", "vision"])
+def test_a_pass_that_cannot_follow_shard_is_refused_in_a_later_run_too(later, tmp_path):
+    source, sharded, output = fixtures.path("llama4_text"), tmp_path / "sharded.pt2", tmp_path / "out.pt2"
+    with pytest.raises(lowering.BadInput, match=f"{later} cannot follow shard"):
+        lower(source, output, "shard:mesh=tp2,plan=auto", later)
+    lower(source, sharded, "shard:mesh=tp2,plan=auto")
+    with pytest.raises(lowering.CannotLower, match=f"^{later}: the program is sharded"):
+        lower(sharded, output, later)
+    assert not output.exists()
+
+
+def test_complex_may_follow_shard_where_it_has_nothing_to_do(tmp_path):
+    lower(fixtures.path("gpt2"), tmp_path / "sharded.pt2", "shard:mesh=tp2,plan=auto")
+    assert lower(tmp_path / "sharded.pt2", tmp_path / "out.pt2", "complex").passes[0].fidelity == "exact"

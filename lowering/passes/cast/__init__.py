@@ -45,15 +45,9 @@ class Cast(Pass):
     def is_scaled(self) -> bool:
         return self.scale == "channel" if self.scale else self.storage.startswith("float8")
 
-    def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
-        if any(step.name == "shard" for step in earlier):
-            raise BadInput("cast adds values, which would have no placement after shard", hint="put -p cast first")
-
     def apply(self, program: Program) -> Changes:
         from lowering.passes.cast.layers import Layers
 
-        if "shard" in program.annotations:
-            raise CannotLower("the program is sharded, and new values would have no placement", hint="cast it first")
         before = _stored_bytes(program)
         layers = Layers(program, self.only, self.skip, self.default_skip)
         ties = layers.ties()

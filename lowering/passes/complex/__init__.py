@@ -29,6 +29,9 @@ class RemoveComplex(Pass):
     only: tuple[str, ...] = option((), "Lower only these modules: path globs, or kinds such as @attention.")
     skip: tuple[str, ...] = option((), "Leave these modules complex.")
 
+    def is_idle(self, program: Program) -> bool:
+        return not self.obstacles(program)
+
     def apply(self, program: Program) -> Changes:
         from lowering.structure.selection import select
 
@@ -38,8 +41,6 @@ class RemoveComplex(Pass):
             return Changes(
                 "no complex value", _counts(0, 0, 0), data={"regions": [], "notes": []}, fidelity=Fidelity.EXACT
             )
-        if "shard" in program.annotations:
-            raise CannotLower("it would outdate the program's placements", hint="put -p complex before -p shard")
 
         from lowering.passes.complex.extension import load_installed
         from lowering.passes.complex.steps import lower

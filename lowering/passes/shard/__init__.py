@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lowering.errors import BadInput
+from lowering.errors import BadInput, CannotLower
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
 from lowering.passes.shard import markers, report
@@ -15,7 +15,9 @@ from lowering.sharding import record
 from lowering.sharding.mesh import Mesh
 from lowering.sharding.placements import is_split
 
+# The passes that cannot follow this one, in the same run or on its output. For any other, `reconcile` is enough.
 _NOT_AFTER = {
+    "cast": "it adds values, which would have no placement",
     "complex": "it changes the shapes that the placements refer to",
     "fold": "it does not fold nodes that have a placement",
     "vision": "it does not fold nodes that have a placement",
@@ -50,6 +52,12 @@ class Shard(Pass):
     def apply(self, program: Program) -> Changes:
         mesh = Mesh.parse(self.mesh) if self.mesh else None
         return Run(program, mesh, self.plan, skip_unmatched=self.unmatched == "skip").complete()
+
+    @classmethod
+    def make_way(cls, program: Program, step: Pass) -> None:
+        if (harm := _NOT_AFTER.get(step.name)) and not step.is_idle(program):
+            hint = f"start from the program before shard, and put -p {step.name} before -p shard"
+            raise CannotLower(f"the program is sharded, and {harm}", hint=hint)
 
     @classmethod
     def reconcile(cls, program: Program) -> list[str]:
