@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from lowering import history
 from lowering.archive.blobs import MemoryBlob
 from lowering.archive.staging import staged_folder
-from lowering.errors import BadInput
+from lowering.errors import BadInput, TooNew
 from lowering.ir import storage
 from lowering.ir.codec import text
 from lowering.ir.program import Program
@@ -79,7 +79,7 @@ def read_manifest(folder: Path, *, whole: bool = True) -> dict[str, Any]:
         if manifest["format"] != FORMAT:
             raise ValueError("lower-model did not write it")
         if text.checked(manifest["version"], int) > VERSION or manifest["kind"] not in KINDS:
-            raise BadInput(f"{path} was written by a newer lower-model", hint="upgrade lower-model")
+            raise TooNew(f"{path} was written by a newer lower-model")
         for entry in text.checked(manifest["inputs"], list):
             text.checked(entry["name"], str)
             text.checked(entry["dtype"] or "", str)

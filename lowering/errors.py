@@ -77,6 +77,13 @@ class BadInput(LoweringError):
     status = 2
 
 
+class TooNew(BadInput):
+    """A record or file has a version above the one that this release reads."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, hint="upgrade lower-model")
+
+
 class CannotLower(LoweringError):
     """The program is well formed, but the work cannot be done with its meaning kept."""
 
@@ -92,3 +99,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     likeness = [SequenceMatcher(None, name, word.lower()).ratio() for name in near]
     near = [name for name, ratio in zip(near, likeness, strict=True) if ratio > likeness[0] - 0.1]
     return f"did you mean {' or '.join(by_lower[name] for name in near)}?" if near else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Of an error from torch, which goes on with a C++ stack or advice for its own users."""
+    return str(error).strip().partition("\n")[0]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lowering import requirements, userfiles
-from lowering.errors import BadInput, suggestion
+from lowering.errors import BadInput, TooNew, suggestion
 from lowering.passes import options, registry
 from lowering.passes.base import Pass
 
@@ -71,7 +71,7 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
 
 def _check_version(version: int) -> None:
     if version > VERSION:
-        raise BadInput(f"the recipe is of version {version}; this reads version {VERSION}", hint="upgrade lower-model")
+        raise TooNew(f"the recipe is of version {version}; this reads version {VERSION}")
     if version < 1:
         raise BadInput(f"there is no version {version}", hint=f"write version = {VERSION}")
 

@@ -5,22 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 
 from lowering.errors import BadInput, CannotLower, Problem, suggestion
+from lowering.ir.effects import is_transform
 from lowering.ir.expressions import Sym
-from lowering.ir.graph import Node, Value
+from lowering.ir.graph import Value
 from lowering.ir.program import Program
 from lowering.ir.types import ScalarType, TensorType
 from lowering.sections import plural
-
-_REAL_THROUGHOUT = ("aten.fft_fftshift", "aten.fft_ifftshift", "aten.fft_fftfreq", "aten.fft_rfftfreq")
 
 
 def _of_input(program: Program, value: Value, fault: str) -> Problem:
     target = program.inputs[value].target
     return Problem(f"the {f'weight {target}' if target else f'input {value.name}'} {fault}: {value.type}")
-
-
-def _is_transform(node: Node) -> bool:
-    return node.packet == "aten.stft" or (node.op.startswith("aten.fft_") and node.packet not in _REAL_THROUGHOUT)
 
 
 def _complex(program: Program) -> Iterator[Problem]:
@@ -29,7 +24,7 @@ def _complex(program: Program) -> Iterator[Problem]:
         if value := next((it for it in (*node.results, *node.operands) if it.is_complex), None):
             verb = "gives" if value.producer is node else "takes"
             yield Problem(f"{node.site.op} {verb} {value.type}", node.site)
-        elif _is_transform(node):
+        elif is_transform(node):
             yield Problem(f"{node.site.op} computes with complex numbers inside", node.site)
 
 

@@ -72,7 +72,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any], named_tuples: Mapping[str, Sequ
         kind = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(tree.context)
         if kind is None or not hasattr(kind, "_fields"):
             fields = named_tuples.get(tree.context) or [f"_{at}" for at in tree.keys]
-            kind = namedtuple("Result", fields, rename=True)  # type: ignore[misc]
+            return namedtuple("Result", fields, rename=True)(*children)
         return kind(*children)
     kind = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(tree.type)
     # A type's own reader of contexts may import what the file names, as that of defaultdict does.

@@ -121,7 +121,7 @@ def further(op: Overload) -> Decomposition | None:
 
 class _Expansion(TorchDispatchMode):
     def __init__(self, level: Level) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._level = level
         self.has_decomposed = self.reads_layout = False
 

@@ -10,8 +10,8 @@ import torch
 
 from lowering.archive.blobs import Blob
 from lowering.bridge import higher_order, operators, tensors
-from lowering.errors import CannotLower, Problem
-from lowering.ir import effects
+from lowering.errors import CannotLower, Problem, first_line
+from lowering.ir import acceptance, effects
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, op_of
 from lowering.ir.program import USER_OUTPUT, InputKind, Program
@@ -23,6 +23,11 @@ _NOT_RUN = ("aten._print.default", "higher_order.print")
 
 class RunError(CannotLower):
     """A node raised an error on these inputs, as a failed assert does."""
+
+
+def check_inputs(program: Program, inputs: Sequence[Any]) -> None:
+    if why := acceptance.misfit(program, tensors.types_of(dict(zip(program.user_inputs, inputs, strict=True)))):
+        raise RunError(f"the program does not accept these inputs: {why}")
 
 
 class Outcome(NamedTuple):
@@ -98,7 +103,7 @@ class Interpreter:
             error.problems = error.problems or (Problem("it is needed here", node.site),)
             raise
         except (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError, AssertionError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise RunError(f"{node.site.op} failed", problems=[Problem(cause, node.site)]) from error
         if len(node.outputs) == 1:
             is_wrapped = isinstance(result, tuple | list) and type(node.outputs[0]) is not tuple

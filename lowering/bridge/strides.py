@@ -10,25 +10,17 @@ from lowering.bridge import operators
 from lowering.bridge.recorder import leaves_of
 from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower
-from lowering.ir import effects
+from lowering.ir import effects, views
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.types import TensorType
-
-_FORGIVING = {
-    "aten.view.default": ("aten.reshape.default", "shape"),
-    "aten._unsafe_view.default": ("aten.reshape.default", "shape"),
-    "aten.view_as.default": ("aten.reshape_as.default", "other"),
-}
-_EXACTING = ("aten.view_as_complex.default", "aten.view.dtype")
 
 
 def laid_out(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     """A dense copy whose axes lie in memory in this order."""
     if order == tuple(range(x.dim())):
         return x.clone(memory_format=torch.contiguous_format)
-    inverse = sorted(range(len(order)), key=order.__getitem__)
-    return x.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)
+    return x.permute(order).clone(memory_format=torch.contiguous_format).permute(views.inverse(order))
 
 
 def settle(tracer: Tracer) -> None:
@@ -64,15 +56,13 @@ class _Settler:
             self._restore_operands(graph.sink)
 
     def _infer(self, node: Node) -> bool:
-        if not effects.is_known(node) or node.op in _EXACTING:
+        if not effects.is_known(node) or node.op in views.NEED_DENSE:
             return False
         if node.op == effects.METADATA_ASSERT:
             if node.arg("stride", None) is not None:
                 node.set_arg("stride", None)
             return True
-        if node.op in _FORGIVING:
-            op, name = _FORGIVING[node.op]
-            node.retarget(op, [node.arguments[0], node.arguments[1]._replace(name=name)])
+        views.loosen(node)
         if not any(value.is_tensor for value in node.results):
             return True
         try:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from lowering.archive.blobs import MemoryBlob
 from lowering.errors import CannotLower
+from lowering.ir.graph import Value
 from lowering.ir.program import Data
 from lowering.ir.types import CPU, Device, DType, Layout, MemoryFormat, TensorType
+from lowering.ir.views import inverse
 
 _TO_TORCH: dict[Any, Any] = {
     member: getattr(torch, member.name)
@@ -57,6 +60,17 @@ def type_of(tensor: torch.Tensor, device: Device = CPU) -> TensorType:
     return TensorType(from_torch(tensor.dtype), tuple(tensor.shape), tensor.stride(), 0, device)
 
 
+def types_of(inputs: Mapping[Value, Any]) -> dict[Value, Any]:
+    """Each tensor as its type, as `ir.acceptance` takes inputs."""
+    return {value: type_of(it) if isinstance(it, torch.Tensor) else it for value, it in inputs.items()}
+
+
 def to_data(tensor: torch.Tensor, device: Device = CPU) -> Data:
     """A contiguous copy, labelled as living on `device`."""
     return Data(TensorType.dense(from_torch(tensor.dtype), tuple(tensor.shape), device), MemoryBlob(bytes_of(tensor)))
+
+
+def to_data_like(tensor: torch.Tensor, kind: TensorType) -> Data:
+    """A dense copy on the device of `kind`, whose axes lie in memory in the order that those of `kind` do."""
+    dense, blob = to_data(tensor.permute(kind.axis_order), kind.device)
+    return Data(dense.permuted(inverse(kind.axis_order)), blob)

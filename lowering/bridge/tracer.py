@@ -11,14 +11,14 @@ from typing import Any
 from lowering.bridge.fakes import Fakes
 from lowering.bridge.recorder import Recorder, Slot, Step, Template, leaves_of, map_leaves
 from lowering.bridge.shapes import FRESH_FROM
-from lowering.errors import CannotLower, LoweringError, Problem
+from lowering.errors import CannotLower, LoweringError, Problem, first_line
 from lowering.ir.expressions import Expr, Sym, Symbol
 from lowering.ir.graph import Arg, Graph, Node, Value
 from lowering.ir.liveness import symbols_in
 from lowering.ir.program import Data, Program
 from lowering.ir.sizes import Sizes
 from lowering.ir.subgraphs import capture
-from lowering.ir.types import ScalarType, TensorType, Type, expressions_in, map_expressions
+from lowering.ir.types import TensorType, Type, expressions_in, map_expressions, sizes_in
 
 _FRESH = re.compile(rf"(u|zuf)\d{{{len(str(FRESH_FROM))},}}")
 
@@ -161,7 +161,7 @@ class Tracer:
             except LoweringError as error:
                 self._templates[key] = TraceError(error.message, hint=error.hint)
             except (RuntimeError, ValueError, IndexError) as error:  # how torch's kernels refuse their operands
-                self._templates[key] = failure = TraceError(str(error).strip().partition("\n")[0])
+                self._templates[key] = failure = TraceError(first_line(error))
                 failure.__cause__ = error
         found = self._templates[key]
         if isinstance(found, TraceError):
@@ -174,7 +174,7 @@ class Tracer:
         names: dict[str, Expr] = {}
         results = [leaf.type for leaf in leaves_of(template.result) if type(leaf) is Slot]
         for kind, wanted in zip(results, expect, strict=False):
-            for size, target in zip(_sizes(kind), _sizes(wanted), strict=False):
+            for size, target in zip(sizes_in(kind), sizes_in(wanted), strict=False):
                 if isinstance(size, Sym) and size.name in fresh:
                     names.setdefault(size.name, target.tree if isinstance(target, Sym) else target)
         if self._free_numbers is None:
@@ -222,10 +222,6 @@ def _key(tree: Any) -> Any:
     if isinstance(tree, tuple | list):
         return type(tree), *map(_key, tree)
     return (type(tree), repr(tree)) if isinstance(tree, bool | float | complex) else tree
-
-
-def _sizes(kind: Type | None) -> Sequence[Any]:
-    return kind.shape if isinstance(kind, TensorType) else [kind.value] if isinstance(kind, ScalarType) else ()
 
 
 def _fresh_symbols(template: Template) -> frozenset[str]:

@@ -9,7 +9,7 @@ from lowering.diff.matching import Matching
 from lowering.ir.graph import Value
 from lowering.ir.listing import Listing, input_names, names_of
 from lowering.ir.program import InputKind, Program
-from lowering.ir.types import ScalarType, TensorType, Type
+from lowering.ir.types import Type, sizes_in
 
 T = TypeVar("T")
 
@@ -77,8 +77,7 @@ class Alignment:
 
 
 def _symbols_of(kind: Type) -> list[frozenset[str]]:
-    sizes = kind.shape if isinstance(kind, TensorType) else [kind.value] if isinstance(kind, ScalarType) else []
-    return [getattr(size, "symbols", frozenset()) for size in sizes]
+    return [getattr(size, "symbols", frozenset()) for size in sizes_in(kind)]
 
 
 def tokens(program: Program) -> list[Value]:

@@ -8,38 +8,31 @@ import numpy
 
 from lowering.ir.program import Weight
 from lowering.ir.types import DType
+from lowering.weights.elements import as_array
 
 _STEP = 1 << 18  # elements at a time
 
 
 def describe(old: Weight, new: Weight) -> str:
     """As "3 of 4,096, by up to 0.01". Reading both also finds a damaged one."""
-    kind = new.type
-    if kind is None or any(it.is_pickled or it.blob.size < kind.extent for it in (old, new)):
+    if old.data is None or new.data is None:
         return ""
+    kind = new.data.type
     # A tensor's stride of 0 can make it far larger than its bytes.
     if kind.nbytes > kind.extent:
         return ""
+    # As raw bits, a NaN equals itself and the two zeros differ.
+    arrays = [as_array(it.type, it.blob.map()) for it in (old.data, new.data)]
     count, largest = 0, 0.0
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     with numpy.errstate(all="ignore"):
-        for ours, theirs in numpy.nditer([_elements(old), _elements(new)], flags, buffersize=_STEP):
+        for ours, theirs in numpy.nditer(arrays, flags, buffersize=_STEP):
             if (differs := ours != theirs).any():
                 count += int(differs.sum())
                 gaps = abs(_numbers(ours[differs], kind.dtype) - _numbers(theirs[differs], kind.dtype))
                 largest = float(numpy.maximum(largest, gaps.max()))
     size = f", by up to {largest:.3g}" if largest > 0 else ""
     return f"{'all' if count == kind.numel else f'{count:,} of'} {kind.numel:,}{size}"
-
-
-def _elements(weight: Weight) -> Any:
-    """The elements as raw bits, so that a NaN equals itself and the two zeros differ."""
-    kind: Any = weight.type
-    size = kind.dtype.itemsize
-    strides = [stride * size for stride in kind.strides]
-    return numpy.ndarray(
-        kind.shape, f"u{size}" if size <= 8 else f"V{size}", weight.blob.map(), kind.offset * size, strides
-    )
 
 
 def _numbers(bits: Any, dtype: DType) -> Any:

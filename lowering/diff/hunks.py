@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from os.path import commonprefix
 
 from lowering.diff.alignment import Alignment
 from lowering.diff.edits import ADDED, KEPT, REMOVED, Row, module_of
 from lowering.diff.results import Hunk, Line
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.listing import INDENT, Listing
-from lowering.ir.paths import joined, pattern_of
+from lowering.ir.paths import common_module, joined, pattern_of
 from lowering.passes import registry
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
@@ -67,8 +66,7 @@ class Hunks:
 
     def _common_module(self, body: list[int]) -> str:
         rows = [self._rows[at] for at in body]
-        modules = {module_of(row.node) for row in [row for row in rows if row.sign != KEPT] or rows}
-        return ".".join(commonprefix([module.split(".") for module in modules]))
+        return common_module(module_of(row.node) for row in [row for row in rows if row.sign != KEPT] or rows)
 
     def _outline(self, body: list[int]) -> Hashable:
         """What two hunks must share to be the same change: all but the names of values and the blocks' numbers."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,7 +17,7 @@ from lowering.ir.graph import Graph, Value
 from lowering.ir.program import Data, Program
 from lowering.ir.samples import Leaf
 from lowering.ir.state import written_inputs
-from lowering.ir.types import Device, ObjectType, ScalarType, TensorType, expressions_in
+from lowering.ir.types import Device, ObjectType, ScalarType, expressions_in
 
 _NUMBERS = {"int": int, "float": float, "bool": bool}
 
@@ -40,7 +39,9 @@ def bind(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[str, int
         if not value.is_used:
             continue
         if isinstance(leaf, Data):
-            constant = program.add_weight(f"bound_{value.name}", _laid_like(leaf, value.tensor))
+            # The users of an input were exported for its order of axes in memory.
+            data = tensors.to_data_like(tensors.to_tensor(leaf), value.tensor)
+            constant = program.add_weight(f"bound_{value.name}", data)
             constants.add(constant)
             # A custom op might write to it, and the constant must be the same for the next call.
             value.replace_uses(_copy(program.graph, constant) if exposed.is_mutated(value) else constant)
@@ -123,14 +124,6 @@ def _resized(sample: Leaf, value: Value) -> Leaf:
     for dim, size in enumerate(value.tensor.sizes):
         tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
     return tensors.to_data(tensor, sample.type.device)
-
-
-def _laid_like(data: Data, kind: TensorType) -> Data:
-    """The users of an input were exported for its order of axes in memory."""
-    order = kind.axis_order
-    dense = tensors.to_data(tensors.to_tensor(data).permute(order), kind.device)
-    strides = tuple(dense.type.strides[order.index(axis)] for axis in range(kind.rank))
-    return Data(replace(dense.type, shape=data.type.shape, strides=strides), dense.blob)
 
 
 def _copy(graph: Graph, constant: Value) -> Value:

@@ -18,13 +18,7 @@ _MOST_BYTES = 1 << 31  # of one computed value
 
 
 def readable_weights(program: Program) -> list[Value]:
-    weights = ((value, program.weight_of(value)) for value in program.weight_inputs)
-    return [
-        value
-        for value, weight in weights
-        if weight and weight.type and not weight.is_pickled and _is_plain(value)
-        if weight.blob.size >= weight.type.extent
-    ]
+    return [it for it in program.weight_inputs if (weight := program.weight_of(it)) and weight.data and _is_plain(it)]
 
 
 def unpredictable_memory(program: Program, aliases: Aliases) -> set[Value]:

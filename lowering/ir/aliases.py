@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from lowering.archive.blobs import Blob
 from lowering.ir import effects
 from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.groups import Groups
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import WRAPPERS, bindings
 
 
-class Aliases:
+class Aliases(Groups[Value]):
     """Groups of values that may share memory, across a graph and its subgraphs, as the graph is now.
 
     Custom ops are taken to write to their operands unless `trust_custom_ops` is set.
@@ -27,7 +28,7 @@ class Aliases:
         return cls(program.graph, [it for it in sharers.values() if it[1:]], trust_custom_ops=trust_custom_ops)
 
     def __init__(self, graph: Graph, ties: Sequence[list[Value]] = (), *, trust_custom_ops: bool = False) -> None:
-        self._parent: dict[Value, Value] = {}
+        super().__init__()
         writes: list[tuple[Value, Node]] = []
         layout_reads: list[Value] = []
         for node in graph.walk():
@@ -38,14 +39,14 @@ class Aliases:
                 continue
             for source in effects.aliased_by(node):
                 for result in node.results:
-                    self._join(source, result)
+                    self.join(source, result)
             writes += ((value, node) for value in effects.written_by(node))
             if effects.reads_layout(node):
                 layout_reads += node.operands[:1]
         written = {self.group(value) for value, _ in writes} if ties else set()
         for first, *others in [tie for tie in ties if not written.isdisjoint(map(self.group, tie))]:
             for other in others:
-                self._join(first, other)
+                self.join(first, other)
         self._writers: dict[Value, list[Node]] = {}
         for value, node in writes:
             self._writers.setdefault(self.group(value), []).append(node)
@@ -53,25 +54,12 @@ class Aliases:
 
     def _join_subgraphs(self, node: Node) -> None:
         for inner, outer in bindings(node):
-            self._join(outer, inner)
+            self.join(outer, inner)
         if node.op in WRAPPERS:
             for subgraph in node.subgraphs:
                 for inner, result in zip(subgraph.outputs, node.outputs, strict=False):
                     if type(inner) is type(result) is Value:
-                        self._join(inner, result)
-
-    def _join(self, first: Value, second: Value) -> None:
-        first, second = self.group(first), self.group(second)
-        if first is not second:
-            self._parent[second] = first
-
-    def group(self, value: Value) -> Value:
-        """One member that stands for the value's whole group."""
-        parent = self._parent
-        while value in parent:
-            parent[value] = parent.get(parent[value], parent[value])
-            value = parent[value]
-        return value
+                        self.join(inner, result)
 
     def writers(self, value: Value) -> list[Node]:
         """The nodes that may write to the value's memory."""

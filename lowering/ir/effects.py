@@ -50,6 +50,7 @@ _RANDOM_IN_TRAINING = _aten("""
     alpha_dropout dropout feature_alpha_dropout feature_dropout native_dropout rrelu rrelu_with_noise
     rrelu_with_noise_functional gru lstm rnn_relu rnn_tanh _cudnn_rnn _lstm_mps miopen_rnn
 """)
+_TRANSFORMS = ("aten.stft.", "aten.istft.", "aten.fft_", "aten._fft_")
 _NOT_WRITING = ("higher_order.", "transformers.grouped_mm_fallback.")
 _STATISTICS = ("running_mean", "running_var", "running_min", "running_max", "noise")
 _READ_ONLY_KEYWORDS = frozenset(
@@ -145,3 +146,8 @@ def is_pure(node: Node) -> bool:
         inner = (it for subgraph in node.subgraphs for it in subgraph)
         return all(is_pure(it) or it.op == METADATA_ASSERT for it in inner)
     return is_known(node) and bool(node.results) and not written_by(node) and not is_random(node)
+
+
+def is_transform(node: Node) -> bool:
+    """A Fourier transform works in complex numbers, even where every operand and result is real."""
+    return node.op.startswith(_TRANSFORMS) and not node.packet.endswith(("shift", "freq"))

@@ -31,8 +31,7 @@ def dead_nodes(program: Program, may_go: Callable[[Node], bool] | None = None) -
             seen.add(group)
             pending.extend(aliases.writers(group))
 
-    preserved = values_in([(call.inputs, call.outputs) for call in program.calls])
-    for value in (*program.graph.inputs, *(it.latest for it in preserved if it.latest.is_defined)):
+    for value in (*program.graph.inputs, *(it for it in program.preserved if it.is_defined)):
         need(value)
     while pending:
         node = pending.pop()
@@ -75,7 +74,7 @@ def remove_dead_nodes(program: Program, may_go: Callable[[Node], bool] | None = 
 def unused_weights(program: Program) -> list[Value]:
     """Weights that no node reads, no annotation refers to, and no output is written to."""
     written = {spec.target for spec in program.outputs}
-    preserved = {value.latest for value in values_in([(call.inputs, call.outputs) for call in program.calls])}
+    preserved = program.preserved
     unread = (value for value in program.weight_inputs if not value.is_used and value not in preserved)
     return [value for value in unread if program.inputs[value].target not in written]
 

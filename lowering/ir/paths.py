@@ -1,4 +1,4 @@
-"""Shorten lists of module paths and weight names that differ only in their numbers."""
+"""Say in one path what several module paths or weight names have in common."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from math import prod
+from os.path import commonprefix
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -14,6 +15,11 @@ _DIGITS = re.compile(r"([0-9]{1,9})")
 
 def pattern_of(path: str) -> str:
     return _DIGITS.sub("0", path)
+
+
+def common_module(paths: Iterable[str]) -> str:
+    """The innermost module that holds all of these."""
+    return ".".join(commonprefix([path.split(".") for path in set(paths)]))
 
 
 def fold_paths(rows: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:

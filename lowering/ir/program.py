@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from lowering.archive.blobs import Blob, MemoryBlob
 from lowering.errors import CannotLower
-from lowering.ir.graph import Arg, Graph, Value, map_values
+from lowering.ir.graph import Arg, Graph, Value, map_values, values_in
 from lowering.ir.trees import Tree
 from lowering.ir.types import TensorType
 
@@ -47,6 +47,11 @@ class Data(NamedTuple):
     type: TensorType
     blob: Blob
 
+    @property
+    def identity(self) -> Hashable:
+        """Equal for tied weights: the same elements of the same blob."""
+        return self.blob, self.type.dtype, self.type.shape, self.type.strides, self.type.offset
+
     def as_pairs(self) -> Data:
         return Data(self.type.as_pairs(), self.blob)
 
@@ -62,6 +67,12 @@ class Weight:
     is_pickled: bool = False  # a tensor subclass or an object: passed through, never opened
     file_name: str = ""  # in the archive that it came from
     unknown: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def data(self) -> Data | None:
+        """None for a pickle, and for a weight that was exported on the meta device."""
+        is_stored = self.type is not None and not self.is_pickled and self.blob.size >= self.type.extent
+        return Data(self.type, self.blob) if self.type and is_stored else None
 
 
 def stored_bytes(weights: Iterable[Weight]) -> int:
@@ -133,6 +144,17 @@ class Program:
     @property
     def weight_inputs(self) -> list[Value]:
         return [value for value in self.graph.inputs if self.inputs[value].target]
+
+    @property
+    def preserved(self) -> set[Value]:
+        """The values at the edges of the modules whose call signatures export preserved."""
+        return {value.latest for value in values_in([(call.inputs, call.outputs) for call in self.calls])}
+
+    @property
+    def named_tuples(self) -> dict[str, list[str]]:
+        """The fields of each named tuple in the call specs."""
+        records = self.fields["graph_module"].get("treespec_namedtuple_fields", {})
+        return {name: record.get("field_names", []) for name, record in records.items()}
 
     def weight_of(self, value: Value) -> Weight | None:
         spec = self.inputs.get(value)

@@ -32,13 +32,12 @@ def input_paths(program: Program) -> list[Path]:
 def _positions(program: Program) -> dict[Path, int]:
     """Every way in which a guard can spell an input."""
     positions: dict[Path, int] = {}
-    fields = program.fields["graph_module"].get("treespec_namedtuple_fields", {})
+    fields = program.named_tuples
 
     def visit(tree: Tree, start: int, path: Path) -> None:
         if tree.type is None:
             positions[path] = positions["flat_args", start] = start
-        known = fields.get(tree.context, {}) if isinstance(tree.context, str) else {}
-        names = dict(enumerate(known.get("field_names", ())))
+        names = dict(enumerate(fields.get(tree.context, ()) if isinstance(tree.context, str) else ()))
         for key, child, span in tree.spans(start):
             visit(child, span.start, (*path, names.get(key, key)))
 

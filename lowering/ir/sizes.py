@@ -10,7 +10,7 @@ from lowering.errors import BadInput, CannotLower
 from lowering.ir.expressions import Apply, Expr, Number, Sym, Symbol, evaluate, show, source, symbols_of
 from lowering.ir.graph import Arg, Graph, Node, Value
 from lowering.ir.subgraphs import capture
-from lowering.ir.types import ScalarType, TensorType, Type
+from lowering.ir.types import ScalarType, TensorType, Type, sizes_in
 
 # The function of an expression: the op that computes it, and the kind of its result ("" for the operands').
 _OPS = {
@@ -105,8 +105,7 @@ def bind_sizes(pairs: Iterable[tuple[Type, Sequence[int] | None]]) -> dict[str, 
     """Read symbols off types, each with its actual shape (one entry for a number), or None for the sample's."""
     bindings: dict[str, int] = {}
     for kind, actual in pairs:
-        declared = kind.shape if isinstance(kind, TensorType) else [kind.value] if isinstance(kind, ScalarType) else []
-        for position, size in enumerate(declared):
+        for position, size in enumerate(sizes_in(kind)):
             if isinstance(size, Sym) and (line := _as_line(size)):
                 name, slope, offset = line
                 if (number := size.hint if actual is None else actual[position]) is not None:

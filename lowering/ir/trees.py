@@ -71,6 +71,11 @@ class Tree:
         named = isinstance(context, list) and all(isinstance(key, str | int) for key in context)
         return tuple(context if named and len(context) == len(self.children) else range(len(self.children)))
 
+    @property
+    def is_call(self) -> bool:
+        """Whether it is a pair of positional and keyword arguments."""
+        return len(self.children) == 2 and self.children[0].type in SEQUENCES and self.children[1].type in MAPPINGS
+
     def paths(self) -> Iterator[Path]:
         """The keys that lead to each leaf."""
         if self.type is None:

@@ -138,6 +138,11 @@ class TensorType:
         pairs = [(a, b) for size, a, b in zip(self.shape, self.strides, other.strides, strict=True) if size != 1]
         return all(a == b or generic_size(a) == generic_size(b) for a, b in (*pairs, (self.offset, other.offset)))
 
+    def permuted(self, order: Sequence[int]) -> TensorType:
+        """The same memory, with its axes in another order."""
+        shape, strides = (tuple(sizes[axis] for axis in order) for sizes in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
     def as_pairs(self) -> TensorType:
         """The real type with a last axis of 2 that has this complex type's bytes."""
         strides = (*(multiply(stride, 2) for stride in self.strides), 1)
@@ -194,6 +199,11 @@ class ObjectType:
 
 
 Type = TensorType | ScalarType | LiteralType | ObjectType
+
+
+def sizes_in(kind: Type | None) -> Sequence[Sym | Number]:
+    """A tensor's shape, or a number itself: what a reader of the value can learn symbols from."""
+    return kind.shape if isinstance(kind, TensorType) else [kind.value] if isinstance(kind, ScalarType) else ()
 
 
 def expressions_in(kind: Type) -> Iterator[Sym]:

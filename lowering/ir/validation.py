@@ -5,7 +5,6 @@ from __future__ import annotations
 from lowering.ir.graph import Graph, Value, values_in
 from lowering.ir.program import InputKind, Program
 from lowering.ir.subgraphs import bindings
-from lowering.ir.trees import MAPPINGS, SEQUENCES
 from lowering.ir.types import TensorType
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT, InputKind.OBJECT)
@@ -27,7 +26,7 @@ def check_signature(program: Program) -> None:
     if (program.in_tree.size, program.out_tree.size) != (len(program.user_inputs), len(program.user_outputs)):
         raise Invalid("the call spec does not match the graph's inputs and outputs")
     sides = program.in_tree.children
-    if len(sides) != 2 or sides[0].type not in SEQUENCES or sides[1].type not in MAPPINGS:
+    if not program.in_tree.is_call:
         raise Invalid("the call spec is not one of positional and keyword arguments")
     if program.argument_names and len(program.argument_names) != sum(len(side.children) for side in sides):
         raise Invalid("the argument names do not match the call spec")

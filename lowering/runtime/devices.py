@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from lowering.errors import BadInput
+from lowering.errors import BadInput, first_line
 
 
 def usable(device: Any) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise BadInput(f"the device {device} cannot be used: {cause}") from error

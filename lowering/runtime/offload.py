@@ -12,12 +12,11 @@ import torch
 
 from lowering.archive.blobs import Blob
 from lowering.bridge import calls, tensors
-from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values
+from lowering.bridge.interpreter import Interpreter, Outcome, Values, check_inputs
 from lowering.ir.graph import Value
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.runtime.devices import usable
 from lowering.runtime.schedule import Schedule
-from lowering.verification.shapes import misfit
 
 # An open stage holds a file descriptor. Those after these are opened anew on each call.
 _KEPT_OPEN = 192
@@ -66,8 +65,7 @@ class Staged:
     @torch.no_grad()
     def _run(self, inputs: Sequence[Any]) -> Outcome:
         schedule, first = self._schedule, self._stage(0)
-        if why := misfit(first, dict(zip(first.user_inputs, inputs, strict=True))):
-            raise RunError(f"the program does not accept these inputs: {why}")
+        check_inputs(first, inputs)
         given = dict(zip(schedule.inputs, inputs, strict=True))
         live = {name: it.to(self._device) if isinstance(it, torch.Tensor) else it for name, it in given.items()}
         for step, spent, (program, values) in zip(schedule.steps, schedule.spent, self._loaded(), strict=True):

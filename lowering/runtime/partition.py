@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lowering.bridge import calls, tensors
-from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values
+from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values, check_inputs
 from lowering.errors import BadInput
 from lowering.ir import storage
 from lowering.ir.program import USER_OUTPUT, Program
@@ -22,7 +22,6 @@ from lowering.sharding import record
 from lowering.sharding.mesh import Mesh
 from lowering.sharding.placements import Rank
 from lowering.verification.closeness import Tolerance, compare
-from lowering.verification.shapes import misfit
 
 
 def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = None) -> RankProgram:
@@ -55,11 +54,6 @@ def _open(folder: Path, manifest: Mapping[str, Any], mesh: Mesh, rank: int) -> P
     return program
 
 
-def _check_inputs(program: Program, inputs: Sequence[Any]) -> None:
-    if why := misfit(program, dict(zip(program.user_inputs, inputs, strict=True))):
-        raise RunError(f"the program does not accept these inputs: {why}")
-
-
 class RankProgram:
     """Takes the original's arguments, the same on every rank, and returns its results on every rank."""
 
@@ -69,14 +63,12 @@ class RankProgram:
         memory = {data.blob: data.blob.map() for data in stored.values()}
         moved = {data: tensors.to_tensor(data, memory[data.blob]).to(device) for data in stored.values()}
         self._weights = {value: moved[data] for value, data in stored.items()}
-        fields = program.fields["graph_module"].get("treespec_namedtuple_fields", {})
-        self._named_tuples = {name: entry["field_names"] for name, entry in fields.items()}
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program = self._program
         inputs = calls.flatten(program.in_tree, program.argument_names, args, kwargs)
-        _check_inputs(program, inputs)
+        check_inputs(program, inputs)
         moved = [it.to(self._device) if isinstance(it, torch.Tensor) else it for it in inputs]
         held = self._weights | dict(zip(program.user_inputs, moved, strict=True))
         values = Values(program)
@@ -88,13 +80,13 @@ class RankProgram:
             for target, new in writes:
                 targets[target].copy_(new)
         outputs = (it for spec, it in results if spec.kind == USER_OUTPUT)
-        return calls.unflatten(program.out_tree, outputs, self._named_tuples)
+        return calls.unflatten(program.out_tree, outputs, program.named_tuples)
 
 
 def interpret(folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any]) -> Outcome:
     mesh = _mesh_of(folder, manifest)
     programs = [_open(folder, manifest, mesh, rank) for rank in range(mesh.ranks)]
-    _check_inputs(programs[0], inputs)
+    check_inputs(programs[0], inputs)
     first, *others = outcomes = simulation.run(mesh, programs, inputs)
     split = manifest.get("split_weights", {})
     for rank, other in enumerate(others, 1):

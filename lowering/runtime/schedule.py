@@ -11,7 +11,7 @@ from lowering.errors import BadInput
 from lowering.ir import storage
 from lowering.ir.codec import text
 from lowering.ir.program import Program
-from lowering.ir.trees import MAPPINGS, SEQUENCES, Tree
+from lowering.ir.trees import Tree
 
 
 class Step(NamedTuple):
@@ -49,7 +49,7 @@ class Schedule:
 
     def _check_call(self) -> None:
         sides = self.in_tree.children
-        if len(sides) != 2 or sides[0].type not in SEQUENCES or sides[1].type not in MAPPINGS:
+        if not self.in_tree.is_call:
             raise ValueError("its call is not one of positional and keyword arguments")
         if self.arguments and len(self.arguments) != sum(len(side.children) for side in sides):
             raise ValueError("its argument names do not match its call")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from lowering.errors import BadInput
+from lowering.errors import BadInput, TooNew
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
@@ -66,7 +66,7 @@ def mesh_of(program: Program) -> Mesh | None:
     if not isinstance(record, dict) or type(record.get("version")) is not int:
         raise BadInput(f"{program.label}: the recorded placements are damaged")
     if record["version"] > VERSION:
-        raise BadInput(f"{program.label}: a newer lower-model wrote the placements", hint="upgrade lower-model")
+        raise TooNew(f"{program.label}: a newer lower-model wrote the placements")
     return Mesh.from_json(record.get("mesh"))
 
 
@@ -74,7 +74,7 @@ def rank_of(program: Program) -> tuple[int, Mesh] | None:
     """The number and the mesh of a program that `partition` wrote."""
     match program.annotations.get(RANK_KEY):
         case {"version": int(version)} if version > VERSION:
-            raise BadInput(f"{program.label} was written by a newer lower-model", hint="upgrade lower-model")
+            raise TooNew(f"{program.label} was written by a newer lower-model")
         case {"rank": int(rank), "mesh": mesh}:
             return rank, Mesh.from_json(mesh)
     return None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
 from lowering.ir.graph import Node, Value
 from lowering.ir.origins import Module
+from lowering.ir.paths import common_module
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import WRAPPERS
 
@@ -79,7 +79,7 @@ class Scopes:
     def _place_by_weights(self, node: Node, program: Program) -> None:
         """The branches of a `cond` do not say which modules they call, but their weights do."""
         targets = [program.inputs[value].target for value in node.operands if program.weight_of(value)]
-        path = ".".join(commonprefix([target.split(".")[:-1] for target in targets]))
+        path = common_module(target.rpartition(".")[0] for target in targets)
         if path and path.startswith(f"{node.module}." if node.module else ""):
             inner = [it for graph in node.subgraphs for it in graph.walk() if it.module in ("", node.module)]
             self._placed |= dict.fromkeys([node, *inner], (*self.callers(node), self._at(path)))

@@ -20,12 +20,8 @@ Sizes = dict[str, int]
 _REACH = 130  # how far from a size to look for another that the guards accept
 
 
-def _types_of(inputs: Inputs) -> dict[Value, Any]:
-    return {value: tensors.type_of(it) if isinstance(it, torch.Tensor) else it for value, it in inputs.items()}
-
-
 def sizes_of(inputs: Inputs) -> Sizes:
-    return acceptance.sizes_of(_types_of(inputs))
+    return acceptance.sizes_of(tensors.types_of(inputs))
 
 
 def size_at(size: Dim, sizes: Mapping[str, int], default: int) -> int:
@@ -83,7 +79,7 @@ def laid_out(value: Value, item: Any) -> Any:
 
 def misfit(program: Program, inputs: Inputs) -> str:
     """Why the program does not accept these inputs; empty if it does."""
-    return acceptance.misfit(program, _types_of(inputs))
+    return acceptance.misfit(program, tensors.types_of(inputs))
 
 
 def other_sizes(program: Program, inputs: Inputs, symbol: str, free: Collection[str]) -> Iterator[Sizes]:

@@ -12,6 +12,16 @@ from lowering.ir.program import Data
 from lowering.ir.types import TensorType
 
 
+def as_array(kind: TensorType, memory: Any) -> Any:
+    """A NumPy view of a tensor's mapped blob, with each element as raw bits. Only this imports NumPy."""
+    import numpy as np
+
+    size = kind.dtype.itemsize
+    layout: Any = (kind.offset, *kind.strides)
+    offset, *strides = (number * size for number in layout)
+    return np.ndarray(kind.sizes, f"u{size}" if size <= 8 else f"V{size}", memory, offset, strides)
+
+
 def row_major(data: Data) -> Iterator[Bytes]:
     """The elements in row-major order. A chunk is valid only until the next one is asked for."""
     kind, blob = data
@@ -20,12 +30,7 @@ def row_major(data: Data) -> Iterator[Bytes]:
     if kind.is_contiguous and kind.nbytes == blob.size:
         yield from blob.chunks()
         return
-    import numpy as np
-
-    size = kind.dtype.itemsize
-    layout: Any = (kind.offset, *kind.strides)
-    offset, *strides = (number * size for number in layout)
-    array = np.ndarray(kind.sizes, f"V{size}", blob.map(), offset, strides)
+    size, array = kind.dtype.itemsize, as_array(kind, blob.map())
     array = array.reshape(-1) if kind.is_contiguous else array.squeeze()
     step = max(1, CHUNK_BYTES // (size * prod(array.shape[1:])))
     for start in range(0, len(array), step):
@@ -46,10 +51,6 @@ def pieces(data: Data, size: int) -> Iterator[Bytes]:
                 filled = 0
     if filled:
         yield piece[:filled]
-
-
-def permuted(kind: TensorType, order: tuple[int, ...]) -> TensorType:
-    return replace(kind, shape=tuple(kind.shape[at] for at in order), strides=tuple(kind.strides[at] for at in order))
 
 
 def trimmed(data: Data) -> Data:

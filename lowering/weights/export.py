@@ -38,7 +38,7 @@ def export(
     """Write the file, and say what is in it."""
     tensors: dict[str, Data] = {}
     objects: list[str] = []
-    for model in (program, *program.others):
+    for model in program.models:
         for target in _selected(model, only, skip):
             name, weight = f"{model.name}.{target}" if program.others else target, model.weights[target]
             if weight.type is None and weight.is_constant:
@@ -49,8 +49,8 @@ def export(
     tensors |= {name: tensors[name].as_pairs() for name in pairs}
     first: dict[Any, str] = {}
     for name, data in tensors.items():
-        first.setdefault(_identity(data), name)
-    tied = {name: it for name, data in tensors.items() if (it := first[_identity(data)]) != name and data.type.numel}
+        first.setdefault(data.identity, name)
+    tied = {name: it for name, data in tensors.items() if (it := first[data.identity]) != name and data.type.numel}
     written = {name: data for name, data in tensors.items() if not (tied_once and name in tied)}
     size = _write(written, path, (tied if tied_once else {}) | {"format": "pt"})
     lines = [f"{plural(len(written), 'tensor')}, {size_text(size)}"]
@@ -59,11 +59,6 @@ def export(
     lines += (f"{name} is left out: it is an object, not a tensor" for name in objects)
     facts = {"output": os.fspath(path), "tensors": list(written), "bytes": size}
     return Section(f"Wrote {path}", lines, (), facts | {"tied": tied, "as_pairs": pairs, "objects": objects})
-
-
-def _identity(data: Data) -> Any:
-    kind = data.type
-    return data.blob, kind.dtype, kind.shape, kind.strides, kind.offset
 
 
 def _selected(program: Program, only: Sequence[str], skip: Sequence[str]) -> list[str]:

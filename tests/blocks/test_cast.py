@@ -296,7 +296,7 @@ def test_casting_twice_changes_nothing_more(tmp_path):
 def test_quantized_weights_are_left_alone_and_cast_goes_before_shard(tmp_path):
     lower(fixtures.path("q_llama_static"), tmp_path / "out.pt2", "cast")
     assert narrow_in(tmp_path / "out.pt2") == {"lm.model.embed_tokens.weight"}
-    with pytest.raises(BadInput, match="put -p cast first"):
+    with pytest.raises(BadInput, match="put -p cast before -p shard"):
         lower(fixtures.path("gpt2"), tmp_path / "out.pt2", "shard:mesh=tp2,plan=auto", "cast")
 
 

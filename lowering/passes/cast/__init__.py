@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from math import sqrt
 from typing import TYPE_CHECKING, Literal
 
-from lowering.errors import BadInput, CannotLower, Problem
+from lowering.errors import Problem
+from lowering.ir.program import Program, stored_bytes
 from lowering.ir.types import DType
 from lowering.passes.base import Changes, Fidelity, Pass, option
 from lowering.sections import Table, plural, size_text
 
 if TYPE_CHECKING:
-    from lowering.ir.program import Program
     from lowering.passes.cast.layers import Layers, Tie
 
 # The relative error that rounding to a format gives a tensor whose numbers are in its normal range.
@@ -48,7 +48,7 @@ class Cast(Pass):
     def apply(self, program: Program) -> Changes:
         from lowering.passes.cast.layers import Layers
 
-        before = _stored_bytes(program)
+        before = stored_bytes(program.weights.values())
         layers = Layers(program, self.only, self.skip, self.default_skip)
         ties = layers.ties()
         sizes = {tie: tie.values[0].tensor.nbytes for tie in ties}
@@ -57,7 +57,7 @@ class Cast(Pass):
         if not self.is_scaled:
             errors |= self._narrow_all(program, layers, layers.biases(list(errors), ties))
         changes = _report(self, layers, errors, {tie: size for tie, size in sizes.items() if tie not in errors})
-        after = _stored_bytes(program)
+        after = stored_bytes(program.weights.values())
         changes.counts = {
             "weights": weights,
             "biases": len(errors) - weights,
@@ -92,10 +92,6 @@ class Cast(Pass):
             except OutOfRange as error:
                 tie.reason, tie.is_obstacle = str(error), True
         return errors
-
-
-def _stored_bytes(program: Program) -> int:
-    return sum(blob.size for blob in {weight.blob for weight in program.weights.values()})
 
 
 def _error_bound(storage: str, count: int) -> float:

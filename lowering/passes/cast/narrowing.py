@@ -9,9 +9,9 @@ from math import prod
 from lowering.ir.graph import Value
 from lowering.ir.program import Data, InputKind, Program
 from lowering.ir.types import DType, TensorType
+from lowering.ir.views import inverse
 from lowering.passes.cast import upcasts
 from lowering.passes.cast.conversion import convert
-from lowering.weights.elements import permuted
 
 Channels = tuple[int, ...] | None  # the axes, in memory order, along which the scale varies; None for no scale
 
@@ -25,18 +25,17 @@ def narrowed_bytes(program: Program, value: Value, storage: DType, channels: Cha
 def narrow(program: Program, values: Sequence[Value], storage: DType, channels: Channels) -> float:
     """Return the relative error. The order of the axes in memory is kept, since later views may depend on it."""
     kind, blob = program.data_of(values[0])
-    source = permuted(kind, kind.axis_order)
+    source = kind.permuted(kind.axis_order)
     converted = convert(Data(source, blob), storage, channels)
     narrowed = TensorType.dense(storage, source.shape, kind.device)
     shape = [size if axis in (channels or ()) else 1 for axis, size in enumerate(source.shape)]
     scales = TensorType.dense(kind.dtype, shape, kind.device)
     for value in values:
-        order = program.data_of(value).type.axis_order
-        back = tuple(map(order.index, range(len(order))))
+        back = inverse(program.data_of(value).type.axis_order)
         scale = None
         if converted.scales is not None:
             name = f"{program.inputs[value].target}_scale"
-            scale = program.add_weight(name, Data(permuted(scales, back), converted.scales), InputKind.BUFFER)
-        program.set_weight(value, Data(replace(permuted(narrowed, back), unknown=kind.unknown), converted.blob))
+            scale = program.add_weight(name, Data(scales.permuted(back), converted.scales), InputKind.BUFFER)
+        program.set_weight(value, Data(replace(narrowed.permuted(back), unknown=kind.unknown), converted.blob))
         upcasts.insert(value, scale, kind.dtype)
     return converted.error

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lowering.ir.graph import Node, Value
 from lowering.ir.subgraphs import bindings
+from lowering.ir.views import permutation_of
 from lowering.structure import kinds
 
 Axes = list[int | None]  # for each axis of a value, the weight's; None for one that the weight lacks
@@ -54,14 +55,9 @@ def _channels(node: Node, value: Value) -> tuple[int, ...] | None:
 
 
 def _moved(node: Node, axes: Axes) -> Axes | None:
-    if node.packet in ("aten.t", "aten.numpy_T"):
-        return axes[::-1]
-    if node.packet == "aten.permute":
-        return [axes[at] for at in node.arg("dims")]
-    if node.op in ("aten.transpose.int", "aten.mT.default"):
-        first, second = node.arg("dim0", -2), node.arg("dim1", -1)
-        axes[first], axes[second] = axes[second], axes[first]
-    elif node.op == "aten.unsqueeze.default":
+    if (order := permutation_of(node)) is not None:
+        return [axes[at] for at in order]
+    if node.op == "aten.unsqueeze.default":
         axes.insert(node.arg("dim") % (len(axes) + 1), None)
     elif node.op in ("aten.select.int", "aten.squeeze.dim"):
         if node.result.tensor.rank < len(axes):

@@ -88,11 +88,8 @@ def _single(data: Data, name: str) -> Data:
     single = double.to(tensors.to_torch(_SINGLE[data.type.dtype]))
     if (single.isinf() & ~double.isinf()).any():
         raise CannotLower(f"cannot truncate {name}: it holds a value beyond the range of float32")
-    order = data.type.axis_order
-    dense = tensors.to_data(single.permute(order), data.type.device)
-    strides = tuple(dense.type.strides[order.index(axis)] for axis in range(len(order)))
-    kind: TensorType = replace(data.type, dtype=dense.type.dtype, strides=strides, offset=0)
-    return Data(kind, dense.blob)
+    dense, blob = tensors.to_data_like(single, data.type)
+    return Data(replace(data.type, dtype=dense.dtype, strides=dense.strides, offset=0), blob)
 
 
 def _widen_outputs(tracer: Tracer, program: Program, narrowed: set[Value]) -> None:

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from lowering.ir.effects import is_transform
 from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.groups import Groups
+from lowering.ir.paths import common_module
 from lowering.ir.subgraphs import bindings
-
-# These work in complex numbers even where every operand and result is real.
-_HIDING = ("aten.stft.", "aten.istft.", "aten.fft_", "aten._fft_")
-_REAL_ALL_THROUGH = ("shift", "freq")
-
-
-def is_transform(node: Node) -> bool:
-    return node.op.startswith(_HIDING) and not node.packet.endswith(_REAL_ALL_THROUGH)
 
 
 def is_complex(node: Node) -> bool:
@@ -26,17 +20,13 @@ def is_complex(node: Node) -> bool:
 
 def connected(graph: Graph, belongs: Callable[[Value], bool]) -> list[list[Value]]:
     """The values that belong, in groups: two are in one group if a node or a subgraph's edge joins them."""
-    parent: dict[Value, Value] = {}
-
-    def root(value: Value) -> Value:
-        while (above := parent.setdefault(value, value)) is not value:
-            parent[value] = value = parent[above]
-        return value
+    groups, found = Groups[Value](), dict[Value, None]()
 
     def join(values: Iterable[Any]) -> None:
         members = [value for value in values if type(value) is Value and belongs(value)]
         for value in members:
-            parent[root(value)] = root(members[0])
+            found[value] = None
+            groups.join(members[0], value)
 
     for value in graph.inputs:
         join([value])
@@ -52,10 +42,7 @@ def connected(graph: Graph, belongs: Callable[[Value], bool]) -> list[list[Value
             if node.op in ("higher_order.while_loop", "higher_order.scan"):
                 for pair in zip(subgraph.inputs, subgraph.outputs, strict=False):
                     join(pair)
-    groups: dict[Value, list[Value]] = {}
-    for value in list(parent):
-        groups.setdefault(root(value), []).append(value)
-    return list(groups.values())
+    return groups.split(found)
 
 
 class Region(NamedTuple):
@@ -89,5 +76,5 @@ def _describe(values: list[Value]) -> Region:
                 sources[name] = None
             if not any(value.is_complex for value in node.results) and node.results[0].is_tensor:
                 sinks[name] = None
-    paths = [node.module.split(".") for node in nodes if node.modules]
-    return Region(".".join(commonprefix(paths)), len(nodes), len(values), list(sources), list(sinks))
+    module = common_module(node.module for node in nodes if node.modules)
+    return Region(module, len(nodes), len(values), list(sources), list(sinks))

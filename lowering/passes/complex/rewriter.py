@@ -20,7 +20,7 @@ from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
 from lowering.ir import effects, subgraphs
 from lowering.ir.expressions import Sym, depends_on_data
-from lowering.ir.graph import Argument, Graph, Node, Value, map_values, values_in
+from lowering.ir.graph import Argument, Graph, Node, Value, map_values
 from lowering.ir.types import TensorType, Type, expressions_in
 from lowering.passes.complex import table
 from lowering.passes.complex.expansion import NO_REAL_FORM
@@ -52,7 +52,7 @@ class Rewriter:
         self._native: dict[Value, Value] = {}  # the complex form of a value, where the graph still has one
         self._replaced: list[Node] = []
         # Where export preserved a module's call signature, only these values may cross the module's edge.
-        self._preserved = {it.latest for it in values_in([(it.inputs, it.outputs) for it in tracer.program.calls])}
+        self._preserved = tracer.program.preserved
 
     def rewrite(self, graph: Graph, *, complex_outputs: Callable[[int], bool] = lambda position: False) -> None:
         """The graph's complex inputs must be in `held`. Its outputs become pairs, but for `complex_outputs`."""

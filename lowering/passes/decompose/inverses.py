@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from lowering.ir.views import inverse
+
 aten = torch.ops.aten
 
 RESHAPES = frozenset(f"aten.{name}" for name in "view _unsafe_view squeeze unsqueeze alias detach lift_fresh".split())
@@ -55,4 +57,4 @@ def written_at(
     for size, stride in zip(new.shape, strides, strict=True):
         places = places.unsqueeze(-1) + torch.arange(size, device=base.device) * stride
     flat = stored.reshape(-1).index_put((places.reshape(-1),), new.reshape(-1))
-    return flat.reshape(stored.shape).permute(sorted(range(len(order)), key=order.__getitem__))
+    return flat.reshape(stored.shape).permute(inverse(order))

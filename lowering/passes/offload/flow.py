@@ -11,7 +11,7 @@ from lowering.ir.expressions import Sym, Symbol, source
 from lowering.ir.graph import Arg, Node, Value, values_in
 from lowering.ir.program import InputKind, Program
 from lowering.ir.sizes import Sizes
-from lowering.ir.types import ObjectType, ScalarType, TensorType, expressions_in
+from lowering.ir.types import ObjectType, ScalarType, expressions_in, sizes_in
 from lowering.passes.offload.holdings import Holdings
 
 
@@ -30,10 +30,9 @@ def symbols_of(values: Iterable[Value]) -> set[str]:
 
 def _sizes_shown(value: Value) -> list[Sym]:
     """The sizes that a caller can read off a value."""
-    kind = value.type
-    is_int = isinstance(kind, ScalarType) and kind.kind == "int"
-    sizes = kind.shape if isinstance(kind, TensorType) else [kind.value] if is_int else []  # type: ignore[union-attr]
-    return [size for size in sizes if isinstance(size, Sym)]
+    if isinstance(value.type, ScalarType) and value.type.kind != "int":
+        return []
+    return [size for size in sizes_in(value.type) if isinstance(size, Sym)]
 
 
 class Flow:

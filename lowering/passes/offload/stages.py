@@ -65,13 +65,12 @@ class Stages:
         by_target = {whole.inputs[value].target or value.name: value for value in (*whole.user_inputs, *flow.state)}
         specs = [spec for spec in whole.outputs if spec.kind != "token"]
         results = list(zip(specs, _names(flow.results), strict=True))
-        named_tuples = whole.fields["graph_module"].get("treespec_namedtuple_fields", {})
         return {
             "call": {
                 "arguments": original.argument_names,
                 "inputs": original.in_tree.dumps(),
                 "outputs": original.out_tree.dumps(),
-                "named_tuples": {name: entry["field_names"] for name, entry in named_tuples.items()},
+                "named_tuples": whole.named_tuples,
             },
             "stages": [
                 {"file": name, **note, "inputs": _names(stage.inputs), "outputs": _names(stage.outputs)}

@@ -10,6 +10,7 @@ from lowering.ir.graph import Arg, Argument, Node, Value
 from lowering.ir.program import Program
 from lowering.ir.sizes import Sizes, bind_sizes
 from lowering.ir.types import DType, MemoryFormat, TensorType
+from lowering.ir.views import inverse
 from lowering.sharding.extents import product
 
 
@@ -87,9 +88,7 @@ class Cursor:
     def permute(self, x: Value, order: Sequence[int]) -> Value:
         if list(order) == sorted(order):
             return x
-        shape, strides = (tuple(sizes[dim] for dim in order) for sizes in (x.tensor.shape, x.tensor.strides))
-        kind = replace(x.tensor, shape=shape, strides=strides)
-        return self.add("aten.permute.default", {"self": x, "dims": tuple(order)}, kind)
+        return self.add("aten.permute.default", {"self": x, "dims": tuple(order)}, x.tensor.permuted(order))
 
     def move(self, x: Value, source: int, destination: int) -> Value:
         order = [dim for dim in range(x.tensor.rank) if dim != source]
@@ -102,7 +101,7 @@ class Cursor:
         """A dense copy whose dims lie in memory in this order."""
         x = self.permute(x, order)
         x = self.add("aten.clone.default", {"self": x}, self.kind(x), memory_format=MemoryFormat.contiguous_format)
-        return self.permute(x, sorted(range(len(order)), key=order.__getitem__))
+        return self.permute(x, inverse(order))
 
     def arange(self, like: Value, start: Dim, length: Dim) -> Value:
         kind = self.kind(like, [length], DType.int64)

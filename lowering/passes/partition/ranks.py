@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from lowering.ir import effects
+from lowering.ir import effects, views
 from lowering.ir.graph import Argument, Node, Value, map_values, values_in
 from lowering.ir.program import Data, Program
 from lowering.ir.sizes import Sizes
@@ -20,14 +19,6 @@ from lowering.sharding.flow import Step
 from lowering.sharding.placements import REPLICATED, Placements, Rank, Shard, is_split
 from lowering.sharding.rules.table import DRAWN_BY_ELEMENT
 from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of
-
-# A rank's strides are not the original's, so a view may have to be a copy.
-_AS_RESHAPE = {
-    "aten.view.default": "reshape",
-    "aten._unsafe_view.default": "reshape",
-    "aten.view_as.default": "reshape_as",
-}
-_NEED_DENSE = ("aten.view.dtype", "aten.view_as_complex.default")
 
 
 class RankBuilder:
@@ -110,10 +101,8 @@ class RankBuilder:
             localizer(Call(node, step.node, self._rank, placements, *cursors))
         if not step.operands or completion.memory.must_alias(step):
             return
-        if node.op in _AS_RESHAPE:
-            names = ("self", "other" if "_as" in node.op else "shape")
-            node.retarget(f"aten.{_AS_RESHAPE[node.op]}.default", list(map(Argument, names, node.args)))
-        elif node.op in _NEED_DENSE:
+        views.loosen(node)  # a rank's strides are not the original's
+        if node.op in views.NEED_DENSE:
             source = node.arg(0)
             node.set_arg(0, self._cursor(node, node).in_order(source, range(source.tensor.rank)))
 
@@ -153,8 +142,7 @@ class RankBuilder:
         """Whether a reshape is a view, and so sees a later write, depends on strides."""
         kind, local = value.tensor, self._values[value]
         order = kind.axis_order
-        shape, strides = (tuple(sizes[dim] for dim in order) for sizes in (kind.shape, kind.strides))
-        if local.producer and local.producer.operands and replace(kind, shape=shape, strides=strides).is_contiguous:
+        if local.producer and local.producer.operands and kind.permuted(order).is_contiguous:
             users = list(local.uses)
             copy = self._cursor(local.producer.next, local.producer).in_order(local, order)
             for user in users:

@@ -12,6 +12,7 @@ from lowering.archive.blobs import CHUNK_BYTES, Blob, Bytes, MemoryBlob
 from lowering.ir.program import Data
 from lowering.ir.types import TensorType
 from lowering.sharding.placements import Placements, Rank
+from lowering.weights.elements import as_array
 
 _BLOCK_BYTES = 4 * CHUNK_BYTES
 Runs = Sequence[Sequence[range]]  # for each dim, the entries that are kept
@@ -25,12 +26,10 @@ class SliceBlob(Blob):
     def chunks(self) -> Iterator[Bytes]:
         import numpy
 
-        kind, width = self._whole.type, self._whole.type.dtype.itemsize
         if not self.size:
             return
         memory = self._whole.blob.map()
-        strides = [int(stride) * width for stride in kind.strides]  # type: ignore[arg-type]
-        array: Any = numpy.ndarray(kind.sizes, f"V{width}", memory, int(kind.offset) * width, strides)  # type: ignore[arg-type]
+        array = as_array(self._whole.type, memory)
         pages = memory.obj if isinstance(memory, memoryview) else None
         for block, runs in _blocks(array.reshape(array.shape or (1,)), self._runs or [[range(1)]]):
             for dim, kept in enumerate(runs, 1):

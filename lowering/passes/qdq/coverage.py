@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from lowering.ir.graph import Node, Value
+from lowering.ir.groups import Groups
 from lowering.ir.types import FLOATING
 from lowering.passes.qdq import flow, ops
 from lowering.passes.qdq.analysis import Analysis, reads_elements, slots
@@ -33,13 +34,7 @@ def _is_float(value: Value) -> bool:
 def measure(analysis: Analysis, nodes: list[Node]) -> Coverage:
     """A compute op reads float activations or weights. It is quantized if it reads them all, bias aside, quantized."""
     coverage, quantized = Coverage(), set[Node]()
-    parents: dict[Node, Node] = {}
-
-    def island_of(node: Node) -> Node:
-        while parents[node] is not node:
-            parents[node] = node = parents[parents[node]]
-        return node
-
+    islands, in_float = Groups[Node](), set[Node]()
     for node in nodes:
         if node.op in ops.QDQ or not reads_elements(node) or all(it in analysis.constants for it in node.results):
             continue
@@ -59,15 +54,11 @@ def measure(analysis: Analysis, nodes: list[Node]) -> Coverage:
             coverage.floats.append(node)
             if any(value in analysis.weights and value not in floats for value in operands.values()):
                 coverage.weight_only.append(node)
-        parents[node] = node
+        in_float.add(node)
         for value in floats:
-            if value.producer in parents:
-                first, second = island_of(value.producer), island_of(node)
-                parents[second] = first
-    islands: dict[Node, list[Node]] = {}
-    for node in coverage.floats:
-        islands.setdefault(island_of(node), []).append(node)
-    coverage.islands = list(islands.values())
+            if value.producer in in_float:
+                islands.join(value.producer, node)
+    coverage.islands = islands.split(coverage.floats)
     return coverage
 
 

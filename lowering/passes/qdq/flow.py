@@ -11,6 +11,7 @@ from lowering.ir import effects
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Node, Value, values_in
 from lowering.ir.types import generic_size
+from lowering.ir.views import permutation_of
 from lowering.passes.qdq.params import WHOLE, Axis, Params
 
 Shape = Sequence[Dim]
@@ -71,21 +72,7 @@ def _same(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
 
 @_rule("permute transpose swapaxes swapdims t mT numpy_T movedim moveaxis")
 def _permute(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
-    rank, name = len(shape), node.packet.removeprefix("aten.").removesuffix("_copy")
-    order = list(range(rank))
-    if name == "permute":
-        order = [axis % rank for axis in node.arg(1)]
-    elif name in ("t", "numpy_T"):
-        order.reverse()
-    elif name in ("movedim", "moveaxis"):
-        old, new = ([at % rank for at in (it if type(it) is tuple else [it])] for it in (node.arg(1), node.arg(2)))
-        order = [axis for axis in order if axis not in old]
-        for position, axis in sorted(zip(new, old, strict=True)):
-            order.insert(position, axis)
-    else:
-        a, b = (-2, -1) if name == "mT" else (node.arg(1), node.arg(2))
-        order[a], order[b] = order[b], order[a]
-    yield params.along([params.axes[axis] for axis in order])
+    yield params.along([params.axes[axis] for axis in permutation_of(node) or ()])
 
 
 @_rule("view _unsafe_view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze")

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from lowering.errors import Problem
 from lowering.ir import effects, liveness
-from lowering.ir.graph import Argument, Graph, Node, Value, values_in
+from lowering.ir.graph import Argument, Graph, Node, Value
 from lowering.ir.types import MemoryFormat, TensorType, generic_size
 from lowering.passes.qdq import calls, ops, records, seal
 from lowering.passes.qdq.analysis import Analysis, Tree, slots
@@ -74,7 +74,7 @@ class _Folder:
     def __init__(self, analysis: Analysis) -> None:
         self._analysis, self._timeline = analysis, analysis.timeline
         program, group = analysis.program, analysis.timeline.aliases.group
-        self._named = {value.latest for value in values_in([(it.inputs, it.outputs) for it in program.calls])}
+        self._named = program.preserved
         self._scales = {held.value for params in analysis.calls.values() for held in params.held}
         self._returned = {group(value) for graph in program.graph.graphs()[1:] for value in graph.sink.operands}
 

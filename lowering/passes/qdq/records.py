@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lowering.errors import BadInput
+from lowering.errors import BadInput, TooNew
 from lowering.ir import effects
 from lowering.ir.codec.text import encode_float
 from lowering.ir.graph import Graph, Node, Value, values_in
@@ -25,7 +25,7 @@ def checked(record: Any) -> Record:
     if type(record) is not dict or type(record.get("version")) is not int:
         raise BadInput("a quantization record is malformed: it has no version")
     if record["version"] > VERSION:
-        raise BadInput("the quantization records were written by a newer lower-model", hint="upgrade lower-model")
+        raise TooNew("the quantization records were written by a newer lower-model")
     return record
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from lowering.ir import liveness
 from lowering.ir.graph import Node, Value
+from lowering.ir.paths import common_module
 from lowering.ir.program import Program
 from lowering.ir.types import FLOATING
 from lowering.passes.qdq import coverage, findings, listing
@@ -154,10 +155,4 @@ def _ops_text(counts: Counter[str]) -> str:
 
 def _common_module(nodes: Sequence[Node]) -> str:
     """Of the nodes that have one: a pass that ran before may have left some with none."""
-    paths = [path.split(".") for path in {node.module for node in nodes} if path]
-    common = []
-    for names in zip(*paths, strict=False):
-        if len(set(names)) > 1:
-            break
-        common.append(names[0])
-    return ".".join(common)
+    return common_module(node.module for node in nodes if node.module)

@@ -38,12 +38,11 @@ def _gather(flat: Sequence[float], offset: int, axes: Iterable[tuple[int, int]])
 
 
 def _flat(program: Program, target: str) -> Sequence[float] | None:
-    weight = program.weights[target]
-    kind = weight.type
-    if kind is None or weight.is_pickled or weight.blob.size < kind.extent or kind.dtype not in _FORMATS:
+    if (stored := program.weights[target].data) is None or stored.type.dtype not in _FORMATS:
         return None
+    kind, blob = stored
     offset: Any = kind.offset
-    data: Any = memoryview(weight.blob.map())[offset * kind.dtype.itemsize : kind.extent]
+    data: Any = memoryview(blob.map())[offset * kind.dtype.itemsize : kind.extent]
     if kind.dtype is DType.bfloat16:  # the upper half of a float32
         halves, data = bytes(data), bytearray(2 * len(data))
         data[2::4], data[3::4] = halves[::2], halves[1::2]

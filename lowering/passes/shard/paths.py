@@ -10,7 +10,7 @@ from typing import Any
 from lowering.errors import suggestion
 from lowering.ir import signature
 from lowering.ir.graph import Node, Value
-from lowering.ir.program import Program
+from lowering.ir.program import Data, Program
 from lowering.passes.shard.layers import Layers
 from lowering.structure.scopes import plain_path
 
@@ -58,7 +58,7 @@ class Paths:
 
     def _identity(self, value: Value) -> Any:
         weight = self._program.weights[self._program.inputs[value].target]
-        return weight.blob, value.tensor.shape, value.tensor.strides, value.tensor.offset
+        return Data(value.tensor, weight.blob).identity
 
     def _add_weight(self, path: Words, value: Value) -> None:
         twins = dict.fromkeys(self._twins[self._identity(value)])

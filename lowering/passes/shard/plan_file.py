@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from lowering import userfiles
-from lowering.errors import BadInput, suggestion
+from lowering.errors import BadInput, TooNew, suggestion
 from lowering.sharding.mesh import Mesh
 
 VERSION = 1
@@ -70,7 +70,7 @@ def read(path: Path) -> Plan:
     if type(version) is not int or version < 1:
         raise BadInput(f"{userfiles.locate(path, 'version')}: version must be {VERSION}, not {version!r}")
     if version > VERSION:
-        raise BadInput(f"{path} is a plan of version {version}, for a newer lower-model", hint="upgrade lower-model")
+        raise TooNew(f"{path} is a plan of version {version}, for a newer lower-model")
     rest = {key: raw for key, raw in table.items() if _word(key) not in settings}
     entries = [_entry(path, pattern, raw) for pattern, raw in _flattened(rest, "")]
     if not entries:

@@ -15,6 +15,7 @@ from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Graph, Node, Value, map_values
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import AUTOCAST
+from lowering.ir.views import permutation_of
 from lowering.passes.vision import chains
 from lowering.passes.vision.chains import Chain
 from lowering.passes.vision.shapes import reshaped
@@ -146,7 +147,7 @@ class _Batcher:
             rule: Any = reshaped if node.packet in chains.RESHAPES else _expanded
             return self.tracer.call(rule, x, shape, core, before=cat, like=node)
         if node.packet in chains.PERMUTATIONS:
-            return self.tracer.call(_permuted, x, _order_of(node), count, core, before=cat, like=node)
+            return self.tracer.call(_permuted, x, permutation_of(node), count, core, before=cat, like=node)
         args, kwargs = map_values((node.args, node.kwargs), lambda it: stacked[it] if it in operands else it)
         return self.tracer.call(operators.call, node.op, args, kwargs, before=cat, like=node)
 
@@ -157,14 +158,6 @@ def _is_under_autocast(graph: Graph) -> bool:
             return True
         graph = owner.graph
     return False
-
-
-def _order_of(node: Node) -> tuple[int, ...]:
-    rank = node.result.tensor.rank
-    if "permute" in node.packet:
-        return tuple(axis % rank for axis in node.arg(1))
-    a, b = (rank - 2, rank - 1) if node.packet == "aten.mT" else (node.arg(1) % rank, node.arg(2) % rank)
-    return tuple({a: b, b: a}.get(axis, axis) for axis in range(rank))
 
 
 def _merged(runs: list[tuple[int, int]]) -> Runs:

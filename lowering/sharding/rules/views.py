@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import cast
 
 from lowering.ir.graph import Node
+from lowering.ir.views import permutation_of
 from lowering.sharding.extents import same
 from lowering.sharding.rules.kinds import Pieces, Reshape, Rule, Shape
 from lowering.sharding.rules.table import aligned, all_but, along, dims_of, labelled, rank_of, rule, shapes_of
@@ -19,34 +20,10 @@ def reshape(node: Node) -> Rule | None:
     return None if node.packet.endswith("_") else Reshape(shapes_of(node))
 
 
-def _permuted(node: Node, order: list[int]) -> Rule | None:
-    return None if node.packet.endswith("_") else labelled(node, [all_but(len(order)), order])
-
-
-@rule("permute permute_copy")
+@rule("permute permute_copy transpose transpose_copy swapaxes swapdims mT t t_copy numpy_T movedim moveaxis")
 def permute(node: Node) -> Rule | None:
-    return _permuted(node, dims_of(node.arg(1), rank_of(node)))
-
-
-@rule("transpose transpose_copy swapaxes swapdims mT")
-def transpose(node: Node) -> Rule | None:
-    order = list(range(rank_of(node)))
-    first, second = node.arg(1, -2), node.arg(2, -1)
-    order[first], order[second] = order[second], order[first]
-    return _permuted(node, order)
-
-
-@rule("t t_copy numpy_T")
-def reverse(node: Node) -> Rule | None:
-    return _permuted(node, list(reversed(range(rank_of(node)))))
-
-
-@rule("movedim moveaxis")
-def movedim(node: Node) -> Rule | None:
-    rank = rank_of(node)
-    moved = dict(zip(dims_of(node.arg(2), rank), dims_of(node.arg(1), rank), strict=True))
-    rest = (dim for dim in range(rank) if dim not in moved.values())
-    return _permuted(node, [moved[dim] if dim in moved else next(rest) for dim in range(rank)])
+    order = permutation_of(node)
+    return None if order is None else labelled(node, [all_but(len(order)), order])
 
 
 @rule("expand expand_copy broadcast_to")

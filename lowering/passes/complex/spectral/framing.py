@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lowering.bridge.tracer import Tracer
 from lowering.ir.aliases import Aliases
+from lowering.ir.effects import is_transform
 from lowering.ir.graph import Node, values_in
 from lowering.ir.types import DType
 from lowering.passes.complex import regions
@@ -42,7 +43,7 @@ def prepare(tracer: Tracer, chosen: Callable[[Node], bool]) -> None:
     """In a program with a transform. Call `strides.settle` afterwards."""
     graph = tracer.program.graph
     nodes = [node for node in graph.walk() if node.op in ("aten.unfold.default", "aten.index_put.default")]
-    if not nodes or not any(map(regions.is_transform, graph.walk())):
+    if not nodes or not any(map(is_transform, graph.walk())):
         return
     aliases = Aliases.of(tracer.program)
     for node in nodes:
