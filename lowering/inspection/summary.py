@@ -50,7 +50,7 @@ def signature(program: Program) -> Section:
         is_keyed = any(isinstance(key, str) for key in path)
         rows.append(("output", path_text(path) if is_keyed else str(position), spell.type(kind)))
     written = _written(program)
-    rows += (("writes", name, spell.type(kind)) for name, kind in fold_paths(written.items()))
+    rows += (("writes", name, spell.type(kind)) for name, kind in fold_paths(written.items(), program.weights))
     ranges = {spell.expression(parse(key)): bounds for key, bounds in program.ranges.items()}
     for key, bounds in program.ranges.items():
         if not any(map(depends_on_data, symbols_of(parse(key)))):
@@ -101,7 +101,7 @@ def weights(program: Program) -> Section:
     by_dtype = Counter(it["dtype"] or "object" for it in items).most_common()
     line = f"{plural(len(items), 'weight')}, {size_text(stored)}"
     line += f" ({', '.join(f'{count:,} {dtype}' for dtype, count in by_dtype)})" * bool(by_dtype)
-    folded = sorted(fold_paths(rows), key=lambda row: -row[1][1])
+    folded = sorted(fold_paths(rows, program.weights), key=lambda row: -row[1][1])
     table = Table(
         "", ["name", "type", "size"], [(name, text, size_text(size)) for name, (text, size) in folded], _LARGEST
     )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from itertools import groupby
 from math import prod
 from os.path import commonprefix
@@ -22,12 +24,34 @@ def common_module(paths: Iterable[str]) -> str:
     return ".".join(commonprefix([path.split(".") for path in set(paths)]))
 
 
-def fold_paths(rows: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
-    """Merge the rows that say the same of paths that differ only in their numbers."""
+def fold_paths(rows: Iterable[tuple[str, T]], among: Collection[str] = ()) -> list[tuple[str, T]]:
+    """Merge the rows that say the same of paths that differ only in their numbers.
+
+    Where they are all such paths `among` the given ones, a glob and a count stand for them: "layers.*.mlp x30".
+    """
     groups: dict[tuple[str, T], list[str]] = {}
     for path, entry in rows:
         groups.setdefault((pattern_of(path), entry), []).append(path)
-    return [(joined(paths), entry) for (_, entry), paths in groups.items()]
+    alike: dict[str, list[str]] = {}
+    for path in among:
+        alike.setdefault(pattern_of(path), []).append(path)
+
+    @cache
+    def matches(pattern: str, varies: tuple[bool, ...]) -> Counter[str]:
+        return Counter(_glob(path, varies) for path in alike.get(pattern, ()))
+
+    def name(pattern: str, paths: list[str]) -> str:
+        varies = tuple(len(set(column)) > 1 for column in zip(*map(_DIGITS.split, paths), strict=True))
+        glob = _glob(paths[0], varies)
+        return (
+            f"{glob} x{len(paths)}" if any(varies) and matches(pattern, varies)[glob] == len(paths) else joined(paths)
+        )
+
+    return [(name(pattern, paths), entry) for (pattern, entry), paths in groups.items()]
+
+
+def _glob(path: str, varies: Sequence[bool]) -> str:
+    return "".join("*" if is_open else word for word, is_open in zip(_DIGITS.split(path), varies, strict=True))
 
 
 def joined(paths: Sequence[str]) -> str:

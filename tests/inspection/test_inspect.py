@@ -130,3 +130,12 @@ def test_a_tree_too_wide_for_the_terminal_is_split_and_loses_no_cell():
     )
     assert set(narrow.split()) == set(whole.split())
     assert (narrow.count(" post_attention_layernorm "), whole.count(" post_attention_layernorm ")) == (2, 1)
+
+
+def test_a_row_for_all_weights_of_a_kind_is_a_glob_and_one_for_some_has_their_numbers(tmp_path):
+    def block(width):
+        return torch.nn.Sequential(torch.nn.Linear(4, width, bias=False), torch.nn.Linear(width, 4))
+
+    model = torch.nn.Sequential(block(6), block(6), block(8))
+    text = command("inspect", export(model, (torch.ones(4),), tmp_path / "in.pt2")).stdout
+    assert "*.1.bias x3" in text and "{0-1}.0.weight" in text and "2.0.weight" in text
