@@ -112,3 +112,31 @@ def test_a_write_to_memory_that_two_buffers_share_is_refused(tmp_path):
     source = export(module, [torch.randn(4)], tmp_path / "a.pt2")
     with pytest.raises(CannotLower, match="whose memory another weight shares"):
         lower(source, tmp_path / "b.pt2", "decompose")
+
+
+def test_a_plain_attribute_that_is_written_carries_over_as_a_buffer(tmp_path):
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length = torch.zeros(1)
+
+        def forward(self, x):
+            return x * self.length.add_(2)
+
+    module = Counter()  # export itself advances it
+    source = export(module, [torch.randn(4)], tmp_path / "a.pt2")
+    lower(source, tmp_path / "b.pt2", "decompose")
+    judge_module(tmp_path / "b.pt2", module, *[(torch.randn(4),) for _ in range(3)])
+
+
+@pytest.mark.parametrize("level", ["functional", "core"])
+def test_lazy_conjugates_are_read_and_written_as_in_eager(tmp_path, level):
+    def function(z):
+        copy, shared = z.conj().resolve_conj(), z * 2
+        copy.mul_(3)
+        shared.conj().imag.add_(1)
+        return z + 0, shared, torch.view_as_real(copy), z.mH[1:].imag + 0, torch.fft.ifft(z.real).imag + 0
+
+    z = torch.randn(3, 4, dtype=torch.complex64)
+    lower(export(function, [z], tmp_path / "a.pt2"), tmp_path / "b.pt2", f"decompose:to={level}")
+    judge_module(tmp_path / "b.pt2", function, (z,))

@@ -13,6 +13,7 @@ from lowering.ir import effects, liveness
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node
 from lowering.ir.program import Program
+from lowering.passes.decompose import conjugates
 from lowering.passes.decompose.regions import inline_regions
 from lowering.passes.decompose.splice import splice
 from lowering.passes.decompose.writes import remove_writes
@@ -56,12 +57,13 @@ class _Expander:
         program, tracer, done = self._program, self._tracer, self._done
         done.regions = inline_regions(tracer, program.graph)
         self._original = {node: node.op for node in program.graph.walk()}
+        conjugates.copy_where_resolved(program.graph)
         self._expand("functional")
         self._expose_aliases()
         done.writes = remove_writes(tracer)
         for _ in range(_ROUNDS):
             strides.settle(tracer)
-            if not self._expand("core" if to_core else "functional"):
+            if not (self._expand("core" if to_core else "functional") or conjugates.resolve_before_viewing(tracer)):
                 break
             strides.settle(tracer)
             remove_writes(tracer)

@@ -198,8 +198,10 @@ class _Memory:
         specs = []
         for value in mutated:
             spec, weight = program.inputs[value], weights[value]
-            if spec.kind not in _MUTATION:
-                _refuse(self._writer[value], f"it writes to {spec.target}, a plain tensor: register it as a buffer")
+            if (
+                spec.kind is InputKind.CONSTANT
+            ):  # a plain attribute that is written is state, which only a buffer can be
+                spec = program.inputs[value] = spec._replace(kind=InputKind.BUFFER, persistent=False)
             if weight and blobs.count(weight.blob) > 1:
                 _refuse(self._writer[value], f"it writes to {spec.target}, whose memory another weight shares")
             specs.append(OutputSpec(_MUTATION[spec.kind], spec.target or value.name))

@@ -1,0 +1,50 @@
+"""Keep lazy conjugates right. A file does not record which values are, so decompositions take none to be."""
+
+from __future__ import annotations
+
+import torch
+
+from lowering.bridge.tracer import Tracer
+from lowering.ir import effects
+from lowering.ir.graph import Graph, Value
+from lowering.passes.decompose.splice import splice
+
+_CONJUGATE = ("aten._conj", "aten.conj", "aten.adjoint", "aten.mH", "aten.matrix_H")
+_MAY_RETURN_LAZY = ("aten.fft_i", "aten.linalg_", "aten.svd", "higher_order.")
+
+
+def copy_where_resolved(graph: Graph) -> None:
+    """`resolve_conj` of a lazy conjugate gives fresh memory, where its decomposition would give the operand."""
+    lazy: set[Value] = set()
+    for node in graph.walk():
+        if not (sources := effects.aliased_by(node)) or not sources[0].is_complex:
+            continue
+        if node.packet == "aten.resolve_conj" and sources[0] in lazy:
+            node.retarget("aten.clone.default")
+        elif (sources[0] in lazy) != (node.packet in _CONJUGATE):
+            lazy.update(node.results)
+
+
+def resolve_before_viewing(tracer: Tracer) -> bool:
+    """`view_as_real`, which `real` and `imag` decompose to, fails on a lazy conjugate. No write may be left.
+
+    Returns whether any node was replaced.
+    """
+    graph, changed = tracer.program.graph, False
+    lazy = {value for inner in graph.graphs() if inner.owner is not None for value in inner.inputs}
+    for node in graph.walk():
+        if node.packet == "aten.view_as_real":
+            if node.operands[0] in lazy:
+                splice(tracer, node, _resolved_pairs, node.operands[0], keep_layout=False)
+                changed = True
+        elif (
+            node.packet in _CONJUGATE
+            or node.op.startswith(_MAY_RETURN_LAZY)
+            or not lazy.isdisjoint(effects.aliased_by(node))
+        ):
+            lazy.update(node.results)
+    return changed
+
+
+def _resolved_pairs(z: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(z.clone())
