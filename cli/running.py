@@ -3,67 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from lowering import depfile, planning, plugins, recipe, requirements
 from lowering.archive.staging import write_text
 from lowering.errors import BadInput
 from lowering.job import Job, attempt
+from lowering.outcomes import Outcome, batch_json, highest_status
 from lowering.passes import registry
-from lowering.report import Outcome, batch_json, highest_status
 
 from . import process
+from .request import JSON, Request, check_usage
 from .views import report as view
 from .views.progress import Progress
-from .views.terminal import json_text, print_error, print_json, print_sections, print_warning
-
-_JSON, _MARKDOWN = (".json",), (".md", ".markdown")
-_OTHER_FORMATS = (".onnx", ".pte", ".safetensors", ".tflite")
-
-
-class Request(NamedTuple):
-    """The arguments of the command."""
-
-    sources: list[Path]
-    output: str | None  # as typed, since a Path forgets a closing slash
-    out_dir: Path | None
-    passes: list[str] | None
-    recipes: list[Path] | None
-    verify: bool | None
-    inputs: Path | None
-    atol: float | None
-    rtol: float | None
-    require: list[str] | None
-    dry_run: bool
-    dump_after: list[str] | None
-    as_json: bool
-    reports: list[Path] | None
-    diff: bool
-    quiet: bool
-    depfile: Path | None
-    workers: int
-    keep_going: bool
-    imports: list[str] | None
-
-    @property
-    def is_batch(self) -> bool:
-        """It does not depend on how many files a folder holds, since scripts read the JSON."""
-        return not self.output and (self.out_dir is not None or self.has_many_sources)
-
-    @property
-    def has_many_sources(self) -> bool:
-        return len(self.sources) > 1 or os.path.isdir(self.sources[0])
+from .views.sections import print_sections
+from .views.terminal import json_text, print_error, print_json, print_warning
 
 
 def carry_out(request: Request) -> int:
     start = time.perf_counter()
-    _check_usage(request)
+    check_usage(request)
     # The standard output is for the report, whatever a plug-in or a model prints.
     with contextlib.redirect_stdout(sys.stderr):
         reads = [*plugins.import_modules(request.imports), *(request.recipes or ())]
@@ -77,40 +40,6 @@ def carry_out(request: Request) -> int:
         write_text(request.depfile, depfile.text(needs))
     _tell(request, outcomes, time.perf_counter() - start)
     return highest_status(outcomes)
-
-
-def _check_usage(request: Request) -> None:
-    if request.output and request.out_dir:
-        raise BadInput("-o and --out-dir exclude each other")
-    if not (request.output or request.out_dir or request.dry_run):
-        is_like_cp = len(request.sources) == 2 and not os.path.exists(request.sources[1])
-        hint = f"did you mean -o {request.sources[1]}?" if is_like_cp else "give -o OUT.pt2, --out-dir DIR or --dry-run"
-        raise BadInput("there is no place for the output", hint=hint)
-    for stray in request.sources[1:] if request.passes else ():
-        if not os.path.exists(stray) and (
-            str(stray) in registry.names() or ("=" in str(stray) and not request.out_dir)
-        ):
-            hint = "options follow a colon: -p NAME:key=value" if "=" in str(stray) else "give each pass its own -p"
-            raise BadInput(f"{stray} was taken for an input, and there is no such file", hint=hint)
-    if request.output and request.has_many_sources:
-        raise BadInput("-o takes one input file", hint="for several, or a folder, use --out-dir DIR")
-    if request.output == "-":
-        raise BadInput("a .pt2 file cannot be written to the standard output")
-    if request.output and request.output.lower().endswith(_OTHER_FORMATS):
-        hint = "lower to a .pt2 file, and give that to the back end's exporter or to `lower-model weights`"
-        raise BadInput(f"{request.output} is named like another format, and run writes only .pt2 files", hint=hint)
-    if len(request.recipes or ()) > 1:
-        raise BadInput("--recipe is given twice")
-    if request.dry_run and request.dump_after:
-        raise BadInput("--dry-run writes no program, so it excludes --dump-after")
-    if request.workers < 0:
-        raise BadInput(f"-j takes a number of workers, not {request.workers}")
-    for path in request.reports or ():
-        if path.suffix.lower() not in (*_JSON, *_MARKDOWN):
-            raise BadInput(f"--report takes a .json or .md file, not {path}")
-    for name, tolerance in (("--atol", request.atol), ("--rtol", request.rtol)):
-        if tolerance is not None and not 0 <= tolerance < math.inf:
-            raise BadInput(f"{name} takes a number that is not negative, not {tolerance}")
 
 
 def _template(request: Request) -> Job:
@@ -185,7 +114,7 @@ def _tell(request: Request, outcomes: list[Outcome], seconds: float) -> None:
         return view.batch_as_markdown(outcomes, seconds, dry_run=dry_run) if is_batch else view.as_markdown(first)
 
     for path in request.reports or ():
-        write_text(path, json_text(document()) + "\n" if path.suffix.lower() in _JSON else page())
+        write_text(path, json_text(document()) + "\n" if path.suffix.lower() in JSON else page())
     if request.diff and not request.as_json:
         view.print_diffs(outcomes)
     if request.as_json:

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, wait
 from lowering.failures import BUG, Failure
 from lowering.interrupts import Interrupted, raise_on_signals
 from lowering.job import Job, attempt
-from lowering.report import Outcome
+from lowering.outcomes import Outcome
 
 _SECONDS_TO_CLEAN_UP = 5
 _SECONDS_BETWEEN_LOOKS = 1

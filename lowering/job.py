@@ -14,8 +14,9 @@ from lowering.errors import BadInput, Mismatch
 from lowering.failures import BUG, Failure
 from lowering.ir import storage
 from lowering.ir.program import Program
+from lowering.outcomes import Outcome
 from lowering.recipe import Recipe
-from lowering.report import Outcome, Report
+from lowering.report import Report
 from lowering.snapshot import Outline
 
 Announce = Callable[[str], None]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import lowering
-from lowering.failures import Failure, problem_json
+from lowering.failures import problem_json
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity
 from lowering.snapshot import PARTS, Change, Outline, changes
@@ -130,34 +130,3 @@ class Report:
             "dumps": self.dumps,
             "seconds": round(self.seconds, 4),
         }
-
-
-class Outcome(NamedTuple):
-    """How one input fared. A mismatch has both a report and a failure; an input that a batch skipped has neither."""
-
-    input: str
-    output: str
-    report: Report | None = None
-    failure: Failure | None = None
-
-    @property
-    def status(self) -> int | None:
-        return self.failure.status if self.failure else 0 if self.report else None
-
-    def to_json(self) -> dict[str, Any]:
-        head = {"version": VERSION, "tool": lowering.__version__, "status": self.status}
-        paths = {"input": {"path": self.input}, "output": {"path": self.output or None}, "written": False}
-        return (
-            head
-            | {"error": self.failure and self.failure.to_json()}
-            | (self.report.to_json() if self.report else paths)
-        )
-
-
-def highest_status(outcomes: list[Outcome]) -> int:
-    return max(outcome.status or 0 for outcome in outcomes)
-
-
-def batch_json(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
-    head = {"version": VERSION, "tool": lowering.__version__, "status": highest_status(outcomes)}
-    return head | {"results": [outcome.to_json() for outcome in outcomes], "seconds": round(seconds, 4)}

@@ -26,7 +26,8 @@ def command(
     """
     from lowering.grids import files
 
-    from ..views.terminal import print_json, print_sections
+    from ..views.sections import print_sections
+    from ..views.terminal import print_json
 
     section = files.write(output, grid, config, merge, window, patch, side)
     if as_json:

@@ -77,6 +77,7 @@ def command(
       lower-model run models/ --out-dir build -p complex -j 4 --keep-going
     """
     arguments = locals()
-    from ..running import Request, carry_out
+    from ..request import Request
+    from ..running import carry_out
 
     raise Exit(carry_out(Request(**{name: arguments[name] for name in Request._fields})))

@@ -25,7 +25,8 @@ def command(
     from lowering.ir import storage
     from lowering.weights.export import export
 
-    from ..views.terminal import print_json, print_sections
+    from ..views.sections import print_sections
+    from ..views.terminal import print_json
 
     program = storage.load(source)
     if output.suffix == ".pt2" or output.resolve() == source.resolve():

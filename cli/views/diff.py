@@ -15,7 +15,8 @@ from lowering.snapshot import Change
 
 from . import layout
 from .listing import HANG, hanging
-from .terminal import arrow, columns, is_coloured, plain, print_line, print_table, styled
+from .sections import print_table
+from .terminal import arrow, columns, is_coloured, plain, print_line, styled
 
 _LIMIT = 20
 _LONGEST = 300  # characters of one entry of the summary

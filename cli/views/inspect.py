@@ -8,7 +8,8 @@ from lowering.inspection import Inspection
 from lowering.sections import Section
 
 from .listing import hanging
-from .terminal import columns, is_coloured, plain, print_line, print_sections, styled
+from .sections import print_sections
+from .terminal import columns, is_coloured, plain, print_line, styled
 
 
 def print_inspection(found: Inspection, *, everything: bool = False) -> None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from lowering.sections import Section, Table
 
-from .terminal import cell_text, numeric_columns, plain
+from .sections import cell_text, numeric_columns
+from .terminal import plain
 
 if TYPE_CHECKING:
     from lowering.diff.results import Hunk

@@ -11,7 +11,8 @@ from lowering.passes.base import Pass
 from lowering.sections import Section, Table
 
 from . import layout
-from .terminal import columns, plain, print_sections, styled
+from .sections import print_sections
+from .terminal import columns, plain, styled
 
 _WIDEST = 100
 _FIDELITIES = {"exact": "the same bits", "rounding": "the same up to rounding", "lossy": "within a stated bound"}

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from lowering.errors import Problem, by_reason
-from lowering.report import Outcome, PassReport, Report, changed_ops
+from lowering.outcomes import Outcome
+from lowering.report import PassReport, Report, changed_ops
 from lowering.sections import Section, Table, plural, size_text
 from lowering.snapshot import Change
 

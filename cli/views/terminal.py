@@ -1,4 +1,4 @@
-"""Print text, tables and JSON. A terminal gets colour and wrapped lines; a pipe gets plain, whole lines."""
+"""Print text and JSON. A terminal gets colour and wrapped lines; a pipe gets plain, whole lines."""
 
 from __future__ import annotations
 
@@ -7,14 +7,11 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
-
-from lowering.sections import Section, Table
 
 from . import layout
 
-_INDENT = "  "
+INDENT = "  "
 _CODES = {"bold": 1, "dim": 2, "reverse": 7, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 # A line that starts with one of these words and a colon shows the word in colour.
 _LABELS = {
@@ -28,8 +25,6 @@ _LABELS = {
     "mismatch": "bold red",
 }
 _LABEL = re.compile(rf"^( *)({'|'.join(_LABELS)}):")
-_SAME_IN = re.compile(r" \(the same in ([\d,]+ blocks)\)$")
-_NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?( ?(%|[kMGT]?B|m?s))?")
 
 
 def plain(text: object) -> str:
@@ -99,71 +94,16 @@ def _labelled(line: str, stream: TextIO | None = None) -> str:
     return _LABEL.sub(lambda found: found[1] + styled(found[2] + ":", _LABELS[found[2]], stream), line)
 
 
-def print_line(line: str, indent: str = _INDENT) -> None:
+def print_line(line: str, indent: str = INDENT) -> None:
     """Print one line of prose. Where it wraps, the rest hangs below it."""
     text = plain(line).lstrip(" ")
     indent += " " * (len(line) - len(line.lstrip(" ")))
     width = columns()
     # A command stays on one line, so that it can be copied.
     is_whole = width is None or text.startswith(("lower-model ", "$ "))
-    first, *rest = [text] if is_whole else layout.wrap(text, max((width or 0) - len(indent), 10), _INDENT)
+    first, *rest = [text] if is_whole else layout.wrap(text, max((width or 0) - len(indent), 10), INDENT)
     print((indent + _labelled(first)).rstrip(), *(indent + it for it in rest), sep="\n")
 
 
 def arrow(before: str, after: str) -> str:
     return before if before == after else f"{before} -> {after}"
-
-
-def cell_text(cell: object) -> str:
-    return f"{cell:,}" if type(cell) is int else plain(cell)
-
-
-def numeric_columns(rows: Sequence[Sequence[object]]) -> list[bool]:
-    """Which columns hold numbers, sizes or times, and so are aligned to the right."""
-    filled = ([text for text in map(cell_text, column) if text not in ("", "-")] for column in zip(*rows, strict=True))
-    return [bool(texts) and all(map(_NUMBER.fullmatch, texts)) for texts in filled]
-
-
-def _shortened(rows: list[list[str]]) -> list[list[str]]:
-    """Say more briefly how many blocks a row stands for: once, in the header, if that is the same for all."""
-    counted = [found for first, *_ in rows if (found := _SAME_IN.search(first))]
-    if len({it[1] for it in counted}) == 1 and all("*" in it.string for it in counted):
-        (title, *others), *body = ([_SAME_IN.sub("", first), *rest] for first, *rest in rows)
-        return [[f"{title} (* is each of {counted[0][1]})", *others], *body]
-    return [[_SAME_IN.sub(r" (\1)", first), *rest] for first, *rest in rows]
-
-
-def print_table(table: Table) -> None:
-    if not table.rows:
-        return
-    if table.title:
-        print_line(table.title)
-    indent = _INDENT * (2 if table.title else 1)
-    # To say that one row is hidden takes as much room as the row.
-    shown = table.rows if table.limit is None or len(table.rows) <= table.limit + 1 else table.rows[: table.limit]
-    rows = [list(map(cell_text, row)) for row in (table.columns, *shown)]
-    width = (width := columns()) and width - len(indent)
-    if width and layout.natural_width(rows) > width:
-        rows = _shortened(rows)
-    right, lines = numeric_columns(shown), list[str]()
-    for group in layout.column_groups(rows, right, width):
-        part = [[row[it] for it in group] for row in rows if not lines or any(row[it] for it in group[1:])]
-        header, *body = layout.table_lines(part or [[""] * len(group)], [right[it] for it in group], width)
-        lines += [""] * bool(lines) + [styled(line, "dim") for line in header if line]
-        lines += (line for row in body for line in row)
-    if hidden := len(table.rows) - len(shown):
-        lines.append(styled(f"... and {hidden:,} more (--json has all)", "dim"))
-    print(*((indent + line).rstrip() for line in lines), sep="\n")
-
-
-def print_sections(sections: Iterable[Section]) -> None:
-    for position, section in enumerate(sections):
-        if position:
-            print()
-        print(styled(plain(section.title), "bold"))
-        for line in section.lines:
-            print_line(line)
-        for count, table in enumerate(it for it in section.tables if it.rows):
-            if count or section.lines:
-                print()
-            print_table(table)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from lowering.sections import Table
 from lowering.verification.results import Comparison, Culprit, Verification
 
-from .terminal import print_line, print_table
+from .sections import print_table
+from .terminal import print_line
 
 _FAILURES = 5
 _ROWS = 12

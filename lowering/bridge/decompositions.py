@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lowering.bridge import operators
 from lowering.bridge.core_aten import is_core
 from lowering.bridge.operators import Overload
-from lowering.bridge.recorder import map_leaves, trusted
+from lowering.bridge.recorder import trusted
 from lowering.errors import CannotLower
+from lowering.ir.leaves import map_leaves
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Decomposition = Callable[..., Any]

@@ -11,10 +11,10 @@ from torch import fx
 
 from lowering.bridge import tensors
 from lowering.bridge.fx_writer import ORIGIN, Writer, call_of, custom_of, returned_by
-from lowering.bridge.recorder import leaves_of
 from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
 from lowering.ir.graph import Arg, Graph, Node, Value, values_in
+from lowering.ir.leaves import leaves_of
 from lowering.ir.subgraphs import capture
 from lowering.ir.types import Device, TensorType
 

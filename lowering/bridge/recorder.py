@@ -20,8 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from lowering.bridge import tensors
 from lowering.bridge.fakes import SYMBOLIC, Fakes
 from lowering.ir.graph import Argument
+from lowering.ir.leaves import leaves_of, map_leaves
 from lowering.ir.program import Data
-from lowering.ir.types import Device, Type
+from lowering.ir.types import Type
 
 aten = torch.ops.aten
 _QUERIES = frozenset(["prim", "profiler"])
@@ -48,23 +49,6 @@ class Template(NamedTuple):
     constants: list[tuple[Slot, str, Data]]
     steps: list[Step]
     result: Any
-
-
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuild tuples, named ones too, lists and dicts."""
-    kind = type(tree)
-    if kind is dict:
-        return {key: map_leaves(item, change) for key, item in tree.items()}
-    if kind is Device or not isinstance(tree, tuple | list):
-        return change(tree)
-    items = [map_leaves(item, change) for item in tree]
-    return kind(*items) if hasattr(kind, "_fields") else items if kind is list else tuple(items)
-
-
-def leaves_of(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(tree, leaves.append)
-    return leaves
 
 
 _active: ContextVar[Recorder] = ContextVar("recorder")

@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 
 from lowering.bridge import operators
-from lowering.bridge.recorder import leaves_of
 from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower
 from lowering.ir import effects, views
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.leaves import leaves_of
 from lowering.ir.types import TensorType
 
 

@@ -9,11 +9,12 @@ from itertools import count
 from typing import Any
 
 from lowering.bridge.fakes import Fakes
-from lowering.bridge.recorder import Recorder, Slot, Step, Template, leaves_of, map_leaves
+from lowering.bridge.recorder import Recorder, Slot, Step, Template
 from lowering.bridge.shapes import FRESH_FROM
 from lowering.errors import CannotLower, LoweringError, Problem, first_line
 from lowering.ir.expressions import Expr, Sym, Symbol
 from lowering.ir.graph import Arg, Graph, Node, Value
+from lowering.ir.leaves import leaves_of, map_leaves
 from lowering.ir.liveness import symbols_in
 from lowering.ir.program import Data, Program
 from lowering.ir.sizes import Sizes

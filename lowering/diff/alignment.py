@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from lowering.diff.matching import Matching
+from lowering.ir.call_text import input_names
 from lowering.ir.graph import Value
-from lowering.ir.listing import Listing, input_names, names_of
+from lowering.ir.listing import Listing, names_of
 from lowering.ir.program import InputKind, Program
 from lowering.ir.types import Type, sizes_in
 

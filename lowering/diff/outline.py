@@ -7,11 +7,12 @@ from collections import Counter
 from lowering import history
 from lowering.archive.blobs import Blob
 from lowering.diff.alignment import tokens
-from lowering.diff.weights import same_bytes
+from lowering.diff.contents import same_bytes
+from lowering.ir.call_text import call_text, input_names, range_text, tree_text
 from lowering.ir.codec.text import without
 from lowering.ir.expressions import depends_on_data, parse, symbols_of
 from lowering.ir.graph import Value
-from lowering.ir.listing import Listing, call_text, dialect, input_names, range_text, tree_text
+from lowering.ir.listing import Listing, dialect
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.ir.trees import Tree
 from lowering.passes import registry

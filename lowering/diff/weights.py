@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from lowering.archive.blobs import Blob
 from lowering.diff.alignment import Alignment
+from lowering.diff.contents import same_bytes
 from lowering.diff.results import WeightChange
 from lowering.ir.listing import Listing
 from lowering.ir.program import InputKind, Program, Weight
@@ -95,31 +96,6 @@ def _is_equal(old: Weight, new: Weight, quick: bool) -> bool:
     if quick and (old.blob.size, old.type and old.type.offset) == (new.blob.size, new.type and new.type.offset):
         return old.blob is new.blob or old.blob.checksum() == new.blob.checksum()
     return same_bytes(old.blob, new.blob, (_span(old), _span(new)))
-
-
-def same_bytes(first: Blob, second: Blob, spans: tuple[range, range] | None = None) -> bool:
-    """Blobs that seem equal are read to their ends, so a damaged one raises. An equal CRC alone proves nothing."""
-    spans = spans or (range(first.size), range(second.size))
-    if len(spans[0]) != len(spans[1]):
-        return False
-    if first is second and spans[0] == spans[1]:
-        return True
-    ours, theirs = _pieces(first, spans[0]), _pieces(second, spans[1])
-    pending = b""
-    for piece in ours:
-        while len(pending) < len(piece):
-            pending += next(theirs)
-        if not pending.startswith(piece):
-            return False
-        pending = pending[len(piece) :]
-    return not any(theirs)
-
-
-def _pieces(blob: Blob, span: range) -> Iterator[bytes]:
-    done = 0
-    for chunk in blob.chunks():
-        yield bytes(chunk[max(span.start - done, 0) : max(span.stop - done, 0)])
-        done += len(chunk)
 
 
 def _how_far(old: Weight, new: Weight) -> str:

@@ -15,7 +15,6 @@ import torch
 
 from lowering.bridge import operators, tensors
 from lowering.bridge.interpreter import RunError
-from lowering.bridge.recorder import leaves_of
 from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
 from lowering.folding import eligibility, indexing
@@ -26,6 +25,7 @@ from lowering.ir import effects, subgraphs
 from lowering.ir.aliases import Aliases
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Argument, Graph, Node, Value
+from lowering.ir.leaves import leaves_of
 from lowering.ir.program import Program
 from lowering.ir.types import ScalarType, TensorType, Type
 

@@ -11,9 +11,10 @@ from lowering.archive.blobs import Blob
 from lowering.errors import BadInput
 from lowering.inspection import obstacles, summary
 from lowering.ir import hazards, storage
+from lowering.ir.call_text import call_text, range_text
 from lowering.ir.codec.text import without_collection
 from lowering.ir.expressions import parse
-from lowering.ir.listing import Listing, call_text, names_of, range_text
+from lowering.ir.listing import Listing, names_of
 from lowering.ir.program import InputKind, Program
 from lowering.passes import registry
 from lowering.sections import Section, Table, plural, size_text

@@ -8,9 +8,10 @@ from typing import Any
 from lowering import history
 from lowering.ir import effects
 from lowering.ir.aliases import Aliases
+from lowering.ir.call_text import call_text, input_names, output_names, path_text, range_text, tree_text
 from lowering.ir.expressions import depends_on_data, parse, symbols_of
 from lowering.ir.graph import Value, map_values
-from lowering.ir.listing import Listing, call_text, dialect, input_names, path_text, range_text, tree_text
+from lowering.ir.listing import Listing, dialect
 from lowering.ir.paths import fold_paths
 from lowering.ir.program import Program
 from lowering.ir.types import LiteralType, TensorType, Type
@@ -43,12 +44,11 @@ def signature(program: Program) -> Section:
     spell, paths = Listing(str), input_names(program)
     inputs = [{"name": it.name, "argument": paths[it], **_type_json(it.type, spell)} for it in program.user_inputs]
     rows = [("input", it.name, spell.stored_type(it.type)) for it in program.user_inputs]
-    outputs = []
+    outputs, labels = [], output_names(program)
     for position, (arg, path) in enumerate(zip(program.user_outputs, program.out_tree.paths(), strict=True)):
         kind = arg.type if type(arg) is Value else LiteralType(arg)
         outputs.append({"name": str(position), "path": path_text(path), **_type_json(kind, spell)})
-        is_keyed = any(isinstance(key, str) for key in path)
-        rows.append(("output", path_text(path) if is_keyed else str(position), spell.type(kind)))
+        rows.append(("output", labels[position], spell.type(kind)))
     written = _written(program)
     rows += (("writes", name, spell.type(kind)) for name, kind in fold_paths(written.items(), program.weights))
     ranges = {spell.expression(parse(key)): bounds for key, bounds in program.ranges.items()}

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lowering.ir import signature
+from lowering.ir.call_text import range_text
 from lowering.ir.expressions import Number, Sym, evaluate, parse, symbols_of
 from lowering.ir.graph import Value
-from lowering.ir.listing import range_text
 from lowering.ir.program import Program
 from lowering.ir.sizes import bind_sizes
 from lowering.ir.types import LiteralType, ScalarType, TensorType

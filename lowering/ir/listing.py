@@ -9,8 +9,6 @@ from typing import Any
 from lowering.ir.expressions import Apply, Expr, Sym, Symbol, show
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, map_values, op_of
 from lowering.ir.program import Program
-from lowering.ir.signature import arguments, input_paths
-from lowering.ir.trees import Path, Tree
 from lowering.ir.types import CPU, Layout, ScalarType, TensorType, Type
 
 INDENT = "  "
@@ -143,47 +141,6 @@ def names_of(program: Program) -> Callable[[Value], str]:
     """A weight goes by its key in the state dict, after an @, and any other value by its own name."""
     weights: Mapping[Value, str] = {value: f"@{spec.target}" for value, spec in program.inputs.items() if spec.target}
     return lambda value: weights.get(value) or value.name
-
-
-def input_names(program: Program) -> dict[Value, str]:
-    """Each user input as the caller knows it, whatever the graph calls it."""
-    return dict(zip(program.user_inputs, map(path_text, input_paths(program)), strict=True))
-
-
-def path_text(path: Path) -> str:
-    """("cache", 0, "keys") as `cache[0].keys`."""
-    steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in path)
-    return "".join(steps).removeprefix(".")
-
-
-def tree_text(tree: Tree) -> str:
-    """The nesting of a call's arguments or results, with _ for each leaf."""
-    if tree.type is None:
-        return "_"
-    children = list(map(tree_text, tree.children))
-    if is_named := tree.keys != tuple(range(len(children))) or tree.type == "builtins.dict":
-        children = [f"{key!r}: {child}" for key, child in zip(tree.keys, children, strict=True)]
-    inner = ", ".join(children)
-    if tree.type == "builtins.tuple":
-        return f"({inner}{',' * (len(children) == 1)})"
-    if tree.type in ("builtins.list", "builtins.dict"):
-        return f"{{{inner}}}" if is_named else f"[{inner}]"
-    return f"{tree.type}{'' if is_named or tree.context in (None, 'null') else f'<{tree.context}>'}({inner})"
-
-
-def call_text(program: Program) -> str:
-    """The arguments as the export passed them: `(x, cache=[_, _], *, mask)`."""
-    words = [name if tree.type is None else f"{name}={tree_text(tree)}" for name, tree, _ in arguments(program)]
-    positional, keywords = program.in_tree.children
-    if keywords.children:
-        words.insert(len(positional.children), "*")
-    return f"({', '.join(words)})"
-
-
-def range_text(low: int | None, high: int | None) -> str:
-    if low is None:
-        return "any" if high is None else f"at most {high}"
-    return f"at least {low}" if high is None else f"{low} to {high}"
 
 
 def dialect(program: Program) -> str:

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 from lowering.errors import BadInput, suggestion
 from lowering.ir import signature
+from lowering.ir.bound import bound_inputs
+from lowering.ir.call_text import path_text
 from lowering.ir.graph import Value
-from lowering.ir.listing import path_text
 from lowering.ir.program import Program
 
 
@@ -35,7 +36,7 @@ def find_inputs(program: Program, wanted: Iterable[str]) -> list[Value]:
     for name in wanted:
         if name in names:
             found.update(names[name])
-        elif name not in signature.bound_inputs(program):
+        elif name not in bound_inputs(program):
             others = ", ".join(value.name for value in program.user_inputs) or "none"
             raise BadInput(f"there is no input {name!r}", hint=suggestion(name, names) or f"the inputs are {others}")
     return [value for value in program.user_inputs if value in found]

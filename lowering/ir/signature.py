@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from lowering.archive.blobs import MemoryBlob
-from lowering.archive.pickles import read_saved, write_saved
-from lowering.errors import BadInput, CannotLower
+from lowering.errors import CannotLower
 from lowering.ir import guards, samples
+from lowering.ir.bound import record_bound
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 from lowering.ir.samples import Leaf
@@ -86,9 +86,7 @@ def remove_inputs(program: Program, bound: Mapping[Value, Leaf]) -> None:
     program.graph.inputs[:] = [value for value in program.graph.inputs if value not in bound]
     for value in bound:
         del program.inputs[value]
-    record = bound_inputs(program) | {value.name: leaf for value, leaf in bound.items()}
-    leaves = {name: samples.encode_leaf(leaf) for name, leaf in record.items()}
-    program.members[_bound_member(program)] = write_saved({"version": 1, "inputs": leaves})
+    record_bound(program, {value.name: leaf for value, leaf in bound.items()})
 
 
 def _guards_without(program: Program, known: Mapping[Value, Any]) -> list[str]:
@@ -121,18 +119,3 @@ def flatten(program: Program) -> None:
     is_whole = len(leaves) == len(values)
     program.samples = samples.of_leaves([leaves[value] for value in values]) if is_whole else MemoryBlob(b"")
     program.in_tree, program.argument_names = Tree.of_call(len(values)), [value.name for value in values]
-
-
-def _bound_member(program: Program) -> str:
-    return f"lower_model/bound/{program.name}.pt"
-
-
-def bound_inputs(program: Program) -> dict[str, Leaf]:
-    """The inputs that passes removed from this program, by name, with the values that they were bound to."""
-    if (blob := program.members.get(_bound_member(program))) is None:
-        return {}
-    match read_saved(blob, f"{program.label}: the bound inputs").root:
-        case {"version": 1, "inputs": dict(inputs)}:
-            leaves = {name: samples.decode_leaf(item) for name, item in inputs.items()}
-            return {name: leaf for name, leaf in leaves.items() if leaf is not NotImplemented}
-    raise BadInput(f"{program.label}: the bound inputs are damaged, or were written by a newer lower-model")

@@ -15,6 +15,7 @@ from lowering.archive.source import Source
 from lowering.archive.staging import staged_file
 from lowering.archive.writer import write_zip
 from lowering.errors import BadInput
+from lowering.ir.bound import bound_member
 from lowering.ir.codec import text
 from lowering.ir.codec.programs import decode_program, encode_program
 from lowering.ir.codec.types import TensorCodec
@@ -46,7 +47,7 @@ def read(source: Source) -> Program:
             first.members[name] = member
     first.members.setdefault(".data/version", MemoryBlob(b"6\n"))  # `zip -r out.pt2 *` leaves it out
     for other in others:
-        if (bound := f"lower_model/bound/{other.name}.pt") in first.members:
+        if (bound := bound_member(other)) in first.members:
             other.members[bound] = first.members.pop(bound)
     return first
 

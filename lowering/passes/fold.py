@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowering.errors import BadInput
-from lowering.ir import naming, samples, signature
+from lowering.ir import naming, samples
+from lowering.ir.bound import bound_inputs
 from lowering.ir.graph import Value
 from lowering.ir.program import Data, Program
 from lowering.ir.samples import Leaf
@@ -38,7 +39,7 @@ class Fold(Pass):
         from lowering.folding.storing import Policy
 
         given, strays = binding.read_leaves(program, self.inputs) if self.inputs else ({}, [])
-        strays = [name for name in strays if name not in signature.bound_inputs(program)]
+        strays = [name for name in strays if name not in bound_inputs(program)]
         if strays and not given:
             naming.find_inputs(program, strays)  # raises, with the nearest names
         chosen = naming.find_inputs(program, self.bind or [value.name for value in given])
@@ -60,7 +61,7 @@ class Fold(Pass):
 
     @classmethod
     def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
-        if not (bound := {name: _shown(leaf) for name, leaf in signature.bound_inputs(program).items()}):
+        if not (bound := {name: _shown(leaf) for name, leaf in bound_inputs(program).items()}):
             return None
         table = Table("", ("input", "value"), list(bound.items()))
         return Section("Bound inputs", ["These are constants now, and are no longer passed."], [table], bound)

@@ -11,7 +11,8 @@ import torch
 from lowering import bundle
 from lowering.bridge import tensors
 from lowering.bridge.interpreter import Outcome, RunError
-from lowering.ir import signature, storage
+from lowering.ir import storage
+from lowering.ir.bound import bound_inputs
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 from lowering.ir.types import DType
@@ -32,7 +33,7 @@ class Candidate:
             self._manifest = bundle.read_manifest(source)
             self.program = storage.load(source / self._manifest["files"][0])
             self._dtypes = {it["name"]: DType.__members__.get(it["dtype"]) for it in self._manifest["inputs"]}
-        ours, theirs = signature.bound_inputs(reference), signature.bound_inputs(self.program)
+        ours, theirs = bound_inputs(reference), bound_inputs(self.program)
         # The inputs that one of the two takes, and a pass has fixed in the other.
         self.bound = {it: of_leaf(theirs[it.name]) for it in reference.user_inputs if it.name in theirs}
         self._restored = {name: of_leaf(ours[name]) for name in self._dtypes if name in ours}

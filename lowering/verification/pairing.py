@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from lowering.bridge import tensors
 from lowering.bridge.interpreter import Outcome, RunError
+from lowering.ir.call_text import output_names, range_text, tree_text
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Value, values_in
-from lowering.ir.listing import path_text, range_text, tree_text
 from lowering.ir.program import Program
 from lowering.sections import plural
 from lowering.verification.candidate import Candidate
@@ -21,17 +21,15 @@ class Pair(NamedTuple):
     actual: Any
 
 
-def output_names(program: Program) -> list[str]:
-    """By position, unless the output is returned under a key."""
-    paths = enumerate(program.out_tree.paths())
-    return [f"output {path_text(path) if any(isinstance(key, str) for key in path) else at}" for at, path in paths]
+def _labels(program: Program) -> list[str]:
+    return [f"output {name}" for name in output_names(program)]
 
 
 class Pairing:
     def __init__(self, reference: Program, candidate: Candidate) -> None:
         self._reference, self._candidate = reference, candidate
-        self._ours = self._theirs = output_names(reference)
-        if candidate.folder is None and sorted(names := output_names(candidate.program)) == sorted(self._ours):
+        self._ours = self._theirs = _labels(reference)
+        if candidate.folder is None and sorted(names := _labels(candidate.program)) == sorted(self._ours):
             self._theirs = names
         self._renamed = {name: value.name for name, value in candidate.sources.items()}
         self._weights = {reference.inputs[value].target: value for value in reference.weight_inputs}

@@ -1,22 +1,16 @@
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
-from math import sqrt
 from typing import TYPE_CHECKING, Literal
 
-from lowering.errors import Problem
 from lowering.ir.program import Program, stored_bytes
 from lowering.ir.types import DType
 from lowering.passes.base import Changes, Fidelity, Pass, option
-from lowering.sections import Table, plural, size_text
+from lowering.passes.cast.report import changes_of, error_bound
+from lowering.sections import plural, size_text
 
 if TYPE_CHECKING:
     from lowering.passes.cast.layers import Layers, Tie
-
-# The relative error that rounding to a format gives a tensor whose numbers are in its normal range.
-_NOISE = {"float8_e4m3fn": 0.027, "float8_e5m2": 0.053, "bfloat16": 0.0017, "float16": 0.00021}
-_WORST_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -56,7 +50,8 @@ class Cast(Pass):
         weights = len(errors)
         if not self.is_scaled:
             errors |= self._narrow_all(program, layers, layers.biases(list(errors), ties))
-        changes = _report(self, layers, errors, {tie: size for tie, size in sizes.items() if tie not in errors})
+        kept = {tie: size for tie, size in sizes.items() if tie not in errors}
+        changes = changes_of(self.storage, self.is_scaled, layers, errors, kept)
         after = stored_bytes(program.weights.values())
         changes.counts = {
             "weights": weights,
@@ -69,7 +64,7 @@ class Cast(Pass):
             changes.fidelity = Fidelity.EXACT
             changes.warnings.append("no weight was cast")
             return changes
-        changes.error_bound = _error_bound(self.storage, weights)
+        changes.error_bound = error_bound(self.storage, weights)
         changes.summary = (
             f"stored {plural(weights, 'weight')} as {self.storage}, {'scaled' if self.is_scaled else 'unscaled'}: "
             f"{size_text(before)} to {size_text(after)}, {size_text(before - after)} saved"
@@ -92,53 +87,3 @@ class Cast(Pass):
             except OutOfRange as error:
                 tie.reason, tie.is_obstacle = str(error), True
         return errors
-
-
-def _error_bound(storage: str, count: int) -> float:
-    """The layers' errors are independent, so they add as squares, until residual paths and norms level them off.
-
-    It follows from the format alone. One drawn from the measured errors would excuse a cast that ruins the weights.
-    """
-    return float(f"{_NOISE[storage] * min(1 + 1.5 * sqrt(count), 8):.2g}")
-
-
-def _report(cast: Cast, layers: Layers, errors: dict[Tie, float], kept: dict[Tie, int]) -> Changes:
-    def name(tie: Tie) -> str:
-        return layers.name(tie.values[0])
-
-    worst = sorted(errors, key=lambda tie: -errors[tie])
-    counts: Counter[str] = Counter()
-    sizes: Counter[str] = Counter()
-    for tie, size in kept.items():
-        reason = "cannot be cast" if tie.is_obstacle else tie.reason
-        counts[reason] += 1
-        sizes[reason] += size
-    changes = Changes("stored no weight in a smaller dtype")
-    changes.tables = [
-        Table(
-            "Worst layers",
-            ("weight", "relative error"),
-            [(name(it), f"{errors[it]:.2g}") for it in worst[:_WORST_SHOWN]],
-        ),
-        Table(
-            "Left as they were",
-            ("why", "tensors", "size"),
-            [(k, counts[k], size_text(n)) for k, n in sizes.most_common()],
-        ),
-    ]
-    changes.data = {
-        "storage": cast.storage,
-        "scale": "channel" if cast.is_scaled else "none",
-        "cast": [{"weights": list(map(layers.name, tie.values)), "error": errors[tie]} for tie in worst],
-        "kept": [{"weights": list(map(layers.name, tie.values)), "reason": tie.reason} for tie in kept],
-    }
-    for tie in (tie for tie in kept if tie.is_obstacle):
-        site = next((node.site for value in tie.values for node in value.uses if node is not value.graph.sink), None)
-        changes.left.append(Problem(f"{name(tie)} stays {tie.values[0].tensor.dtype}: {tie.reason}", site))
-    if ruined := [tie for tie in worst if tie.channels is not None and errors[tie] > 4 * _NOISE[cast.storage]]:
-        cure = "" if cast.is_scaled else "; scale=channel keeps them"
-        changes.warnings.append(
-            f"in {plural(len(ruined), 'weight')}, many numbers are too small for {cast.storage} "
-            f"({name(ruined[0])} changes by {errors[ruined[0]]:.0%}){cure}"
-        )
-    return changes

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from lowering.bridge import expansion, operators
-from lowering.bridge.recorder import leaves_of
 from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower
 from lowering.ir import effects
 from lowering.ir.graph import Node
+from lowering.ir.leaves import leaves_of
 from lowering.passes.complex import table
 
 NO_REAL_FORM = "no real form"

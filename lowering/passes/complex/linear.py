@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from lowering.bridge.recorder import leaves_of, map_leaves
 from lowering.errors import CannotLower
+from lowering.ir.leaves import leaves_of, map_leaves
 from lowering.passes.complex.number import Complex, is_zero
 from lowering.passes.complex.table import aten_ops, current, rule
 

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowering.bridge.recorder import leaves_of, map_leaves
 from lowering.bridge.strides import laid_out
 from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
 from lowering.ir import effects, subgraphs
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Argument, Graph, Node, Value, map_values
+from lowering.ir.leaves import leaves_of, map_leaves
 from lowering.ir.types import TensorType, Type, expressions_in
 from lowering.passes.complex import table
 from lowering.passes.complex.expansion import NO_REAL_FORM

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lowering.bridge import operators
-from lowering.bridge.recorder import leaves_of, map_leaves
 from lowering.errors import CannotLower
+from lowering.ir.leaves import leaves_of, map_leaves
 from lowering.passes.complex.number import Complex, broadcast, is_zero
 
 F = TypeVar("F", bound=Callable[..., Any])

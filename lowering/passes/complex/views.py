@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lowering.bridge import operators
-from lowering.bridge.recorder import map_leaves
+from lowering.ir.leaves import map_leaves
 from lowering.passes.complex.linear import each_part
 from lowering.passes.complex.number import Complex
 from lowering.passes.complex.table import aten_ops, current, rule

@@ -6,11 +6,11 @@ import torch
 
 from lowering.bridge import operators
 from lowering.bridge.expansion import has_autocast_rule
-from lowering.bridge.recorder import leaves_of
 from lowering.bridge.tracer import TraceError, Tracer, at
 from lowering.errors import CannotLower
 from lowering.ir import effects
 from lowering.ir.graph import Graph, Node
+from lowering.ir.leaves import leaves_of
 from lowering.ir.regions import inline
 from lowering.ir.subgraphs import AUTOCAST, WRAPPERS
 from lowering.ir.types import FLOATING, REAL_OF, DType, TensorType

@@ -9,12 +9,12 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from lowering.bridge import operators
-from lowering.bridge.recorder import leaves_of
 from lowering.bridge.strides import laid_out
 from lowering.bridge.tracer import TraceError, Tracer
 from lowering.errors import CannotLower, Problem
 from lowering.ir import effects
 from lowering.ir.graph import Arg, Argument, Graph, Node, Operator, Value, values_in
+from lowering.ir.leaves import leaves_of
 from lowering.ir.program import InputKind, OutputSpec
 from lowering.ir.types import TensorType
 from lowering.passes.decompose import counterparts, inverses

@@ -3,11 +3,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from lowering.errors import BadInput, CannotLower
 from lowering.passes.base import Changes, Fidelity, Pass, option
-from lowering.sections import Table, plural, size_text
+from lowering.passes.offload.report import changes_of
+from lowering.sections import size_text
 
 if TYPE_CHECKING:
     from lowering.ir.program import Program
@@ -71,7 +72,7 @@ class Offload(Pass):
             for piece, stage, blobs in zip(pieces, flow.stages, held, strict=True)
         ]
         stored = set().union(*held)
-        changes = _report(stages.files, notes, size_of(stored))
+        changes = changes_of(stages.files, notes, size_of(stored))
         changes.counts["unused_bytes"] = unused = size_of({it.blob for it in holdings.weights.values()} - stored)
         changes.counts["state_bytes"] = size_of(stored & holdings.state.keys())
         changes.summary += f"; left out {size_text(unused)} that nothing reads" * bool(unused)
@@ -87,31 +88,3 @@ def _bytes_in(text: str | int) -> int:
         if size := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power):
             return size
     raise BadInput(f"offload: max_bytes takes a size above zero, such as 500MB or 2GiB, not {text!r}")
-
-
-def _report(files: list[str], notes: list[dict[str, Any]], distinct: int) -> Changes:
-    def span(paths: list[str]) -> str:
-        return ", ".join(paths) if len(paths) < 3 else f"{paths[0]} ... {paths[-1]}"
-
-    sizes = [note["weight_bytes"] for note in notes]
-    resident = max(map(sum, zip(sizes, [*sizes[1:], 0], strict=True)))
-    repeated = sum(sizes) - distinct
-    summary = (
-        f"cut into {plural(len(files), 'stage')}; with the next one read ahead, "
-        f"at most {size_text(resident)} of {size_text(distinct)} of weights are in memory"
-    )
-    rows = [
-        (name, span(it["modules"]), it["nodes"], size_text(it["weight_bytes"]))
-        for name, it in zip(files, notes, strict=True)
-    ]
-    return Changes(
-        summary + f"; {size_text(repeated)} that several stages read are stored in each" * bool(repeated),
-        counts={
-            "stages": len(files),
-            "largest_bytes": max(sizes),
-            "resident_bytes": resident,
-            "repeated_bytes": repeated,
-        },
-        tables=[Table("Stages", ("file", "modules", "nodes", "weights"), rows)],
-        data={"stages": [{"file": name, **note} for name, note in zip(files, notes, strict=True)]},
-    )

@@ -1,0 +1,55 @@
+"""A program's call as text for people: its arguments, their nesting, and the ranges of its sizes."""
+
+from __future__ import annotations
+
+from lowering.ir.graph import Value
+from lowering.ir.program import Program
+from lowering.ir.signature import arguments, input_paths
+from lowering.ir.trees import Path, Tree
+
+
+def input_names(program: Program) -> dict[Value, str]:
+    """Each user input as the caller knows it, whatever the graph calls it."""
+    return dict(zip(program.user_inputs, map(path_text, input_paths(program)), strict=True))
+
+
+def path_text(path: Path) -> str:
+    """("cache", 0, "keys") as `cache[0].keys`."""
+    steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in path)
+    return "".join(steps).removeprefix(".")
+
+
+def tree_text(tree: Tree) -> str:
+    """The nesting of a call's arguments or results, with _ for each leaf."""
+    if tree.type is None:
+        return "_"
+    children = list(map(tree_text, tree.children))
+    if is_named := tree.keys != tuple(range(len(children))) or tree.type == "builtins.dict":
+        children = [f"{key!r}: {child}" for key, child in zip(tree.keys, children, strict=True)]
+    inner = ", ".join(children)
+    if tree.type == "builtins.tuple":
+        return f"({inner}{',' * (len(children) == 1)})"
+    if tree.type in ("builtins.list", "builtins.dict"):
+        return f"{{{inner}}}" if is_named else f"[{inner}]"
+    return f"{tree.type}{'' if is_named or tree.context in (None, 'null') else f'<{tree.context}>'}({inner})"
+
+
+def call_text(program: Program) -> str:
+    """The arguments as the export passed them: `(x, cache=[_, _], *, mask)`."""
+    words = [name if tree.type is None else f"{name}={tree_text(tree)}" for name, tree, _ in arguments(program)]
+    positional, keywords = program.in_tree.children
+    if keywords.children:
+        words.insert(len(positional.children), "*")
+    return f"({', '.join(words)})"
+
+
+def range_text(low: int | None, high: int | None) -> str:
+    if low is None:
+        return "any" if high is None else f"at most {high}"
+    return f"at least {low}" if high is None else f"{low} to {high}"
+
+
+def output_names(program: Program) -> list[str]:
+    """Each user output by its position, unless it is returned under a key."""
+    paths = enumerate(program.out_tree.paths())
+    return [path_text(path) if any(isinstance(key, str) for key in path) else str(at) for at, path in paths]

@@ -1,0 +1,25 @@
+"""Walk nested arguments and results, whatever their leaves are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from lowering.ir.types import Device
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild tuples, named ones too, lists and dicts."""
+    kind = type(tree)
+    if kind is dict:
+        return {key: map_leaves(item, change) for key, item in tree.items()}
+    if kind is Device or not isinstance(tree, tuple | list):
+        return change(tree)
+    items = [map_leaves(item, change) for item in tree]
+    return kind(*items) if hasattr(kind, "_fields") else items if kind is list else tuple(items)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(tree, leaves.append)
+    return leaves
