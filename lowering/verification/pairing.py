@@ -47,7 +47,11 @@ class Pairing:
         pairs = [Pair(name, item, outputs[name]) for name, item in zip(self._ours, expected.outputs, strict=True)]
         mutated = {self._renamed.get(name, name): item for name, item in actual.mutated.items()}
         given = {value.name: item for value, item in case.inputs.items()}
+        stored = self._reference.weights
+        written = {stored[name].blob for name in expected.mutated if name in stored}
         for name in {**expected.mutated, **mutated}:
+            if name not in expected.mutated and name in stored and stored[name].blob in written:
+                continue  # another name for memory that is compared under the name written to
             before = given.get(name)
             if name in self._weights and not (name in expected.mutated and name in mutated):
                 before = tensors.to_tensor(self._reference.data_of(self._weights[name]))

@@ -13,7 +13,7 @@ import lowering
 from lowering.verification.closeness import Tolerance, compare
 from tests import forked
 from tests.diff.models import Stack, same
-from tests.programs import Function, export
+from tests.programs import Function, export, lower
 from tests.verify.models import program, with_op_after
 
 X = torch.linspace(-2, 3, 8).view(2, 4)
@@ -204,3 +204,19 @@ def test_the_module_is_named_even_where_every_node_was_rewritten():
     products = [it for it in core.graph if it.op == "aten.addmm.default"]
     faulty = (with_op_after(core, it.name, "aten.neg.default") for it in products)
     assert [lowering.verify(original, it).culprit.site.module for it in faulty] == ["0.0", "1.0", "2.0"]
+
+
+def test_stages_agree_on_a_cache_that_has_a_second_name(tmp_path):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 4)
+            self.register_buffer("cache", torch.zeros(2, 4))
+            self.register_buffer("alias", self.cache[:])
+
+        def forward(self, x):
+            return self.cache.add_(self.layer(x)) * 2
+
+    source = export(Cached(), [X], tmp_path / "a.pt2")
+    lower(source, tmp_path / "stages", "offload:level=leaf")
+    assert lowering.verify(source, tmp_path / "stages")
