@@ -1,13 +1,15 @@
-"""Make small programs, lower them, and call the command."""
+"""Make small programs, lower them, look into them, and call the command."""
 
 import json
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import torch
 
 from lowering import job
+from lowering.ir import storage
 from lowering.passes import registry
 
 
@@ -37,6 +39,16 @@ def export(model, args, path, *, dynamic=None, kwargs=None, decompose=False):
 def lower(source, destination, *passes, **options):
     """Do what `lower-model run` does, in this process, and return the report."""
     return job.run(job.Job(Path(source), Path(destination), passes=tuple(map(registry.parse, passes)), **options))
+
+
+def document(path):
+    """The program's JSON, read without this project's code."""
+    with zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read(next(name for name in archive.namelist() if name.endswith("models/model.json"))))
+
+
+def ops_of(path):
+    return [node.op for node in storage.load(path).graph.walk()]
 
 
 def command(*args, status=0, **options):

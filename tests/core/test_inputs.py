@@ -6,7 +6,7 @@ import torch.ao.quantization.fx._decomposed
 from safetensors.torch import save_file
 
 import lowering
-from tests.judge import judge_module
+from tests.judge import judge, judge_module, run_stock
 from tests.programs import Function, export, lower
 
 quantized = torch.ops.quantized_decomposed
@@ -60,3 +60,21 @@ def test_fold_and_verify_know_an_input_by_the_same_names(name, tmp_path):
     save_file({name: torch.arange(3.0)}, file := tmp_path / "inputs.safetensors")
     assert lower(source, tmp_path / "out.pt2", f"fold:inputs={file}", verify=True, inputs=file).verification
     judge_module(tmp_path / "out.pt2", lambda pair: pair[0] * torch.arange(3.0), ((torch.randn(3),),))
+
+
+def test_cast_leaves_a_weight_that_is_written_through_a_view_of_its_memory(tmp_path):
+    class Drifting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(16, 16).requires_grad_(False)
+            self.register_buffer("row", self.layer.weight.detach()[0])
+
+        def forward(self, x):
+            self.row.add_(1)
+            return self.layer(x)
+
+    x = torch.randn(2, 16)
+    source = export(Drifting(), (x,), tmp_path / "in.pt2")
+    (left,) = lower(source, tmp_path / "out.pt2", "cast").passes[0].changes.left
+    assert left.reason == "layer.weight stays float32: the program writes to it"
+    judge(tmp_path / "out.pt2", calls := [((x,), {})] * 2, run_stock(source, calls))

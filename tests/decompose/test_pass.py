@@ -7,11 +7,7 @@ from lowering import requirements
 from lowering.errors import BadInput, CannotLower
 from lowering.ir import storage
 from tests.judge import judge, judge_module, run_stock
-from tests.programs import Function, command, export, lower
-
-
-def ops_of(path):
-    return [node.op for node in storage.load(path).graph.walk()]
+from tests.programs import Function, command, export, lower, ops_of
 
 
 def test_gpt2_reaches_core_aten_with_the_same_bytes_in_another_process(tmp_path):
@@ -112,4 +108,4 @@ def test_requirements_name_the_nodes_that_break_them_in_subgraphs_too(tmp_path):
     with pytest.raises(CannotLower, match=r"(?s)not real \(1 place\) and not static.*node nonzero"):
         requirements.check(program, ["real", "static"])
     with pytest.raises(BadInput, match="did you mean core-aten"):
-        requirements.check(program, ["core_aten"])
+        requirements.parse(["real,core-atn"])

@@ -73,11 +73,6 @@ def with_json(source, destination, raw):
     return rewritten(source, destination, lambda name, data: json.dumps(raw) if name.endswith("/model.json") else data)
 
 
-def json_of(path):
-    with zipfile.ZipFile(path) as archive:
-        return json.loads(archive.read(next(name for name in archive.namelist() if name.endswith("/model.json"))))
-
-
 def program_of(steps):
     """A program of two vectors. A step is an op and its arguments: floats, or the positions of earlier values."""
     graph = Graph()

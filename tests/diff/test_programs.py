@@ -11,8 +11,8 @@ import fixtures
 import lowering
 from lowering.diff import compare
 from lowering.diff.files import compare_paths
-from tests.diff.models import Everything, Stack, json_of, rewritten, same, with_json
-from tests.programs import export
+from tests.diff.models import Everything, Stack, rewritten, same, with_json
+from tests.programs import document, export
 
 X = (torch.ones(2, 4),)
 # Where a file came from, what follows from the rest of it, and what the reader checks against the rest.
@@ -52,7 +52,7 @@ def altered(item):
 
 
 def test_a_change_to_any_field_that_has_a_meaning_is_a_difference(everything, tmp_path):
-    original, raw = lowering.load(everything), json_of(everything)
+    original, raw = lowering.load(everything), document(everything)
     assert original.guards and original.ranges
     judged, missed = 0, []
     for path, parent, key in [it for it in leaves(raw) if not HARMLESS.search(it[0])]:

@@ -1,15 +1,12 @@
 """Programs in ExecuTorch's Edge dialect: saved by PyTorch, saved by ExecuTorch, and live."""
 
-import json
-import zipfile
-
 import pytest
 import torch
 from executorch import exir
 
 import lowering
 from lowering.ir.codec import edge
-from tests.programs import Function
+from tests.programs import Function, document
 from tests.qdq.models import pair, per_channel
 from tests.qdq.truth import calls, without
 
@@ -22,9 +19,7 @@ def to_edge(function, x):
 
 
 def nodes_of(path):
-    with zipfile.ZipFile(path) as archive:
-        name = next(name for name in archive.namelist() if name.endswith("models/model.json"))
-        nodes = json.loads(archive.read(name))["graph_module"]["graph"]["nodes"]
+    nodes = document(path)["graph_module"]["graph"]["nodes"]
     return [(node["target"], node["inputs"], node["outputs"]) for node in nodes]
 
 

@@ -8,15 +8,11 @@ from torch.export import Dim
 from lowering import BadInput, shard_tensor
 from lowering.ir import storage
 from tests import judge
-from tests.programs import export, lower
+from tests.programs import export, lower, ops_of
 from tests.shard.checks import collectives, partition, shard, simulate, split_dims
 from tests.shard.ranks import judge_module, run_ranks
 
 TP = {"tp": 2}
-
-
-def ops_of(path):
-    return [node.op for node in storage.load(path).graph.walk()]
 
 
 class Marked(nn.Module):

@@ -1,7 +1,6 @@
 """What the tests of the `vision` pass share."""
 
 import json
-import zipfile
 from collections import Counter
 
 import torch
@@ -9,15 +8,10 @@ import torch
 import fixtures
 from fixtures import zoo
 from tests.judge import judge
+from tests.programs import document
 
 DATA_DEPENDENT = {"item", "_local_scalar_dense", "nonzero", "unique_consecutive", "masked_select", "_assert_scalar"}
 DATA_DEPENDENT |= {"sym_size", "sym_constrain_range", "sym_constrain_range_for_size", "_assert_async"}
-
-
-def document(path):
-    """The program's JSON, read without this project's code."""
-    with zipfile.ZipFile(path) as archive:
-        return json.loads(archive.read(next(name for name in archive.namelist() if name.endswith("models/model.json"))))
 
 
 def ops(path):
