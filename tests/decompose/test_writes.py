@@ -140,3 +140,11 @@ def test_lazy_conjugates_are_read_and_written_as_in_eager(tmp_path, level):
     z = torch.randn(3, 4, dtype=torch.complex64)
     lower(export(function, [z], tmp_path / "a.pt2"), tmp_path / "b.pt2", f"decompose:to={level}")
     judge_module(tmp_path / "b.pt2", function, (z,))
+
+
+def test_meta_buffers_are_not_taken_to_share_memory(tmp_path):
+    with torch.device("meta"):
+        module = Function(lambda m, x: m.a.add_(x) + m.b, a=torch.zeros(4), b=torch.zeros(4))
+        source = export(module, [torch.randn(4)], tmp_path / "a.pt2")
+    lower(source, tmp_path / "b.pt2", "decompose")
+    assert list(torch.export.load(tmp_path / "b.pt2").graph_signature.buffers_to_mutate.values()) == ["a"]

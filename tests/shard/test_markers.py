@@ -8,7 +8,7 @@ from torch.export import Dim
 from lowering import BadInput, shard_tensor
 from lowering.ir import storage
 from tests import judge
-from tests.programs import export, lower, ops_of
+from tests.programs import Function, export, lower, ops_of
 from tests.shard.checks import collectives, partition, shard, simulate, split_dims
 from tests.shard.ranks import judge_module, run_ranks
 
@@ -144,3 +144,14 @@ def test_ranks_draw_different_parts_and_agree_on_the_whole(tmp_path):
     first, second = run_ranks(tmp_path / "ranks", [((x,), {})], seeds=[1, 2])
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert not any(torch.equal(it[:2], it[2:]) for it in first[0][:2])
+
+
+def test_a_mark_on_a_complex_value_moves_to_its_real_form(tmp_path):
+    def function(module, x):
+        return shard_tensor(x * shard_tensor(module.gain, TP, ["tp"]).conj(), TP, [None, "tp"]).imag.sum(1)
+
+    model, x = Function(function, gain=torch.randn(4, dtype=torch.complex64)), torch.randn(3, 4)
+    lower(export(model, (x,), tmp_path / "a.pt2"), tmp_path / "real.pt2", "complex")
+    assert split_dims(shard(tmp_path / "real.pt2"))["gain"] == 0
+    partition(tmp_path / "real.pt2", tmp_path / "ranks")
+    judge_module(tmp_path / "ranks", model, (x,))

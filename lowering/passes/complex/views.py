@@ -206,3 +206,12 @@ def assert_metadata(*_: Any, **__: Any) -> None:
 @rule(aten.sym_numel)
 def numel(z: Complex) -> Any:
     return z.re.numel()
+
+
+@rule("lowering.shard_tensor")
+def shard_tensor(z: Complex, axes: Sequence[str], sizes: Sequence[int], placements: Sequence[str]) -> Complex:
+    """The mark moves to the real form, whose last axis is never split."""
+    op = current().op
+    return _view(
+        z, lambda pairs: op(pairs, axes, sizes, [*placements, ""]), lambda plane: op(plane, axes, sizes, placements)
+    )

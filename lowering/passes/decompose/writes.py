@@ -194,13 +194,11 @@ class _Memory:
         if graph.owner is not None:
             _refuse(self._writer[mutated[0]], "it writes to an operand of the control flow around it")
         weights = {value: program.weight_of(value) for value in graph.inputs if value.uses or value in self._writer}
-        blobs = [weight.blob for weight in weights.values() if weight]
+        blobs = [weight.blob for weight in weights.values() if weight and weight.blob.size]  # meta weights have none
         specs = []
         for value in mutated:
             spec, weight = program.inputs[value], weights[value]
-            if (
-                spec.kind is InputKind.CONSTANT
-            ):  # a plain attribute that is written is state, which only a buffer can be
+            if spec.kind is InputKind.CONSTANT:  # only a buffer can hold state
                 spec = program.inputs[value] = spec._replace(kind=InputKind.BUFFER, persistent=False)
             if weight and blobs.count(weight.blob) > 1:
                 _refuse(self._writer[value], f"it writes to {spec.target}, whose memory another weight shares")
