@@ -23,7 +23,7 @@ class Aliases(Groups[Value]):
         """With what the graph alone does not show: a write to one weight reaches those that share its blob."""
         sharers: dict[Blob, list[Value]] = {}
         for value in program.graph.inputs:
-            if weight := program.weight_of(value):
+            if (weight := program.weight_of(value)) and weight.has_memory:
                 sharers.setdefault(weight.blob, []).append(value)
         return cls(program.graph, [it for it in sharers.values() if it[1:]], trust_custom_ops=trust_custom_ops)
 

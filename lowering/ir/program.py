@@ -74,6 +74,11 @@ class Weight:
         is_stored = self.type is not None and not self.is_pickled and self.blob.size >= self.type.extent
         return Data(self.type, self.blob) if self.type and is_stored else None
 
+    @property
+    def has_memory(self) -> bool:
+        """Meta weights are all saved as one empty file, and share nothing by that."""
+        return self.blob.size > 0
+
 
 def stored_bytes(weights: Iterable[Weight]) -> int:
     """Weights that share a blob count once."""

@@ -16,5 +16,5 @@ def written_inputs(program: Program, is_written_in_place: Callable[[Value], bool
         for value, spec in program.inputs.items()
         if (not spec.target, spec.target or value.name) in targets or is_written_in_place(value)
     }
-    blobs = {weight.blob for weight in map(program.weight_of, written) if weight}
+    blobs = {weight.blob for weight in map(program.weight_of, written) if weight and weight.has_memory}
     return written | {value for value in program.inputs if (it := program.weight_of(value)) and it.blob in blobs}

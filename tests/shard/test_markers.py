@@ -155,3 +155,9 @@ def test_a_mark_on_a_complex_value_moves_to_its_real_form(tmp_path):
     assert split_dims(shard(tmp_path / "real.pt2"))["gain"] == 0
     partition(tmp_path / "real.pt2", tmp_path / "ranks")
     judge_module(tmp_path / "ranks", model, (x,))
+
+
+def test_a_marked_weight_is_cast_and_then_split(marked, tmp_path):
+    lower(marked[1], tmp_path / "half.pt2", "cast:storage=float16")
+    assert str(storage.load(tmp_path / "half.pt2").weights["up.weight"].type) == "float16[8, 6]"
+    assert split_dims(shard(tmp_path / "half.pt2"))["up.weight"] == 0

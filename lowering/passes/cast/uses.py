@@ -14,7 +14,7 @@ Axes = list[int | None]  # for each axis of a value, the weight's; None for one 
 
 _SAME_AXES = (
     "aten.to", "aten._to_copy", "aten.type_as", "aten.detach", "aten.alias", "aten.contiguous", "aten.clone",
-    "aten.slice", "aten.narrow", "aten.split", "aten.split_with_sizes", "aten.chunk",
+    "aten.slice", "aten.narrow", "aten.split", "aten.split_with_sizes", "aten.chunk", "lowering.shard_tensor",
 )  # fmt: skip
 _PRODUCTS = {"aten.mm": 0, "aten.bmm": 0, "aten.matmul": 0, "aten._grouped_mm": 0, "aten.addmm": 1}  # the first factor
 

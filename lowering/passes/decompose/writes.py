@@ -194,7 +194,7 @@ class _Memory:
         if graph.owner is not None:
             _refuse(self._writer[mutated[0]], "it writes to an operand of the control flow around it")
         weights = {value: program.weight_of(value) for value in graph.inputs if value.uses or value in self._writer}
-        blobs = [weight.blob for weight in weights.values() if weight and weight.blob.size]  # meta weights have none
+        blobs = [weight.blob for weight in weights.values() if weight and weight.has_memory]
         specs = []
         for value in mutated:
             spec, weight = program.inputs[value], weights[value]
