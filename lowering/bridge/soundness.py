@@ -6,16 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lowering.bridge import operators
-from lowering.bridge.recorder import leaves_of
 from lowering.bridge.tracer import TraceError, Tracer
 from lowering.errors import Problem
 from lowering.ir import subgraphs
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.leaves import leaves_of
 from lowering.ir.program import Program
 from lowering.ir.types import TensorType, expressions_in
 
-_AUTOCAST = "higher_order.wrap_with_autocast"
 _PASS_TYPES_ON = ("higher_order.cond", *subgraphs.WRAPPERS)
 # Not their subclasses, by which fake tensors say that they cannot tell.
 _REFUSALS = (RuntimeError, ValueError, IndexError)
@@ -30,7 +29,7 @@ def _faults(tracer: Tracer, graph: Graph) -> Iterator[Problem]:
     for node in graph.nodes():
         if reason := _of_region(node) if node.op in _PASS_TYPES_ON else _of_call(tracer, node):
             yield Problem(f"{node.site.op} {reason}", node.site)
-        for subgraph in node.subgraphs if node.op != _AUTOCAST else ():  # which changes the dtypes of results
+        for subgraph in node.subgraphs if node.op != subgraphs.AUTOCAST else ():  # which changes the dtypes of results
             yield from _faults(tracer, subgraph)
 
 
