@@ -143,7 +143,7 @@ def _directory(source: Source) -> list[zipfile.ZipInfo]:
         with zipfile.ZipFile(source.stream()) as container:
             infos = container.infolist()
         # A file that was cut short can end in the directory of a zip that is one of its members.
-        if infos and (min(info.header_offset for info in infos) or not head.startswith(_MAGIC)):
+        if infos and (min(info.header_offset for info in infos) != 0 or not head.startswith(_MAGIC)):
             raise zipfile.BadZipFile("the first member is not at the start")
         if _declared_count(source) not in (len(infos) & 0xFFFF, 0xFFFF):
             raise zipfile.BadZipFile("a damaged entry has swallowed those after it")

@@ -46,6 +46,8 @@ def _of_call(tracer: Tracer, node: Node) -> str | None:
     sizes = (size for value in (*node.operands, *node.results) for size in expressions_in(value.type))
     if not node.op.startswith("aten.") or any(depends_on_data(name) for size in sizes for name in size.symbols):
         return None
+    if missing := _missing_arguments(node):
+        return f"is not given its argument {missing[0]}"
     try:
         result = tracer.infer(operators.call, node.op, node.args, node.kwargs)
     except TraceError as error:
@@ -57,6 +59,15 @@ def _of_call(tracer: Tracer, node: Node) -> str | None:
         recorded = ", ".join(str(value.type) for value in node.results)
         return f"gives {', '.join(map(str, kinds))}, but the file says {recorded}"
     return None
+
+
+def _missing_arguments(node: Node) -> list[str]:
+    try:
+        formals = operators.schema_of(operators.resolve(node.op)).arguments
+    except operators.Unavailable:
+        return []
+    given = {argument.name for argument in node.arguments}
+    return [it.name for it in formals if it.name not in given and not it.has_default_value()]
 
 
 def _types(args: Sequence[Any]) -> list[Any]:

@@ -196,6 +196,13 @@ def test_a_recorded_type_that_a_pass_trips_over_is_blamed_on_the_file(tmp_path):
     assert "gives float32[s77, 2, 2], but the file says float32[s77, 2, 3] (node unflatten" in error
 
 
+def test_a_misnamed_argument_that_a_pass_trips_over_is_blamed_on_the_file(tmp_path):
+    members = unpack()
+    next(node for node in graph_of(members)["nodes"] if "view_as_complex" in node["target"])["inputs"][0]["name"] = "z"
+    error = call("run", pack(members, tmp_path / "bad.pt2"), "-n", "-p", "complex", status=2).err
+    assert "is not given its argument self" in error
+
+
 @pytest.mark.parametrize("name", ["llama4_text_dyn", "lumina_next", "qwen2_5_vl_grid_draft", "q_affine_block"])
 def test_a_sound_file_is_never_blamed_for_a_bug(name):
     assert first_fault(lowering.load(fixtures.path(name))) is None
