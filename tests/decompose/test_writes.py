@@ -135,6 +135,7 @@ def test_lazy_conjugates_are_read_and_written_as_in_eager(tmp_path, level):
         copy, shared = z.conj().resolve_conj(), z * 2
         copy.mul_(3)
         shared.conj().imag.add_(1)
+        shared.conj().imag.resolve_neg().add_(5)
         return z + 0, shared, torch.view_as_real(copy), z.mH[1:].imag + 0, torch.fft.ifft(z.real).imag + 0
 
     z = torch.randn(3, 4, dtype=torch.complex64)
@@ -148,3 +149,14 @@ def test_meta_buffers_are_not_taken_to_share_memory(tmp_path):
         source = export(module, [torch.randn(4)], tmp_path / "a.pt2")
     lower(source, tmp_path / "b.pt2", "decompose")
     assert list(torch.export.load(tmp_path / "b.pt2").graph_signature.buffers_to_mutate.values()) == ["a"]
+
+
+@pytest.mark.parametrize("chance, is_training", [(0.5, False), (0.0, True)])
+def test_a_write_to_an_idle_dropout_reaches_its_operand(tmp_path, chance, is_training):
+    def function(x):
+        hidden = x.sin()
+        torch.nn.functional.dropout(hidden, chance, is_training).add_(3)
+        return hidden
+
+    lower(export(function, [torch.randn(4)], tmp_path / "a.pt2"), tmp_path / "b.pt2", "decompose")
+    judge_module(tmp_path / "b.pt2", function, (torch.randn(4),))

@@ -14,15 +14,22 @@ _MAY_RETURN_LAZY = ("aten.fft_i", "aten.linalg_", "aten.svd", "higher_order.")
 
 
 def copy_where_resolved(graph: Graph) -> None:
-    """`resolve_conj` of a lazy conjugate gives fresh memory, where its decomposition would give the operand."""
-    lazy: set[Value] = set()
+    """Resolving a lazy conjugate or negation gives fresh memory, where the decomposition would give the operand."""
+    lazy: dict[str, set[Value]] = {"aten.resolve_conj": set(), "aten.resolve_neg": set()}
+    conjugated, negated = lazy.values()
     for node in graph.walk():
-        if not (sources := effects.aliased_by(node)) or not sources[0].is_complex:
+        if not (sources := effects.aliased_by(node)):
             continue
-        if node.packet == "aten.resolve_conj" and sources[0] in lazy:
+        source = sources[0]
+        if source in lazy.get(node.packet, ()):
             node.retarget("aten.clone.default")
-        elif (sources[0] in lazy) != (node.packet in _CONJUGATE):
-            lazy.update(node.results)
+            continue
+        if (source in conjugated) != (node.packet in _CONJUGATE):
+            conjugated.update(value for value in node.results if value.is_complex)
+        if (source in negated) != (
+            node.packet == "aten._neg_view" or (node.packet == "aten.imag" and source in conjugated)
+        ):
+            negated.update(node.results)
 
 
 def resolve_before_viewing(tracer: Tracer) -> bool:

@@ -11,7 +11,7 @@ from lowering.bridge.tracer import TraceError, Tracer, at
 from lowering.errors import CannotLower, Problem
 from lowering.ir import effects, liveness
 from lowering.ir.aliases import Aliases
-from lowering.ir.graph import Node
+from lowering.ir.graph import Argument, Node
 from lowering.ir.program import Program
 from lowering.passes.decompose import conjugates
 from lowering.passes.decompose.regions import inline_regions
@@ -58,6 +58,7 @@ class _Expander:
         done.regions = inline_regions(tracer, program.graph)
         self._original = {node: node.op for node in program.graph.walk()}
         conjugates.copy_where_resolved(program.graph)
+        self._alias_idle_dropouts()
         self._expand("functional")
         self._expose_aliases()
         done.writes = remove_writes(tracer)
@@ -97,6 +98,14 @@ class _Expander:
         if node in self._original:
             self._done.decomposed[self._original[node]] += 1
         return True
+
+    def _alias_idle_dropouts(self) -> None:
+        """A dropout that is off returns its operand, and decomposes to a copy. A later write tells the two apart."""
+        aliases = Aliases(self._program.graph, trust_custom_ops=True)
+        for node in self._program.graph.walk():
+            is_dropout = node.packet.endswith("dropout") and node.packet in effects.MAYBE_VIEWS
+            if is_dropout and not effects.is_random(node) and aliases.is_mutated(node.result):
+                node.retarget("aten.alias.default", [Argument("self", node.operands[0])])
 
     def _expose_aliases(self) -> None:
         """Where memory is written, each op that may share it must say for certain whether it does."""
