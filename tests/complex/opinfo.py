@@ -8,6 +8,7 @@ import copy
 import logging
 import multiprocessing
 import random
+import re
 import sys
 import tempfile
 import textwrap
@@ -177,6 +178,13 @@ tensor's largest. For ops whose contents are undefined, such as `empty`, only sh
 
 {listed(NOT_EXPORTED)}
 """
+
+
+def published():
+    """The verdicts on the page. An entry that was wrong is in none of its lists."""
+    _, *lists = PAGE.read_text().split("\n## ")
+    kinds = zip((REFUSED, LOWERED, NOT_EXPORTED), lists, strict=True)
+    return {name: kind for kind, text in kinds for name in re.findall(r"`(\S+?)`", text)}
 
 
 if __name__ == "__main__":
