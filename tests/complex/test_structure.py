@@ -218,3 +218,19 @@ def test_a_dynamic_size_can_be_chunked(tmp_path):
         return *x.chunk(2), *(x * 2j).chunk(2)
 
     check(tmp_path, halves, (z(6, 3),), (z(9, 3),), dynamic=[{0: torch.export.Dim.AUTO}])
+
+
+def test_regions_that_start_at_each_blocks_own_weight_are_one_row(tmp_path):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mixer, self.out = torch.nn.Parameter(z(4)), torch.nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.out((x * self.mixer).abs())
+
+    model = torch.nn.Sequential()
+    model.layers = torch.nn.Sequential(Block(), Block(), Block())
+    changes = check(tmp_path, model, (torch.randn(2, 4),)).passes[0].changes
+    assert [it["sources"] for it in changes.data["regions"]] == [[f"layers.{n}.mixer"] for n in range(3)]
+    assert list(changes.tables[0].rows) == [("layers.* (the same in 3 blocks)", 2, "mixer", "abs")]

@@ -36,7 +36,7 @@ class RemoveComplex(Pass):
         from lowering.structure.selection import select
 
         chosen = select(program, self.only, self.skip)
-        found, before = regions.regions(program.graph), _count(program)
+        found, before = regions.regions(program), _count(program)
         if not found and not before:
             return Changes(
                 "no complex value", _counts(0, 0, 0), data={"regions": [], "notes": []}, fidelity=Fidelity.EXACT
@@ -86,5 +86,8 @@ def _counts(lowered: int, found: int, left: int) -> dict[str, int]:
 def _table(program: Program, found: list[regions.Region]) -> Table:
     from lowering.structure.grouping import by_block
 
-    rows = [(it.module or "(top level)", it.nodes, ", ".join(it.sources), ", ".join(it.sinks)) for it in found]
+    def sources(region: regions.Region) -> str:
+        return ", ".join(name.removeprefix(f"{region.module}.") for name in region.sources)
+
+    rows = [(it.module or "(top level)", it.nodes, sources(it), ", ".join(it.sinks)) for it in found]
     return Table("Regions", ["module", "nodes", "from", "to"], by_block(program, rows))

@@ -9,6 +9,7 @@ from lowering.ir.effects import is_transform
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.groups import Groups
 from lowering.ir.paths import common_module
+from lowering.ir.program import Program
 from lowering.ir.subgraphs import bindings
 
 
@@ -55,17 +56,17 @@ class Region(NamedTuple):
     sinks: list[str]  # the ops by which it is left
 
 
-def regions(graph: Graph) -> list[Region]:
-    return [_describe(values) for values in connected(graph, lambda value: value.is_complex)]
+def regions(program: Program) -> list[Region]:
+    return [_describe(program, values) for values in connected(program.graph, lambda value: value.is_complex)]
 
 
-def _describe(values: list[Value]) -> Region:
+def _describe(program: Program, values: list[Value]) -> Region:
     sources: dict[str, None] = {}
     sinks: dict[str, None] = {}
     nodes: dict[Node, None] = {}
     for value in values:
         if value.producer is None and value.graph.owner is None:
-            sources[value.name] = None
+            sources[program.inputs[value].target or value.name] = None
         if value.graph.owner is None and value.graph.sink in value.uses:
             sinks["output"] = None
         nodes |= {node: None for node in (value.producer, *value.uses) if node and node is not value.graph.sink}
