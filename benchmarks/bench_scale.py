@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks import large
 from benchmarks.measure import LOWER_MODEL, print_table, process, scratch
 
+ROUNDS = 2
 SHARD = "shard:mesh=tp2,plan=auto"
 # The kind of program that gives each pass work in every block, and the passes to run.
 WORK = {
@@ -35,7 +36,8 @@ def cost(name, blocks):
 
 def rows(names):
     for name in names:
-        small, big = (cost(name, large.BLOCKS_OF_5000_NODES * times) for times in (1, 10))
+        turns = [[cost(name, large.BLOCKS_OF_5000_NODES * times) for times in (1, 10)] for _ in range(ROUNDS)]
+        small, big = map(min, zip(*turns, strict=True))
         times = small.cpu_seconds, big.cpu_seconds, big.cpu_seconds / small.cpu_seconds
         yield f"`{name}`", *times, small.peak_mb, big.peak_mb, big.peak_mb / small.peak_mb
 
