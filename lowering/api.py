@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from lowering import pipeline
-from lowering.errors import BadInput
+from lowering.errors import BadInput, LoweringError
 from lowering.ir import storage
 from lowering.ir.program import Program
 from lowering.passes import options, registry
@@ -62,7 +62,15 @@ def lower(program: Any, *passes: Any) -> Any:
     if splitter := next((step for step in steps if step.writes_folder), None):
         raise BadInput(f"{splitter.name} writes a folder of programs", hint="use `lower-model run -o DIR`")
     result = program.copy() if isinstance(program, Program) else _as_program(program)
-    for entry in pipeline.apply(result, steps):
+    try:
+        reports = pipeline.apply(result, steps)
+    except (LoweringError, MemoryError):
+        raise
+    except Exception as error:
+        if fault := pipeline.fault_in(lambda: program.copy() if isinstance(program, Program) else _as_program(program)):
+            raise fault from error
+        raise
+    for entry in reports:
         for warning in entry.changes.warnings:
             warnings.warn(f"{entry.name}: {warning}", stacklevel=2)
     if isinstance(program, Program | str | os.PathLike):

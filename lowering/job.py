@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lowering import bundle, pipeline, requirements
 from lowering.archive.staging import staged_file
-from lowering.errors import BadInput, Mismatch
+from lowering.errors import Mismatch
 from lowering.failures import BUG, Failure
 from lowering.ir import storage
 from lowering.ir.program import Program
@@ -64,20 +64,9 @@ def attempt(job: Job, announce: Announce) -> Outcome:
         return job.outcome(run(job, announce))
     except Exception as error:
         failure = Failure.of(error)
-        if failure.status == BUG and (fault := _fault_in(job.source)):
+        if failure.status == BUG and (fault := pipeline.fault_in(lambda: storage.load(job.source))):
             failure = Failure.of(fault)._replace(traceback=failure.traceback)
         return job.outcome(error.report if isinstance(error, Unverified) else None, failure)
-
-
-def _fault_in(source: Path) -> BadInput | None:
-    """Whether a crash is the file's doing. Every node is inferred anew, which is too slow to do on every run."""
-    with contextlib.suppress(Exception):  # then the first error stands
-        from lowering.bridge.soundness import first_fault
-
-        program = storage.load(source)
-        for problem in filter(None, map(first_fault, program.models)):
-            return BadInput(f"{source}: the graph is malformed: {problem.reason} ({problem.site})")
-    return None
 
 
 def run(job: Job, announce: Announce = lambda stage: None) -> Report:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lowering import history
 from lowering.errors import BadInput, LoweringError
@@ -68,6 +69,17 @@ def apply(program: Program, passes: Sequence[Pass]) -> list[PassReport]:
         run.apply(step)
     run.sign(program)
     return run.reports
+
+
+def fault_in(original: Callable[[], Program]) -> BadInput | None:
+    """Whether a crash is the input's doing. Every node is inferred anew, which is too slow to do on every run."""
+    with contextlib.suppress(Exception):  # then the first error stands
+        from lowering.bridge.soundness import first_fault
+
+        program = original()
+        for problem in filter(None, map(first_fault, program.models)):
+            return BadInput(f"{program.label}: the graph is malformed: {problem.reason} ({problem.site})")
+    return None
 
 
 def _reconciled(parts: Iterable[tuple[str, Program]], kinds: list[type[Pass]]) -> Iterator[tuple[str, Program]]:

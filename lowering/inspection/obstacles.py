@@ -45,7 +45,9 @@ def command(path: str, models: list[Program], obstacles: Iterable[Obstacle]) -> 
     """The words of the `run` command; none if no pass would help."""
     fixes: dict[str, str] = {}
     for obstacle in _ordered(it for it in obstacles if it.fix):
-        fixes.setdefault(_pass_of(obstacle), obstacle.fix)
+        name = _pass_of(obstacle)
+        if fixes.get(name, name) == name:  # the options that one model needs hold for the archive
+            fixes[name] = obstacle.fix
     if not fixes:
         return []
     source = os.path.join(os.curdir, path) if path.startswith("-") else path

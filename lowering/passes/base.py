@@ -47,7 +47,7 @@ class Obstacle(NamedTuple):
     """Something that stands between a program and a back end."""
 
     what: str
-    fix: str  # the pass that removes it, as typed after -p
+    fix: str  # the pass that removes it, as typed after -p; empty if none does
 
 
 @dataclass(frozen=True)

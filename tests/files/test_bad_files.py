@@ -194,6 +194,9 @@ def test_a_recorded_type_that_a_pass_trips_over_is_blamed_on_the_file(tmp_path):
     path = pack(members, tmp_path / "bad.pt2")
     error = call("run", path, "-n", "-p", "decompose:to=core", status=2).err
     assert "gives float32[s77, 2, 2], but the file says float32[s77, 2, 3] (node unflatten" in error
+    for program in (path, lowering.load(path)):
+        with pytest.raises(lowering.BadInput, match=r"bad\.pt2: the graph is malformed: .*node unflatten"):
+            lowering.lower(program, "decompose:to=core")
 
 
 def test_a_misnamed_argument_that_a_pass_trips_over_is_blamed_on_the_file(tmp_path):

@@ -90,6 +90,16 @@ def test_the_printed_command_removes_the_obstacles(name, fix, tmp_path, monkeypa
     assert f"-p {fix}" in inspect(output, Request()).sections["history"].lines[0]
 
 
+@pytest.mark.parametrize("decompose", [False, True])
+def test_the_printed_command_lowers_around_a_factorisation(decompose, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = export(lambda x: torch.linalg.svdvals(torch.fft.fft(x)), [torch.randn(3, 3)], "a.pt2", decompose=decompose)
+    found, line = obstacles(source)
+    assert list(found.values()) == ["complex:unsupported=keep", None]
+    assert list(found)[1].startswith("1 complex factorisation, the first aten.")
+    forked.command(*shlex.split(line)[1:])
+
+
 def test_markers_and_unused_weights_are_obstacles(tmp_path):
     model = Function(lambda self, x: lowering.shard_tensor(x, {"tp": 2}, [None, "tp"]).sin(), spare=torch.ones(250))
     found, _ = obstacles(export(model, (torch.randn(2, 4),), tmp_path / "marked.pt2"))

@@ -70,6 +70,10 @@ class RemoveComplex(Pass):
     @classmethod
     def obstacles(cls, program: Program) -> list[Obstacle]:
         values = sum(value.is_complex for graph in program.graph.graphs() for value in graph.values())
+        nodes = (node for node in program.graph.walk() if node.packet in regions.FACTORISATIONS)
+        if stuck := list(filter(regions.is_complex, nodes)):
+            what = f"{plural(len(stuck), 'complex factorisation')}, the first {stuck[0].packet} ({stuck[0].site})"
+            return [Obstacle(plural(values, "complex value"), f"{cls.name}:unsupported=keep"), Obstacle(what, "")]
         if values:
             return [Obstacle(plural(values, "complex value"), cls.name)]
         return [Obstacle(plural(hidden, "Fourier transform"), cls.name)] if (hidden := _count(program)) else []

@@ -13,17 +13,10 @@ from lowering.errors import CannotLower
 from lowering.ir import effects
 from lowering.ir.graph import Node
 from lowering.ir.leaves import leaves_of
-from lowering.passes.complex import table
+from lowering.passes.complex import regions, table
 
 NO_REAL_FORM = "no real form"
 _QUERIES = (torch.ops.aten.sym_size, torch.ops.aten.sym_stride, torch.ops.aten.sym_storage_offset)
-# These have none at all, whatever PyTorch builds them from.
-_FACTORISATIONS = frozenset(
-    table.aten_ops("""
-        linalg_eig linalg_eigvals linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals svd linalg_qr qr geqrf
-        linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_lstsq linalg_pinv
-    """)
-)
 
 
 def has_rule(op: str) -> bool:
@@ -52,7 +45,7 @@ def expand(tracer: Tracer, nodes: Iterable[Node]) -> dict[Node, str]:
         try:
             if has_rule(node.op):
                 continue
-            if node.packet in _FACTORISATIONS or not effects.is_known(node):
+            if node.packet in regions.FACTORISATIONS or not effects.is_known(node):
                 raise CannotLower(NO_REAL_FORM)
             if _reshapes_an_input(node):
                 raise CannotLower("it changes the shape of an input or a weight in place")
