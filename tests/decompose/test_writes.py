@@ -136,7 +136,9 @@ def test_lazy_conjugates_are_read_and_written_as_in_eager(tmp_path, level):
         copy.mul_(3)
         shared.conj().imag.add_(1)
         shared.conj().imag.resolve_neg().add_(5)
-        return z + 0, shared, torch.view_as_real(copy), z.mH[1:].imag + 0, torch.fft.ifft(z.real).imag + 0
+        inverse = torch.fft.ifft(z.real)
+        inverse.resolve_conj().mul_(2)
+        return z + 0, shared, torch.view_as_real(copy), z.mH[1:].imag + 0, inverse.imag + 0
 
     z = torch.randn(3, 4, dtype=torch.complex64)
     lower(export(function, [z], tmp_path / "a.pt2"), tmp_path / "b.pt2", f"decompose:to={level}")

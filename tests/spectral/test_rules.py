@@ -114,6 +114,24 @@ def test_frames_are_gathered_unless_their_memory_is_written(check):
     assert [node.arg("size") for node in program.graph if node.packet == "aten.unfold"] == [4]
 
 
+def test_complex_frames_are_gathered_too(check):
+    def deep_filter(spectrum, taps):
+        frames = torch.view_as_complex(spectrum).unfold(1, 3, 1)
+        return torch.einsum("btfn,fn->btf", frames, torch.view_as_complex(taps))
+
+    calls = [(torch.randn(2, length, 4, 2), torch.randn(4, 3, 2)) for length in (7, 9)]
+    _, program = check(deep_filter, *calls, dynamic=[{1: Dim.DYNAMIC}, None])
+    assert not [node for node in program.graph if "unfold" in node.op]
+
+
+def test_resolving_the_inverse_transform_of_a_real_signal_copies_it(check):
+    def function(x):
+        lazy = fft.ifft(x)
+        return lazy.resolve_conj().mul_(2) + lazy
+
+    check(function, (torch.randn(2, 6),))
+
+
 def test_a_transform_writes_to_its_out_argument(check):
     def function(x):
         signal, spectrum = torch.zeros(2, 10), torch.zeros(2, 4, dtype=torch.complex64)

@@ -10,6 +10,7 @@ from lowering.bridge import strides
 from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
 from lowering.ir import liveness, samples, signature
+from lowering.ir.conjugates import copy_where_resolved
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
 from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, singularity, table
@@ -34,11 +35,12 @@ def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: b
     graph, tracer = program.graph, Tracer(program)
     dead_before = set(liveness.dead_nodes(program))
     narrowed = narrowing.narrow(tracer, keep_signature=keep_signature) if truncate else 0
-    casts = set(tracer.added)
-    nodes = [node for node in graph.walk() if needs_lowering(node)]
-    picked = {node for node in nodes if node in casts or chosen(node)}
-    checks = singularity.checks(program, picked)
+    copy_where_resolved(graph)
     framing.prepare(tracer, chosen)
+    prepared = set(tracer.added)
+    nodes = [node for node in graph.walk() if needs_lowering(node)]
+    picked = {node for node in nodes if node in prepared or chosen(node)}
+    checks = singularity.checks(program, picked)
     autocast.widen_operands(tracer, picked)
     failed = expansion.expand(tracer, [node for node in nodes if node in picked])
     expanded = set(tracer.added)

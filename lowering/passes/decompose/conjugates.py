@@ -6,30 +6,10 @@ import torch
 
 from lowering.bridge.tracer import Tracer
 from lowering.ir import effects
-from lowering.ir.graph import Graph, Value
+from lowering.ir.conjugates import CONJUGATE
 from lowering.passes.decompose.splice import splice
 
-_CONJUGATE = ("aten._conj", "aten.conj", "aten.adjoint", "aten.mH", "aten.matrix_H")
 _MAY_RETURN_LAZY = ("aten.fft_i", "aten.linalg_", "aten.svd", "higher_order.")
-
-
-def copy_where_resolved(graph: Graph) -> None:
-    """Resolving a lazy conjugate or negation gives fresh memory, where the decomposition would give the operand."""
-    lazy: dict[str, set[Value]] = {"aten.resolve_conj": set(), "aten.resolve_neg": set()}
-    conjugated, negated = lazy.values()
-    for node in graph.walk():
-        if not (sources := effects.aliased_by(node)):
-            continue
-        source = sources[0]
-        if source in lazy.get(node.packet, ()):
-            node.retarget("aten.clone.default")
-            continue
-        if (source in conjugated) != (node.packet in _CONJUGATE):
-            conjugated.update(value for value in node.results if value.is_complex)
-        if (source in negated) != (
-            node.packet == "aten._neg_view" or (node.packet == "aten.imag" and source in conjugated)
-        ):
-            negated.update(node.results)
 
 
 def resolve_before_viewing(tracer: Tracer) -> bool:
@@ -45,7 +25,7 @@ def resolve_before_viewing(tracer: Tracer) -> bool:
                 splice(tracer, node, _resolved_pairs, node.operands[0], keep_layout=False)
                 changed = True
         elif (
-            node.packet in _CONJUGATE
+            node.packet in CONJUGATE
             or node.op.startswith(_MAY_RETURN_LAZY)
             or not lazy.isdisjoint(effects.aliased_by(node))
         ):

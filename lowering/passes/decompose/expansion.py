@@ -11,6 +11,7 @@ from lowering.bridge.tracer import TraceError, Tracer, at
 from lowering.errors import CannotLower, Problem
 from lowering.ir import effects, liveness
 from lowering.ir.aliases import Aliases
+from lowering.ir.conjugates import copy_where_resolved
 from lowering.ir.graph import Argument, Node
 from lowering.ir.program import Program
 from lowering.passes.decompose import conjugates
@@ -57,7 +58,7 @@ class _Expander:
         program, tracer, done = self._program, self._tracer, self._done
         done.regions = inline_regions(tracer, program.graph)
         self._original = {node: node.op for node in program.graph.walk()}
-        conjugates.copy_where_resolved(program.graph)
+        copy_where_resolved(program.graph)
         self._alias_idle_dropouts()
         self._expand("functional")
         self._expose_aliases()

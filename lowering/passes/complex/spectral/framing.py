@@ -1,4 +1,4 @@
-"""The real ops with which a signal is cut into frames and put together again, in forms that back ends take.
+"""The ops with which a signal is cut into frames and put together again, in forms that back ends take.
 
 Models frame by hand with `unfold`, and so does PyTorch's own decomposition of `stft` and `istft`.
 """
@@ -40,14 +40,16 @@ def _widened(index: Tensor) -> Tensor:
 
 
 def prepare(tracer: Tracer, chosen: Callable[[Node], bool]) -> None:
-    """In a program with a transform. Call `strides.settle` afterwards."""
+    """Real ops are changed only in a program with a transform. Call `strides.settle` afterwards."""
     graph = tracer.program.graph
     nodes = [node for node in graph.walk() if node.op in ("aten.unfold.default", "aten.index_put.default")]
-    if not nodes or not any(map(is_transform, graph.walk())):
+    if nodes and not any(map(is_transform, graph.walk())):
+        nodes = list(filter(regions.is_complex, nodes))
+    if not nodes:
         return
     aliases = Aliases.of(tracer.program)
     for node in nodes:
-        if regions.is_complex(node) or not chosen(node):
+        if not chosen(node):
             continue
         if node.packet == "aten.index_put":  # ONNX scatters by int64 only
             narrow = [it for it in values_in(node.arg("indices")) if it.tensor.dtype is DType.int32]
