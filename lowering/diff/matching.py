@@ -104,10 +104,15 @@ class _Search:
         nodes = (*self._olds, *self._news)
         # With its users, a label tells a node from a look-alike that was put in next to it.
         settings = {it: (labels[it], *sorted([labels[user] for r in it.results for user in r.uses])) for it in nodes}
-        for keys in (settings, labels):
-            self._forward(keys)
-            self._backward(keys)
-        self._in_order({node: (labels[node], node.module) for side in self._left(labels) for node in side})
+        self._forward(settings)
+        # When the last block goes, the one before it ends as that did. It is still the block that it was.
+        placed = {node: (labels[node], node.module) for node in nodes if node not in self._matching.nodes}
+        self._backward({node: (key, settings[node]) for node, key in placed.items()})
+        self._forward(placed, exact=True)
+        self._backward(settings)
+        self._forward(labels)
+        self._backward(labels)
+        self._in_order(placed)
         self._forward(labels, twins=True)
         self._in_order(labels)
         ops = {node: node.target for node in nodes}
@@ -121,8 +126,11 @@ class _Search:
         common = {keys.get(node) for node in olds}.intersection(map(keys.get, news)) - {None}
         return [node for node in olds if keys.get(node) in common], [node for node in news if keys.get(node) in common]
 
-    def _forward(self, keys: Keys, *, twins: bool = False) -> None:
-        """Pair nodes that are the only ones of their kind to read matched values. `twins` takes equals in order."""
+    def _forward(self, keys: Keys, *, twins: bool = False, exact: bool = False) -> None:
+        """Pair nodes that are the only ones of their kind to read matched values. `twins` takes equals in order.
+
+        With `exact`, all of a node's operands must be matched.
+        """
         matching, (olds, news) = self._matching, self._left(keys)
         partner = matching.values.get
         calls: dict[Hashable, list[Node]] = defaultdict(list)
@@ -149,7 +157,7 @@ class _Search:
                 same.pop()
             if same and (twins or len(same) == 1 == len(calls[key, new.graph, *new.operands])):
                 matching.pair(same.pop(), new)
-            elif len(found := suitors(new)) == 1 and suitors(old := found.pop()) == {new}:
+            elif not exact and len(found := suitors(new)) == 1 and suitors(old := found.pop()) == {new}:
                 matching.pair(old, new)
 
     def _backward(self, keys: Keys) -> None:

@@ -220,3 +220,10 @@ def test_stages_agree_on_a_cache_that_has_a_second_name(tmp_path):
     source = export(Cached(), [X], tmp_path / "a.pt2")
     lower(source, tmp_path / "stages", "offload:level=leaf")
     assert lowering.verify(source, tmp_path / "stages")
+
+
+def test_a_missing_last_block_is_blamed_and_not_the_one_before_it(tmp_path):
+    longer, shorter = (nn.Sequential(Stack([same] * count), nn.Tanh()) for count in (3, 2))
+    longer, shorter = export(longer, [X], tmp_path / "a.pt2"), export(shorter, [X], tmp_path / "b.pt2")
+    for pair in ((longer, shorter), (shorter, longer)):
+        assert lowering.verify(*pair).culprit.site.module.startswith("0.layers.2")
