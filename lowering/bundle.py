@@ -82,7 +82,8 @@ def read_manifest(folder: Path, *, whole: bool = True) -> dict[str, Any]:
             raise TooNew(f"{path} was written by a newer lower-model")
         for entry in text.checked(manifest["inputs"], list):
             text.checked(entry["name"], str)
-            text.checked(entry["dtype"] or "", str)
+            if entry["dtype"] is not None:
+                text.checked(entry["dtype"], str)
         if not text.checked(manifest["files"], list):
             raise ValueError("it lists no file")
         for name in manifest["files"]:

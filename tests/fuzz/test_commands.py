@@ -88,3 +88,11 @@ def test_a_malformed_manifest_is_no_bug(folder, kind, data):
     manifest.write_text(json.dumps(data.draw(mutated(json.loads(manifest.read_text())))))
     call("verify", SMALL, manifest.parent)
     call("inspect", manifest.parent)
+
+
+def test_an_empty_list_is_no_dtype_in_a_manifest(folder):
+    manifest = shutil.copytree(folder / "partition", folder / "listed") / "manifest.json"
+    document = json.loads(manifest.read_text())
+    document["inputs"][0]["dtype"] = []
+    manifest.write_text(json.dumps(document))
+    call("verify", SMALL, manifest.parent, status=2)
