@@ -1,4 +1,4 @@
-"""The entry point, and the one place where errors become exit statuses."""
+"""The command line, and the one place where errors become exit statuses."""
 
 from __future__ import annotations
 

@@ -87,7 +87,12 @@ def print_warning(message: str) -> None:
 
 
 def _print_diagnostic(text: str) -> None:
-    print(*(_labelled(plain(line), sys.stderr) for line in text.split("\n")), sep="\n", file=sys.stderr)
+    try:
+        print(*(_labelled(plain(line), sys.stderr) for line in text.split("\n")), sep="\n", file=sys.stderr)
+    except BrokenPipeError:
+        raise
+    except OSError:
+        pass  # a log on a full disk must not change the exit status
 
 
 def _labelled(line: str, stream: TextIO | None = None) -> str:

@@ -181,3 +181,21 @@ def test_a_real_bash_completes_commands_passes_options_and_files(on_path):
 def test_zsh_is_offered_whole_words():
     asked = {"_LOWER_MODEL_COMPLETE": "complete_zsh", "_TYPER_COMPLETE_ARGS": "lower-model run -p complex:io=k"}
     assert "io=keep" in command(env=os.environ | asked).stdout
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_an_error_that_cannot_be_printed_keeps_its_status(tmp_path):
+    with open("/dev/full", "w") as full:
+        line = [sys.executable, "-m", "lower_model_cli", "inspect", tmp_path / "missing.pt2"]
+        assert subprocess.run(line, stderr=full).returncode == 2
+
+
+def test_ctrl_c_is_quiet_while_the_command_is_still_being_imported():
+    script = """
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "typer" and signal.raise_signal(signal.SIGINT))
+runpy.run_module("lower_model_cli", run_name="__main__")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, b"")
