@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lowering.archive.blobs import Blob
-from lowering.bridge import higher_order, operators, tensors
+from lowering.bridge import batching, higher_order, operators, tensors
 from lowering.errors import CannotLower, Problem, first_line
-from lowering.ir import acceptance, effects
+from lowering.ir import acceptance, effects, targets
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, op_of
 from lowering.ir.program import USER_OUTPUT, InputKind, Program
@@ -66,6 +66,7 @@ class Interpreter:
         self._overrides = overrides or {}
         self._observe = observe
         self._device = torch.device(device)
+        self._batching = batching.Batching()
 
     def run(self, program: Program, inputs: Sequence[Any]) -> Outcome:
         """`inputs` has one entry for each of `program.user_inputs`. They are written to if the program does so."""
@@ -86,11 +87,12 @@ class Interpreter:
         """Each value is dropped after its last use."""
         nodes = graph.nodes()
         last_use = {value: node for node in (*nodes, graph.sink) for value in (*node.results, *node.operands)}
-        for node in nodes:
-            self.step(node, values)
-            for value in (*node.operands, *node.results):
-                if last_use[value] is node:
-                    values.pop(value, None)
+        with self._batching.balanced():
+            for node in nodes:
+                self.step(node, values)
+                for value in (*node.operands, *node.results):
+                    if last_use[value] is node:
+                        values.pop(value, None)
         return [self._convert(output, values) for output in graph.outputs]
 
     def step(self, node: Node, values: Values) -> None:
@@ -112,6 +114,10 @@ class Interpreter:
             self._assign(node.outputs, result, values)
 
     def _function(self, node: Node) -> Any:
+        if node.op in targets.VMAP:
+            return self._batching.function(node.op)
+        if self._batching.levels and node.op.startswith("_c10d_functional."):
+            raise CannotLower("a collective cannot be run inside torch.vmap")
         if node.op in self._overrides:
             return self._overrides[node.op]
         if node.op == effects.METADATA_ASSERT:
@@ -130,7 +136,7 @@ class Interpreter:
                 self._assign(entry, item, values)
         elif type(output) is Value:
             values[output] = result
-            if self._observe:
+            if self._observe and not batching.is_batched(result):
                 self._observe(output, result)
 
     def _call(self, graph: Graph, *args: Any) -> Any:

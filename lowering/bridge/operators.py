@@ -59,7 +59,10 @@ def _look_up(op: str) -> OpOverload:
         packet = getattr(space, name, None) if isinstance(space, _OpNamespace) else None
         if isinstance(packet, OpOverloadPacket) and overload in packet.overloads():
             return getattr(packet, overload)  # type: ignore[no-any-return]
-    raise Unavailable(f"{op} is not a registered operator", hint="--import MODULE loads the module that defines it")
+    hint = "--import MODULE loads the module that defines it"
+    if op.startswith("torch._functorch."):
+        hint = "it comes from a transform of torch.func: call run_decompositions() on the program before saving it"
+    raise Unavailable(f"{op} is not a registered operator", hint=hint)
 
 
 @cache

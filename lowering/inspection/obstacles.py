@@ -7,7 +7,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from lowering.ir import effects
+from lowering.ir import effects, targets
 from lowering.ir.expressions import depends_on_data
 from lowering.ir.graph import Node, Operator, op_of
 from lowering.ir.listing import op_text
@@ -21,13 +21,13 @@ from lowering.sections import plural
 _ORDER = ("vision", "fold", "decompose", "complex", "cast", "qdq", "shard", "prune")
 _FIX_SIZES = ("vision", "fold")
 _COLLECTIVES = "_c10d_functional."
-_NOT_CUSTOM = ("higher_order.", "lowering.shard_tensor.", _COLLECTIVES)
+_NOT_CUSTOM = ("higher_order.", "lowering.shard_tensor.", _COLLECTIVES, *targets.VMAP)
 
 
 def find(program: Program) -> list[Obstacle]:
     """In the order of their passes. Those that no pass removes come last, with an empty `fix`."""
     fixable = _ordered(it for name in registry.names() for it in registry.find(name).obstacles(program))
-    left = [*_custom_ops(program), *_unreadable_weights(program)]
+    left = [*_custom_ops(program), *_vmaps(program), *_unreadable_weights(program)]
     if not any(_pass_of(it) in _FIX_SIZES for it in fixable):
         left += _sizes_from_data(program)
     return [*fixable, *(Obstacle(what, "") for what in left)]
@@ -91,6 +91,11 @@ def _custom_ops(program: Program) -> Iterator[str]:
                 first.setdefault(op, node)
     for op, count in counts.items():
         yield f"{plural(count, 'call')} of the custom op {op.removesuffix('.default')} ({_where(first[op])})"
+
+
+def _vmaps(program: Program) -> Iterator[str]:
+    if opened := [node for node in program.graph.walk() if node.op == targets.OPENS_VMAP]:
+        yield f"{plural(len(opened), 'call')} of torch.vmap ({_where(opened[0])})"
 
 
 def _unreadable_weights(program: Program) -> Iterator[str]:

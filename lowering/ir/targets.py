@@ -5,7 +5,7 @@ from __future__ import annotations
 from lowering.ir.graph import op_of
 
 _ARITHMETIC = "eq ne le ge lt gt neg pos mul add sub floordiv mod pow truediv and_ or_ xor lshift rshift"
-# The only functions outside the operator registry that PyTorch writes into a graph.
+# These and `VMAP` are the only functions outside the operator registry that are ever called.
 ON_NUMBERS = frozenset(
     [
         *(f"_operator.{name}" for name in _ARITHMETIC.split()),
@@ -14,6 +14,9 @@ ON_NUMBERS = frozenset(
         "torch._sym_sqrt",
     ]
 )
+_VMAP = "_vmap_increment_nesting _vmap_decrement_nesting _add_batch_dim _remove_batch_dim lazy_load_decompositions"
+VMAP = tuple(f"torch._functorch.predispatch.{name}" for name in _VMAP.split())
+OPENS_VMAP, CLOSES_VMAP = VMAP[:2]
 _FILES = ("aten.from_file.", "aten.save.", "aten.load.", "debugprims.")
 # Collectives, devices, profilers and the TorchScript and Python interpreters.
 _PROCESS = (
@@ -23,8 +26,8 @@ _PROCESS = (
 
 
 def is_operator(target: str) -> bool:
-    """Whether a target, as the file spells it, can only name a registered operator or a function of numbers."""
-    if target in ON_NUMBERS or target == "_operator.getitem":
+    """Whether a target, as the file spells it, can only name a registered operator or a function listed here."""
+    if target in ON_NUMBERS or target in VMAP or target == "_operator.getitem":
         return True
     op = op_of(target)
     parts = op.split(".")

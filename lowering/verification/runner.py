@@ -13,7 +13,7 @@ import torch
 from lowering.bridge import higher_order, operators
 from lowering.bridge.interpreter import Interpreter, Observer, Outcome, RunError, Values
 from lowering.errors import CannotLower, LoweringError, Problem
-from lowering.ir import effects
+from lowering.ir import effects, targets
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.program import InputKind, Program
@@ -82,7 +82,7 @@ class Runner(Interpreter):
                 self._sizes[kind.value.name] = values[value]
             elif node.op.startswith(_UNSET) and values[value].layout == torch.strided:
                 values[value].fill_(_FILLER)
-            elif self._jitter and is_fresh:
+            elif self._jitter and is_fresh and not self._batching.levels:
                 values[value] = self._jittered(values[value])
 
     def _bytes(self, value: Value) -> int:
@@ -137,7 +137,7 @@ def _unavailable(program: Program) -> list[Problem]:
     problems = []
     for node in {node.op: node for node in reversed(list(program.graph.walk()))}.values():
         try:
-            if not node.op.startswith("higher_order."):
+            if not node.op.startswith(("higher_order.", *targets.VMAP)):
                 operators.resolve(node.op)
         except operators.Unavailable as error:
             problems.append(Problem(error.message, node.site))

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from lowering.archive.blobs import Blob
 from lowering.errors import CannotLower, Problem
-from lowering.ir import effects
+from lowering.ir import effects, targets
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
 from lowering.passes.offload.holdings import Holdings, size_of
@@ -83,6 +83,8 @@ class Cutter:
                 stages[-1].absorb(piece)
             else:
                 stages.append(piece)
+        for stage in stages:
+            _check_vmaps_close(stage.nodes)
         return stages
 
     def _piece(self, nodes: Iterable[Node]) -> Piece:
@@ -148,6 +150,21 @@ class Cutter:
                 hint=f"max_bytes={worst.size} is the least that works; -p cast before it makes weights smaller",
             )
         return pieces
+
+
+def _check_vmaps_close(nodes: list[Node]) -> None:
+    opened = []
+    for node in nodes:
+        if node.op == targets.OPENS_VMAP:
+            opened.append(node)
+        elif node.op == targets.CLOSES_VMAP:
+            del opened[-1:]
+    if opened:
+        raise CannotLower(
+            "a stage would end inside torch.vmap",
+            problems=[Problem("it starts here", opened[0].site)],
+            hint="make the stages larger, or export the program after run_decompositions(), which removes vmap",
+        )
 
 
 def _fits(stage: Piece, piece: Piece, blocks: int | None, max_bytes: int | None) -> bool:
