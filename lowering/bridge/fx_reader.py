@@ -30,8 +30,9 @@ class Reader:
         successors: dict[Node, Any] = {}
         env: dict[fx.Node, Any] = {}
         like = Node("", ())
-        for node in module.graph.nodes:
-            origin = self._writer.origins[node.meta[ORIGIN]] if ORIGIN in node.meta else None
+        sources = {node: self._source(node, graph) for node in module.graph.nodes}
+        heirs = self._heirs(sources)
+        for node, origin in sources.items():
             if node.op == "placeholder":
                 if origin not in inputs:
                     raise CannotLower(f"the function added the input {node.name}; the inputs must stay as they are")
@@ -49,6 +50,8 @@ class Reader:
                 continue
             old = origin if isinstance(origin, Node) else None
             like = old or like
+            if old and ORIGIN not in node.meta and heirs[old] is not node:
+                old = None
             if old in left and old and self._keep(old, node, args, kwargs):
                 del left[old]
                 env[node], added = returned_by(graph.insert(old)), [old]
@@ -65,6 +68,20 @@ class Reader:
         for old in left:
             if old in successors:
                 _succeed(old, *successors[old])
+
+    def _source(self, node: fx.Node, graph: Graph) -> Node | Value | None:
+        """What a node came from. `fx.Transformer` builds a new graph, which has only names to tell that by."""
+        if ORIGIN in node.meta:
+            return self._writer.origins[node.meta[ORIGIN]]
+        name, earlier = node.target if node.op == "placeholder" else "", node.meta.get("from_node")
+        while earlier:
+            name, earlier = earlier[-1].name, earlier[-1].from_node
+        return self._writer.named.get((graph, str(name)))
+
+    def _heirs(self, sources: dict[fx.Node, Node | Value | None]) -> dict[Node, fx.Node]:
+        """Of the nodes that one became, that which makes the same call, or else the last."""
+        made = [(old, node) for node, old in sources.items() if isinstance(old, Node)]
+        return dict(made) | {old: node for old, node in made if node.target is self._writer.target(old.op)}
 
     def _attribute(self, item: Any, name: str, graph: Graph) -> Any:
         if not isinstance(item, torch.Tensor):

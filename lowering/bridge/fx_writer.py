@@ -28,6 +28,7 @@ ORIGIN = "lower_model_origin"  # in `meta`: an index into `Writer.origins`, whic
 class Writer:
     def __init__(self, fakes: Fakes) -> None:
         self.origins: list[Node | Value] = []
+        self.named: dict[tuple[Graph, str], Node | Value] = {}  # the same, by their names in fx
         self._fakes = fakes
         self._values: dict[Type, Any] = {}
         self._targets: dict[str, Any] = {}
@@ -69,6 +70,7 @@ class Writer:
             )
             unpack(returned_by(node), call, _meta_of(node))
             call.meta[ORIGIN] = self._remember(node)
+        self.named |= {(graph, it.name): self.origins[it.meta[ORIGIN]] for it in target.nodes if ORIGIN in it.meta}
         outputs = tuple(convert(graph.outputs))
         target.output(outputs[0] if graph.unknown.get("is_single_tensor_return") else outputs)
         return fx.GraphModule(root, target)

@@ -75,3 +75,26 @@ def test_an_edit_that_cannot_run_is_refused_by_name(tmp_path):
     program = storage.load(export(lambda x: x + x, [torch.randn(3, 4)], tmp_path / "a.pt2"))
     with pytest.raises(CannotLower, match=r"(?s)mm\.default.*node add"):
         apply_function(program, spoil)
+
+
+def test_a_transformer_keeps_what_it_does_not_change(tmp_path):
+    class Swap(torch.fx.Transformer):
+        def call_function(self, target, args, kwargs):
+            return (
+                args[0].sigmoid() * args[0]
+                if target is aten.relu.default
+                else super().call_function(target, args, kwargs)
+            )
+
+    def model(act):
+        branch = Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.max(1)[0],)))
+        return torch.nn.Sequential(Function(act), branch)
+
+    x = torch.randn(3, 4)
+    program = storage.load(export(model(torch.relu), [x], tmp_path / "a.pt2"))
+    relu = next(node for node in program.graph if node.packet == "aten.relu")
+    relu.annotate("note", {"of": relu.result})
+    assert apply_function(program, lambda module: Swap(Swap(module).transform()).transform()) == (2, 1)
+    (product,) = (node for node in program.graph if node.annotations)
+    assert (product.packet, product.module, product.operands[0].producer.module) == ("aten.mul", "0", "0")
+    judge_module(saved(program, tmp_path / "b.pt2"), model(torch.nn.functional.silu), (x,))
