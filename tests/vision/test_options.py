@@ -98,6 +98,12 @@ def test_what_the_program_cannot_take_is_refused(tower, tmp_path, options, error
     assert words in str(refusal.value) and not (tmp_path / "out.pt2").exists()
 
 
+def test_a_misfit_is_named_before_the_sizes_that_a_small_sample_leaves_open(tmp_path):
+    source = export(Tower(), (torch.randn(16, 8),), tmp_path / "in.pt2", kwargs=tensors_of([[1, 4, 4]]))
+    with pytest.raises(CannotLower, match="256 patches, but pixel_values has 16 rows"):
+        lower(source, tmp_path / "out.pt2", "vision:grid=1x16x16")
+
+
 def test_a_tower_that_computes_its_own_tensors_takes_another_grid_unless_an_assert_fails(tmp_path):
     source, out = fixtures.path("qwen2_vl_grid_draft"), tmp_path / "out.pt2"
     lower(source, out, "vision:grid=1x10x6+2x2x8")

@@ -129,14 +129,6 @@ class _Planner:
         pending = [value for value in tower.followers if value not in supplied and value not in self._kept]
         for value in [it for it in pending if it in samples and (is_sampled or self._is_inert(tower, it, grid))]:
             self._set(value, samples[value], "the sample")
-        pending = [value for value in pending if value not in plan.leaves]
-        if unknown := [value.name for value in pending if not tower.followers[value]]:
-            raise CannotLower(
-                f"cannot compute {', '.join(unknown)} for the grid {spell(grid)}",
-                problems=[Problem("it is none of the known grid tensors, and the archive has no sample for this grid")],
-                hint="supply it with inputs=FILE.safetensors, or leave it an input with keep=",
-            )
-        self._compute(tower, grid, pending)
         for value in supplied:
             self._set(value, self._supplied[value], self._request.inputs.name if self._request.inputs else "")
         if tower.grid_input is not None:
@@ -144,6 +136,11 @@ class _Planner:
             rows = torch.tensor(rows_of(grid, value.tensor.sizes[-1]))
             rows = rows[0] if value.tensor.rank == len(grid) == 1 else rows
             self._set(value, _leaf(rows, value), "the sample" if is_sampled else "the grid given")
+        try:
+            self._compute(tower, grid, [value for value in pending if value not in plan.leaves])
+        except CannotLower:
+            self._check_fit(tower, grid)  # no size or file would help a grid that does not fit, so say that first
+            raise
         self._check_fit(tower, grid)
 
     def _grid_of(self, tower: Tower, asked: Grid | None) -> Grid:
@@ -174,6 +171,12 @@ class _Planner:
     def _compute(self, tower: Tower, grid: Grid, inputs: list[Value]) -> None:
         if not inputs:
             return
+        if unknown := [value.name for value in inputs if not tower.followers[value]]:
+            raise CannotLower(
+                f"cannot compute {', '.join(unknown)} for the grid {spell(grid)}",
+                problems=[Problem("it is none of the known grid tensors, and the archive has no sample for this grid")],
+                hint="supply it with inputs=FILE.safetensors, or leave it an input with keep=",
+            )
         recipes = Recipes(tower.sample_grid, self._request.geometry, self._survey.sides)
         wanted = {tower.followers[value]: self._survey.tensor(value) for value in inputs}
         if len(wanted) < len(inputs):
