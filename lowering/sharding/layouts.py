@@ -43,7 +43,10 @@ def placements_of(entries: Sequence[Any], shape: Sequence[Dim], mesh: Mesh) -> d
             if shard is None or (len(sizes) > 1 and not quotient(shape[dim], product(sizes.values()))):
                 ranks = product(sizes.values())
                 raise BadInput(
-                    f"dim {dim}, of size {shape[dim]}, cannot be split over the {ranks} ranks of {'+'.join(sizes)}"
+                    f"dim {dim}, of size {shape[dim]}, cannot be split over the {ranks} ranks of {'+'.join(sizes)}",
+                    hint="several axes can share only a dim that is known to be a multiple of their ranks"
+                    if len(sizes) > 1
+                    else "a split dim needs an entry for each rank, and a length that does not depend on data",
                 )
             placements[name], groups = shard, product((groups, size))
     return placements

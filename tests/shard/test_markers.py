@@ -146,6 +146,14 @@ def test_ranks_draw_different_parts_and_agree_on_the_whole(tmp_path):
     assert not any(torch.equal(it[:2], it[2:]) for it in first[0][:2])
 
 
+def test_a_mark_on_a_draw_in_place_is_met(tmp_path):
+    def function(x):
+        return x + shard_tensor(torch.empty(4, 8).normal_(), TP, ["tp", None])
+
+    changes = shard(export(function, (torch.ones(4, 8),), tmp_path / "a.pt2"))
+    assert split_dims(changes) == {"args_0": 0} and not changes.left
+
+
 def test_a_mark_on_a_complex_value_moves_to_its_real_form(tmp_path):
     def function(module, x):
         return shard_tensor(x * shard_tensor(module.gain, TP, ["tp"]).conj(), TP, [None, "tp"]).imag.sum(1)

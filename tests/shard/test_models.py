@@ -109,6 +109,39 @@ def test_heads_that_do_not_divide_give_a_warning_with_the_cost(odd):
     assert "every rank holds and applies all 32.8 kB" in warning  # k_proj and v_proj of two blocks
 
 
+class Fused(torch.nn.Module):
+    """Six query heads from a fused qkv, and an MLP with a fused gate."""
+
+    def __init__(self, keys, gate):
+        super().__init__()
+        self.keys, self.gate = keys, gate
+        self.qkv, self.out = torch.nn.Linear(8, 12 + 4 * keys), torch.nn.Linear(12, 8)
+        self.up, self.down = torch.nn.Linear(8, 20), torch.nn.Linear(10, 8)
+
+    def forward(self, x):
+        pieces = self.qkv(x).split([12, 2 * self.keys, 2 * self.keys], -1)
+        q, k, v = (it.unflatten(-1, (-1, 2)).transpose(1, 2) for it in pieces)
+        k, v = (it.repeat_interleave(6 // self.keys, 1) for it in (k, v))
+        x = x + self.out(((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2))
+        return self.down(self.gate(self.up(torch.nn.functional.rms_norm(x, (8,)))))
+
+
+@pytest.mark.parametrize(
+    ("keys", "gate", "layers", "warning"),
+    [
+        (3, torch.nn.functional.glu, "qkv out up down", "3 heads cannot be split evenly"),
+        (1, lambda x: x[..., ::2].sigmoid() * x[..., 1::2], "up down", "every rank holds and applies all"),
+    ],
+    ids=["glu", "interleaved"],
+)
+def test_auto_splits_fused_layers_or_tells_the_cost(keys, gate, layers, warning, tmp_path):
+    model, args = Fused(keys, gate), (torch.randn(2, 5, 8),)
+    outputs, changes = simulate(export(model, args, tmp_path / "a.pt2"), args, "tp2", "auto")
+    assert {name.partition(".")[0] for name in split_dims(changes)} == set(layers.split())
+    assert any(warning in it for it in changes.warnings)
+    torch.testing.assert_close(outputs, [model(*args)])
+
+
 def mixtral():
     config = transformers.MixtralConfig(
         vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2,

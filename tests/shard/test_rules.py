@@ -59,6 +59,7 @@ CASES = {
     "split": (lambda x: [it.sin() for it in x.split([2, 6], 2)], [CUBE], {0, 1}),
     "cat": (lambda a, b: (torch.cat([a, b, a], 1), torch.stack([a, a], 2)), [CUBE, (4, 4, 8)], {0, 1, 2}),
     "slice": (lambda x: (x[:, 1::2], x[:, 3], x.narrow(1, 2, 4), *x.unbind(1)), [CUBE], {0, 2}),
+    "gates": (lambda x, y: (F.glu(x, 1), y[..., 1::2] * y[..., :-1:2]), [CUBE, (2, 12)], {0, 2}),
     "index": (lambda x: (x[:, ORDER], x.index_select(1, ORDER), x.gather(1, x.argsort(1))), [CUBE], {0, 2}),
     "scatter": (lambda x, y: x.index_add(1, ORDER, y).slice_scatter(y, 1, 1, 5), [CUBE, (4, 4, 8)], {0, 2}),
     "image": (lambda x: F.interpolate(F.max_pool2d(F.pad(x, (1, 1, 0, 2)), 2), scale_factor=2), [IMAGE], {0, 1}),

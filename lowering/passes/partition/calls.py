@@ -89,6 +89,10 @@ def cut(call: Call) -> None:
     (dim,) = dims_of(node.arg("dim", 0), source.tensor.rank)
     if not call.splits(0, dim):
         return
+    if node.arg("step", 1) != 1:  # a rank has whole runs, and takes the same entry of each
+        if node.arg("end", None) is not None:
+            node.set_arg("end", _END)
+        return
     start, end = 0, _END
     if span := span_of(call.original):  # every piece shrinks by the same ratio
         start = span.start * source.tensor.sizes[dim] // call.original.arg(0).tensor.sizes[dim]

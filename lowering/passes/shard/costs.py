@@ -11,7 +11,6 @@ from lowering.sharding.completion import Completion
 from lowering.sharding.flow import Role, Step
 from lowering.sharding.placements import REPLICATED, Shard
 from lowering.sharding.propagation import Stop
-from lowering.sharding.rules.kinds import Reshape
 from lowering.sharding.rules.products import Attention
 from lowering.sharding.transfers import Move, Traffic
 
@@ -24,6 +23,19 @@ def warnings_of(completion: Completion, traffic: Traffic, axis: int, stops: Sequ
     return [
         f"{what} cannot be split evenly over the {ranks} ranks of {name}{_where(steps)}: {cost}"
         for what, steps, cost in costs
+    ]
+
+
+def of_whole_attention(completion: Completion, axis: int, projections: Sequence[Step]) -> list[str]:
+    """For attention that `plan=auto` found and could not split, given its output projections."""
+    if not (steps := [step for step in projections if step not in completion.axes[axis]]):
+        return []
+    values = [value for step in steps for value in step.ports]
+    whole = size_text(_whole_weights(completion, Layers(completion.flow), axis, values))
+    return [
+        f"attention is not split over the {completion.mesh.sizes[axis]} ranks of {completion.mesh.names[axis]}"
+        f"{_where(steps)}: its heads do not lead back to separate columns of weights, as when a fused qkv has one "
+        f"key head, so every rank holds and applies all {whole} of its weights"
     ]
 
 
@@ -42,7 +54,7 @@ def _of_stops(
     blocked: dict[str, dict[Step, list[Value]]] = {}
     chosen = completion.axes[axis]
     for step, port, shard in stops:
-        if isinstance(step.rule, Reshape) and step not in chosen and (count := step.rule.obstacle(port, shard)):
+        if step.rule and step not in chosen and (count := step.rule.obstacle(port, shard)):
             blocked.setdefault(plural(count, _noun(step, shard.dim)), {})[step] = step.operands
     for step, strategy in chosen.items():
         if isinstance(step.rule, Attention) and isinstance(query := strategy[0], Shard) and strategy[1] is REPLICATED:

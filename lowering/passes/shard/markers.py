@@ -15,6 +15,7 @@ from lowering.sharding.flow import Flow, Role
 from lowering.sharding.layouts import placements_of
 from lowering.sharding.mesh import Mesh
 from lowering.sharding.placements import REPLICATED, Placement
+from lowering.sharding.rules.kinds import Unsplit
 
 OP = "lowering.shard_tensor.default"
 
@@ -87,9 +88,9 @@ def apply(markers: list[Marker], marks: Marks) -> None:
         marks.place(marker.node.result, marker.placements, marker.origin)
         source = _outermost(step.operands[0], flow)
         producer = flow.producer(source)
-        if producer.role in (Role.WEIGHT, Role.INPUT) or (
-            producer.role is Role.CALL and effects.is_random(producer.node)
-        ):
+        # A draw in place is made whole, and the marker takes each rank's part of it.
+        is_drawn = producer.role is Role.CALL and effects.is_random(producer.node)
+        if producer.role in (Role.WEIGHT, Role.INPUT) or (is_drawn and not isinstance(producer.rule, Unsplit)):
             marks.place(source, marker.placements, marker.origin)
         elif all(it is REPLICATED for it in marker.placements.values()):
             for name in marker.placements:

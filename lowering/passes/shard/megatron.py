@@ -6,6 +6,7 @@ split by columns. That finds MLPs and attention alike, whatever lies between the
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,9 +16,10 @@ from lowering.sharding.extents import same
 from lowering.sharding.flow import Flow, Role, Step
 from lowering.sharding.placements import REPLICATED, Shard, split_of
 from lowering.sharding.propagation import Propagation, Stop, Strategies
-from lowering.sharding.rules.kinds import Pieces, Reshape
+from lowering.sharding.rules.kinds import Pieces
 
 _MAX_TRIALS = 6  # for one layer
+_ATTENDS = re.compile("scaled_dot_product|softmax")
 
 
 class _Trial(NamedTuple):
@@ -33,6 +35,7 @@ class Megatron:
         self._run, self._layers, self._ranks = run, layers, ranks
         self._marked = {it.step for it in layers.by_step.values() if run.flow.producer(it.weight) in run.chosen}
         self.stops: list[Stop] = []
+        self.whole_attention: list[Step] = []  # output projections that stay whole, for a reason that no stop tells
 
     def split_blocks(self) -> None:
         for layer in self._layers.by_step.values():
@@ -53,6 +56,9 @@ class Megatron:
             best = max(reversed(trials), key=lambda trial: trial.saved)
             self.stops += best.stops if best.saved else trials[0].stops
             self._run.chosen.update(best.chosen if best.saved else {})
+            if not best.saved and any(_ATTENDS.search(step.node.op) for step in trials[0].chosen):
+                if not any(step.rule and step.rule.obstacle(port, shard) for step, port, shard in trials[0].stops):
+                    self.whole_attention.append(layer.step)
 
     def _try(self, layer: Layer, shard: Shard) -> _Trial:
         run, chosen = self._run.trial()
@@ -71,7 +77,7 @@ class Megatron:
         """Splits that might pass where this one stopped: by whole heads, or by the pieces of a cat."""
         for stop in stops:
             rule = stop.step.rule
-            if isinstance(rule, Reshape) and (heads := rule.obstacle(stop.port, stop.shard) or 0) > self._ranks:
+            if rule and (heads := rule.obstacle(stop.port, stop.shard) or 0) > self._ranks:
                 yield shard._replace(units=heads if heads % self._ranks else self._ranks)
             elif isinstance(rule, Pieces) and rule.starts and stop.shard.dim == rule.dim and stop.port == rule.whole:
                 lengths = [value.tensor.sizes[rule.dim] for value in stop.step.operands]

@@ -17,7 +17,7 @@ from lowering.passes.shard.styles import Matches
 from lowering.sections import plural
 from lowering.sharding import record
 from lowering.sharding.completion import Completion
-from lowering.sharding.flow import Role
+from lowering.sharding.flow import Role, Step
 from lowering.sharding.mesh import Mesh
 from lowering.sharding.placements import Shard
 from lowering.sharding.propagation import Propagation, Stop
@@ -40,6 +40,7 @@ class Run:
         self._mesh = found
         self._keeps = not plan and not self._markers and self._earlier == found
         self._stops: list[Stop] = []  # that plan=auto met
+        self._whole_attention: list[Step] = []
 
     @property
     def _model_axis(self) -> int | None:
@@ -73,6 +74,8 @@ class Run:
         for axis, stops in enumerate(completion.stops):
             extra = self._stops if axis == self._model_axis else []
             changes.warnings += costs.warnings_of(completion, traffic, axis, [*stops, *extra])
+            if axis == self._model_axis:
+                changes.warnings += costs.of_whole_attention(completion, axis, self._whole_attention)
         changes.warnings += self._idle_axes(completion)
         if self._earlier and not self._keeps:
             changes.warnings.append(f"the placements of an earlier run, on {self._earlier}, were replaced")
@@ -96,7 +99,7 @@ class Run:
         search = Megatron(run, Layers(run.flow), ranks)
         search.split_blocks()
         search.split_vocabulary()
-        self._stops = search.stops
+        self._stops, self._whole_attention = search.stops, search.whole_attention
 
     def _overruled(self, completion: Completion, marks: Marks) -> list[Problem]:
         origins = {origin: None for (_, step), origin in marks.origins.items() if step in completion.overruled}

@@ -26,6 +26,10 @@ class Rule(ABC):
     def follow(self, port: int, shard: Shard) -> Strategy | None:
         """The strategy in which one port is split so, if there is one."""
 
+    def obstacle(self, port: int, shard: Shard) -> int | None:
+        """The count, as of heads, that a split would have to divide and does not."""
+        return None
+
 
 @dataclass
 class Einsum(Rule):
@@ -69,6 +73,29 @@ class Einsum(Rule):
         return tuple(strategy)
 
 
+class Interleaved(Einsum):
+    """Each entry of the operand is repeated in a run, as a key head is for its query heads."""
+
+    def obstacle(self, port: int, shard: Shard) -> int | None:
+        before, after = (shape[shard.dim] for shape in self.shapes)
+        return before if isinstance(before, int) and before != after else None
+
+
+@dataclass
+class Gate(Rule):
+    """The result is computed entry by entry from the two halves of the operand along a dim."""
+
+    dim: int
+
+    def follow(self, port: int, shard: Shard) -> Strategy | None:
+        if shard.dim != self.dim:
+            return shard, shard
+        groups = shard.groups if port else quotient(shard.groups, 2)
+        if groups is None or shard.parts or shard.is_padded:
+            return None
+        return shard._replace(groups=product((groups, 2))), shard._replace(groups=groups)
+
+
 @dataclass
 class Reshape(Rule):
     """All ports hold the same elements in the same order."""
@@ -96,7 +123,6 @@ class Reshape(Rule):
         return None
 
     def obstacle(self, port: int, shard: Shard) -> int | None:
-        """The count, as of heads, that a split would have to divide and does not."""
         for shape in self.shapes:
             if not self._carry(shard, self.shapes[port], shape):
                 for landing in reversed(self._landings(shard, self.shapes[port], shape)):

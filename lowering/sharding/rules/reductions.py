@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowering.ir.graph import Node
-from lowering.sharding.rules.kinds import Labels, Rule
+from lowering.sharding.rules.kinds import Gate, Labels, Rule
 from lowering.sharding.rules.table import all_but, along, dims_of, einsum, labelled, rank_of, rule
 
 
@@ -21,9 +21,14 @@ def reduction(node: Node) -> Rule:
 
 
 @rule("softmax _softmax _safe_softmax log_softmax _log_softmax cumsum cumprod cummax cummin logcumsumexp")
-@rule("sort argsort topk glu diff fft_fft fft_ifft fft_rfft fft_irfft _fft_r2c _fft_c2r _fft_c2c")
+@rule("sort argsort topk diff fft_fft fft_ifft fft_rfft fft_irfft _fft_r2c _fft_c2r _fft_c2c")
 def along_dim(node: Node) -> Rule:
     return along(node, node.arg("dim", -1))
+
+
+@rule("glu")
+def glu(node: Node) -> Rule:
+    return Gate(node.arg("dim", -1) % rank_of(node))
 
 
 @rule("fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_fftshift fft_ifftshift")

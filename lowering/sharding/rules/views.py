@@ -8,7 +8,7 @@ from typing import cast
 from lowering.ir.graph import Node
 from lowering.ir.views import permutation_of
 from lowering.sharding.extents import same
-from lowering.sharding.rules.kinds import Pieces, Reshape, Rule, Shape
+from lowering.sharding.rules.kinds import Interleaved, Pieces, Reshape, Rule, Shape
 from lowering.sharding.rules.table import aligned, all_but, along, dims_of, labelled, rank_of, rule, shapes_of
 
 _MAX_SIBLINGS = 16  # of a slice, that are looked at
@@ -44,7 +44,8 @@ def repeat_interleave(node: Node) -> Rule | None:
     if node.arg("dim", None) is None or node.arg("output_size", None) is not None:
         return None
     before, after = shapes_of(node)
-    return labelled(node, [all_but(len(after), [dim for dim, size in enumerate(before) if size == 1])] * 2)
+    labels = all_but(len(after), [dim for dim, size in enumerate(before) if size == 1])
+    return Interleaved([before, after], [labels] * 2, 1) if len(before) == len(after) else None
 
 
 def _pieces(shapes: list[Shape], whole: int, dim: int) -> Rule | None:
@@ -84,6 +85,9 @@ def cut(node: Node) -> Rule:
     (dim,) = dims_of(node.arg("dim", 0), rank_of(node))
     if same(shapes[0][dim], shapes[1][dim]) and node.arg("step", 1) == 1:
         return along(node, ())
+    start, step, size = node.arg("start", None) or 0, node.arg("step", 1), shapes[1][dim]
+    if type(start) is type(step) is type(size) is int and 0 <= start < step and shapes[0][dim] == size * step:
+        return labelled(node, [all_but(len(shapes[0]))] * 2)  # one entry of each run, as of an interleaved gate
     if (span := span_of(node)) is None:
         return along(node, dim)
     siblings = [it for it in source.uses if it.op == node.op] if len(source.uses) <= _MAX_SIBLINGS else []
