@@ -169,6 +169,12 @@ def test_a_rewrite_after_fold_is_refused_in_one_run_and_drops_the_records_in_two
         lowering.qparams(program, calls(program)[0])
 
 
+@pytest.mark.parametrize("passes", [["shard:mesh=tp2", "partition"], ["offload:level=leaf"]], ids=lambda it: it[-1])
+def test_splitting_a_folded_program_warns_that_its_records_are_dropped(passes, folded, tmp_path):
+    report = lower(folded, tmp_path / "parts", *passes, verify=True)
+    assert any("restore will refuse" in it for it in report.passes[-1].changes.warnings)
+
+
 class Mixed(nn.Module):
     """Something for every pass to rewrite, each between Q/DQ pairs."""
 

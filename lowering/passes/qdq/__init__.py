@@ -93,6 +93,8 @@ class Qdq(Pass):
         """Records keep the values that they name alive, which would change what a rewrite does."""
         if step.name in _REWRITES and seal.state(program) in (State.ANNOTATED, State.OUTDATED):
             records.erase(program)
+        elif step.writes_folder and seal.state(program) is State.FOLDED:
+            records.update_graph(program.graph, seal="")  # no part will have this graph, and `reconcile` says so
 
     @classmethod
     def reconcile(cls, program: Program) -> list[str]:

@@ -97,7 +97,9 @@ def _of_uneven_splits(completion: Completion, axis: int) -> Iterator[tuple[str, 
         most = -(-units // ranks)
         if most * ranks / units > _NOTABLE:
             heads = [step for step, shard in found if _noun(step, shard.dim) == "head"]
+            is_image = any(step.node.packet.startswith("aten.conv") for step in heads)
+            noun = "channel" if is_image else "head" if heads else "row"
             cost = (
                 f"the busiest rank has {most}, {most * ranks / units - 1:.0%} more work and weights than an even share"
             )
-            yield plural(units, "head" if heads else "row"), heads or [step for step, _ in found], cost
+            yield plural(units, noun), heads or [step for step, _ in found], cost
