@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from lowering.ir import effects
-from lowering.ir.graph import Graph, Value
+from lowering.ir.graph import Graph, Node, Value
 
 CONJUGATE = ("aten._conj", "aten.conj", "aten.adjoint", "aten.mH", "aten.matrix_H")
-_CONJUGATE_OF_REAL = ("aten.fft_ifft.default", "aten.fft_ihfft.default")
+
+
+def _made_conjugate(node: Node) -> Sequence[Value]:
+    """The results that PyTorch computes afresh and then conjugates lazily."""
+    match node.op:
+        case "aten.fft_ifft.default" | "aten.fft_ihfft.default":
+            is_lazy = not node.operands[0].is_complex
+        case "aten.fft_ihfft2.default" | "aten.fft_ihfftn.default":
+            dims = node.arg("dim", (-2, -1) if node.packet.endswith("2") else None)
+            is_lazy = len(dims or node.arg("s", None) or node.operands[0].tensor.shape) == 1
+        case "aten.linalg_lu_solve.default":
+            is_lazy = not node.arg("left", True) and node.result.is_complex
+        case "aten.svd.default" if node.arg("compute_uv", True):
+            return [value for value in node.results[2:] if value.is_complex]
+        case _:
+            is_lazy = False
+    return node.results if is_lazy else ()
 
 
 def copy_where_resolved(graph: Graph) -> None:
@@ -17,8 +35,7 @@ def copy_where_resolved(graph: Graph) -> None:
     lazy: dict[str, set[Value]] = {"aten.resolve_conj": set(), "aten.resolve_neg": set()}
     conjugated, negated = lazy.values()
     for node in graph.walk():
-        if node.op in _CONJUGATE_OF_REAL and not node.operands[0].is_complex:
-            conjugated.update(node.results)
+        conjugated.update(_made_conjugate(node))
         if not (sources := effects.aliased_by(node)):
             continue
         source = sources[0]

@@ -162,3 +162,14 @@ def test_a_write_to_an_idle_dropout_reaches_its_operand(tmp_path, chance, is_tra
 
     lower(export(function, [torch.randn(4)], tmp_path / "a.pt2"), tmp_path / "b.pt2", "decompose")
     judge_module(tmp_path / "b.pt2", function, (torch.randn(4),))
+
+
+def test_resolving_a_factor_that_pytorch_conjugates_lazily_copies_it(tmp_path):
+    def function(a):
+        factors = torch.linalg.lu_factor_ex(a)[:2]
+        solved = [torch.linalg.lu_solve(*factors, a + 1, left=left) for left in (True, False)]
+        return [(z.resolve_conj().mul_(2) + z).abs() for z in (*torch.svd(a)[::2], *solved)]
+
+    a = torch.randn(3, 3, dtype=torch.complex64)
+    lower(export(function, [a], tmp_path / "a.pt2"), tmp_path / "b.pt2", "decompose:to=functional")
+    judge_module(tmp_path / "b.pt2", Function(function), (a.flip(0),))

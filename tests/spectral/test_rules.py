@@ -126,8 +126,9 @@ def test_complex_frames_are_gathered_too(check):
 
 def test_resolving_the_inverse_transform_of_a_real_signal_copies_it(check):
     def function(x):
-        lazy = fft.ifft(x)
-        return lazy.resolve_conj().mul_(2) + lazy
+        lazy = fft.ifft(x), fft.ihfftn(x[0]), fft.ihfftn(x, s=[4]), fft.ihfft2(x, dim=[0])
+        plain = fft.ihfftn(x), fft.ihfft2(x), fft.ifftn(x[0])
+        return [z.resolve_conj().mul_(2) + z for z in (*lazy, *plain)]
 
     check(function, (torch.randn(2, 6),))
 
