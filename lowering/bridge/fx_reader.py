@@ -72,7 +72,8 @@ class Reader:
     def _source(self, node: fx.Node, graph: Graph) -> Node | Value | None:
         """What a node came from. `fx.Transformer` builds a new graph, which has only names to tell that by."""
         if ORIGIN in node.meta:
-            return self._writer.origins[node.meta[ORIGIN]]
+            position: int = node.meta[ORIGIN]
+            return self._writer.origins[position]
         name, earlier = node.target if node.op == "placeholder" else "", node.meta.get("from_node")
         while earlier:
             name, earlier = earlier[-1].name, earlier[-1].from_node
