@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from lowering.sections import size_text
 from tests import forked
 from tests.programs import command, command_json
 
@@ -19,7 +20,9 @@ def test_a_batch_gives_the_bytes_of_single_runs_and_a_table():
     Path("._mel.pt2").write_text("a hidden file, as macOS leaves them")
     result = command("run", ".", "--out-dir", "out", "-p", "prune", "-j", "2", "--report", "r.md")
     assert sorted(os.listdir("out")) == ["llama.pt2", "mel.pt2"]
-    assert "2 done" in result.stdout and "999 kB -> 680 kB" in result.stdout and result.stderr == ""
+    # A file's size depends on where it was exported, since it holds the paths of its source lines.
+    sizes = " -> ".join(size_text(os.path.getsize(it)) for it in ("llama.pt2", "out/llama.pt2"))
+    assert "2 done" in result.stdout and sizes in result.stdout and result.stderr == ""
     assert "| `llama.pt2` | done |" in Path("r.md").read_text()
     command("run", "llama.pt2", "-o", "single.pt2", "-p", "prune")
     assert Path("single.pt2").read_bytes() == Path("out/llama.pt2").read_bytes()
