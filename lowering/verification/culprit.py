@@ -140,7 +140,7 @@ class Search:
 
 
 def _module_results(program: Program) -> dict[Module, Value]:
-    """For each call of a module that gives one tensor, that tensor."""
+    """For each call of a module that gives one tensor, that tensor. A module comes after those that hold it."""
     leaving: dict[Module, set[Value]] = {}
     for node in program.graph.walk():
         for value in node.results:
@@ -148,7 +148,7 @@ def _module_results(program: Program) -> dict[Module, Value]:
                 if user.modules is not node.modules:
                     for module in set(node.modules).difference(user.modules):
                         leaving.setdefault(module, set()).add(value)
-    return {module: values.pop() for module, values in leaving.items() if len(values) == 1}
+    return {module: leaving[module].pop() for module in sorted(leaving) if len(leaving[module]) == 1}
 
 
 def _outermost(value: Value) -> Value:

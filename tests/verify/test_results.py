@@ -223,7 +223,10 @@ def test_stages_agree_on_a_cache_that_has_a_second_name(tmp_path):
 
 
 def test_a_missing_last_block_is_blamed_and_not_the_one_before_it(tmp_path):
-    longer, shorter = (nn.Sequential(Stack([same] * count), nn.Tanh()) for count in (3, 2))
+    def wrapped(module, depth):  # the last block's result is also that of each module around it
+        return wrapped(nn.Sequential(module), depth - 1) if depth else nn.Sequential(module, nn.Tanh())
+
+    longer, shorter = (wrapped(Stack([same] * count), 8) for count in (3, 2))
     longer, shorter = export(longer, [X], tmp_path / "a.pt2"), export(shorter, [X], tmp_path / "b.pt2")
     for pair in ((longer, shorter), (shorter, longer)):
-        assert lowering.verify(*pair).culprit.site.module.startswith("0.layers.2")
+        assert lowering.verify(*pair).culprit.site.module.startswith("0." * 9 + "layers.2")
