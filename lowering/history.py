@@ -40,6 +40,11 @@ def entries(program: Program) -> list[dict[str, Any]]:
     return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
 
 
+def passes_of(entry: dict[str, Any]) -> list[str]:
+    found = entry.get("passes")
+    return list(map(str, found)) if isinstance(found, list) else []
+
+
 def error_bound(program: Program) -> float:
     """The relative error that the lossy passes so far allow an output."""
     return sum(bound for entry in entries(program) if isinstance(bound := entry.get("error_bound"), float))

@@ -14,8 +14,8 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from lowering.errors import CannotLower
-from lowering.ir.expressions import Apply, Expr, Number, Sym, Symbol, depends_on_data
+from lowering.errors import BadInput, CannotLower
+from lowering.ir.expressions import Apply, Expr, Number, Sym, Symbol, depends_on_data, show
 from lowering.ir.program import Program
 from lowering.ir.sizes import bind_sizes
 
@@ -109,7 +109,11 @@ class Shapes(ShapeEnv):
             return self._symbols.get(tree.name) or self._declare(tree)
         if isinstance(tree, Apply):
             function = getattr(functions, tree.function, None) or getattr(sympy, tree.function, None)
-            return (function or sympy.functions.elementary.piecewise.ExprCondPair)(*map(self._build, tree.args))
+            args = list(map(self._build, tree.args))
+            try:
+                return (function or sympy.functions.elementary.piecewise.ExprCondPair)(*args)
+            except (ArithmeticError, TypeError, ValueError, AssertionError) as error:
+                raise BadInput(f"the shape expression {show(tree)[:80]} cannot be computed: {error}") from error
         return sympy.sympify(tree, strict=True)
 
     def _declare(self, tree: Symbol) -> sympy.Symbol:

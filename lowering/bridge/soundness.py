@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from lowering.bridge import operators
 from lowering.bridge.tracer import TraceError, Tracer
 from lowering.errors import Problem
 from lowering.ir import subgraphs
 from lowering.ir.expressions import Sym, depends_on_data
-from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.graph import Graph, Node, Opaque, Value
 from lowering.ir.leaves import leaves_of
 from lowering.ir.program import Program
 from lowering.ir.types import TensorType, expressions_in
@@ -34,6 +36,12 @@ def _faults(tracer: Tracer, graph: Graph) -> Iterator[Problem]:
 
 
 def _of_region(node: Node) -> str | None:
+    if node.op == "higher_order.cond":
+        flags = [kind for kind in _types(node.args[:1]) if isinstance(kind, TensorType)]
+        if any(_sampled(size) not in (1, None) for kind in flags for size in kind.shape):
+            return f"branches on {flags[0]}, which is not one value"
+        if len(node.subgraphs) != 2:
+            return "does not have two branches"
     for subgraph in node.subgraphs:
         if not _agree(_types(subgraphs.passed_by(node)), subgraph.inputs):
             return "does not pass what its subgraph takes"
@@ -66,8 +74,10 @@ def _missing_arguments(node: Node) -> list[str]:
         formals = operators.schema_of(operators.resolve(node.op)).arguments
     except operators.Unavailable:
         return []
-    given = {argument.name for argument in node.arguments}
-    return [it.name for it in formals if it.name not in given and not it.has_default_value()]
+    given = {argument.name: argument.value for argument in node.arguments}
+    absent = [it.name for it in formals if it.name not in given and not it.has_default_value()]
+    tensors = [it.name for it in formals if it.name in given and isinstance(it.type, torch.TensorType)]
+    return absent + [name for name in tensors if given[name] is None or type(given[name]) is Opaque]
 
 
 def _types(args: Sequence[Any]) -> list[Any]:

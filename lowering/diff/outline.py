@@ -126,5 +126,5 @@ def notes(old: Program, new: Program) -> list[Change]:
 def _provenance(program: Program) -> dict[str, str]:
     entries = {"torch": str(program.fields.get("torch_version"))}
     if runs := history.entries(program):
-        entries["history"] = "; ".join(" ".join(map(str, run.get("passes", ()))) for run in runs)
+        entries["history"] = "; ".join(" ".join(history.passes_of(run)) for run in runs)
     return entries

@@ -121,8 +121,7 @@ def runs(program: Program) -> Section:
     entries = [map_values(entry, lambda value: value.name) for entry in history.entries(program)]
     lines = []
     for entry in entries:
-        passes = entry.get("passes")
-        flags = " ".join(f"-p {it}" for it in passes) if isinstance(passes, list) else ""
+        flags = " ".join(f"-p {it}" for it in history.passes_of(entry))
         lines.append(f"version {entry.get('tool')}: {flags}")
         lines += [f"  of the input {entry['input']}"] if "input" in entry else []
         lines += [f"  lossy, with an error bound of {entry['error_bound']}"] if "error_bound" in entry else []

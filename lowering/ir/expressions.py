@@ -150,6 +150,7 @@ _NAMED: dict[str, Number] = {"true": True, "false": False, "oo": math.inf, "int_
 _SYMBOL_NAME = re.compile(r"[a-z]{1,8}[0-9]{1,9}")
 _DECIMAL = re.compile(r"[-+]?[0-9]{1,400}\.?[0-9]{0,400}(e[-+]?[0-9]{1,3})?")
 _ASSUMPTIONS = frozenset(["integer", "positive", "nonnegative", "negative", "real", "finite", "nonzero"])
+_DIVISIONS = frozenset(["FloorDiv", "CleanDiv", "CeilDiv", "Mod", "PythonMod", "ModularIndexing"])
 _INFIX = {
     ast.Add: "Add", ast.Mult: "Mul", ast.FloorDiv: "FloorDiv", ast.Mod: "Mod", ast.Pow: "Pow",
     ast.Lt: "StrictLessThan", ast.LtE: "LessThan", ast.Gt: "StrictGreaterThan", ast.GtE: "GreaterThan",
@@ -207,6 +208,8 @@ def _read(node: ast.expr, depth: int, is_piece: bool = False) -> Expr:
 def _apply(function: str, args: list[ast.expr], depth: int) -> Apply:
     operands = tuple(_read(arg, depth + 1, function == "Piecewise") for arg in args)
     tree = Apply(function, operands)
+    if function in _DIVISIONS and 0 in operands[1:]:
+        raise ValueError("it divides by zero")
     if "Pow" in function or function in (
         "LShift",
         "RShift",

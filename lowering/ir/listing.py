@@ -144,5 +144,4 @@ def names_of(program: Program) -> Callable[[Value], str]:
 
 
 def dialect(program: Program) -> str:
-    names = program.fields.get("verifiers")
-    return " ".join(map(str, names)) if isinstance(names, list) and names else "ATEN"
+    return " ".join(program.fields.get("verifiers", [])) or "ATEN"

@@ -87,8 +87,9 @@ def interpret(folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any]) 
     mesh = _mesh_of(folder, manifest)
     programs = [_open(folder, manifest, mesh, rank) for rank in range(mesh.ranks)]
     check_inputs(programs[0], inputs)
+    if not isinstance(split := manifest.get("split_weights", {}), dict):
+        raise BadInput(f"the manifest of {folder} is malformed: split_weights is not a table")
     first, *others = outcomes = simulation.run(mesh, programs, inputs)
-    split = manifest.get("split_weights", {})
     for rank, other in enumerate(others, 1):
         pairs = {f"output {at}": pair for at, pair in enumerate(zip(first.outputs, other.outputs, strict=True))}
         pairs |= {name: (it, other.mutated.get(name)) for name, it in first.mutated.items() if name not in split}

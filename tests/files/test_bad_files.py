@@ -111,6 +111,10 @@ def with_size(text):
     return lambda members: members.update(replaced(members, "Symbol('s77', positive=True, integer=True)", text))
 
 
+def with_named_tuples(records):
+    return lambda members: members[MODEL]["graph_module"].update(treespec_namedtuple_fields=records)
+
+
 def deep_call_spec(members):
     tree = '{"type": "builtins.list", "context": "null", "children_spec": ['
     call_spec_of(members)["out_spec"] = "[1, " + tree * 100 + "]}" * 100 + "]"
@@ -142,6 +146,11 @@ EDITS = {
     "deep-size": (with_size("Abs(" * 99 + "s77" + ")" * 99), "nested more than 64"),
     "wide-size": (with_size("Mul(" + "Add(s77, 1), " * 40 + ")"), "multiplies out"),
     "deep-guard": (lambda it: it[MODEL].update(guards_code=["1" + " + 1" * 300]), "nested more than 200"),
+    "odd-verifiers": (lambda it: it[MODEL].update(verifiers=2), "expected list, found '2'"),
+    "odd-named-tuples": (with_named_tuples(7), "expected dict, found '7'"),
+    "odd-field-names": (with_named_tuples({"Pair": {"field_names": [7]}}), "expected str, found '7'"),
+    "size-by-zero": (with_size("FloorDiv(s77, Integer(0))"), "divides by zero"),
+    "far-stride": (lambda it: graph_of(it)["tensor_values"]["c_turns"].update(strides=[{"as_int": 2**62}]), "reach"),
     "huge-size": (with_size("Pow(9, Pow(9, Pow(9, 9)))"), "too large"),
 }
 
@@ -204,6 +213,35 @@ def test_a_misnamed_argument_that_a_pass_trips_over_is_blamed_on_the_file(tmp_pa
     next(node for node in graph_of(members)["nodes"] if "view_as_complex" in node["target"])["inputs"][0]["name"] = "z"
     error = call("run", pack(members, tmp_path / "bad.pt2"), "-n", "-p", "complex", status=2).err
     assert "is not given its argument self" in error
+
+
+@pytest.mark.parametrize(
+    ("op", "argument", "step", "cause"),
+    [
+        ("cond", {"as_tensor": {"name": "shift"}}, "fold:bind=shift", "branches on float32[4], which is not one value"),
+        ("linear", {"as_none": True}, "decompose:to=core", "is not given its argument input"),
+        ("view_as_real", {"name": "mul"}, "decompose:to=core", "is not given its argument self"),
+    ],
+)
+def test_a_wrong_operand_that_a_pass_trips_over_is_blamed_on_the_file(op, argument, step, cause, tmp_path):
+    members = unpack()
+    [node for node in graph_of(members)["nodes"] if op in node["target"]][-1]["inputs"][0]["arg"] = argument
+    assert cause in call("run", pack(members, tmp_path / "bad.pt2"), "-n", "-p", step, status=2).err
+
+
+def test_a_size_that_comes_to_a_division_by_zero_is_named(tmp_path):
+    members, size = unpack(), "FloorDiv(Symbol('s77', positive=True, integer=True), Add(Integer(1), Integer(-1)))"
+    graph_of(members)["tensor_values"]["clamp"]["storage_offset"] = {"as_expr": {"expr_str": size, "hint": None}}
+    report = call("run", pack(members, tmp_path / "bad.pt2"), "-n", "-p", "decompose:to=core").out
+    assert "left: aten.linear: the shape expression s77//(1 - 1) cannot be computed" in report
+
+
+def test_a_weight_that_two_inputs_read_is_not_split(tmp_path):
+    members = unpack()
+    members[MODEL]["graph_module"]["signature"]["input_specs"][1]["parameter"]["parameter_name"] = "layers.1.bias"
+    passes = ["-p", "shard:mesh=tp2,plan=auto", "-p", "partition"]
+    error = call("run", pack(members, tmp_path / "bad.pt2"), "-o", tmp_path / "ranks", *passes, status=3).err
+    assert "several inputs read the weight layers.1.bias" in error and not (tmp_path / "ranks").exists()
 
 
 @pytest.mark.parametrize("name", ["llama4_text_dyn", "lumina_next", "qwen2_5_vl_grid_draft", "q_affine_block"])

@@ -1,6 +1,7 @@
 """Whole commands on programs, records, plans, recipes and manifests that are a little wrong. `call` fails on 70."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -96,3 +97,18 @@ def test_an_empty_list_is_no_dtype_in_a_manifest(folder):
     document["inputs"][0]["dtype"] = []
     manifest.write_text(json.dumps(document))
     call("verify", SMALL, manifest.parent, status=2)
+
+
+def test_split_weights_must_be_a_table(folder):
+    manifest = shutil.copytree(folder / "partition", folder / "numbered") / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"split_weights": 7}))
+    assert "split_weights is not a table" in call("verify", SMALL, manifest.parent, status=2).err
+
+
+def test_a_history_without_a_list_of_passes_is_shown_without_them(folder):
+    members = unpack(folder / "marked.pt2")
+    metadata = members[MODEL]["graph_module"]["metadata"]
+    metadata["custom"], count = re.subn(r'("passes": ?)\[[^]]*\]', r"\g<1>7", metadata["custom"])
+    path = pack(members, folder / "history.pt2")
+    assert count == 1 and "history" in call("diff", folder / "marked.pt2", path).out
+    assert "-p cast" not in call("inspect", path, status=0).out

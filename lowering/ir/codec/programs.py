@@ -46,6 +46,7 @@ def decode_program(parts: Mapping[str, msgspec.Raw], tensors: TensorCodec) -> Pr
     if "custom" in graph.sink.metadata:
         custom.decode(graph.sink, decoder.values)
 
+    _check_kept_fields(raw, module)
     root, *submodules = checked(module["module_call_graph"], list)
     call = root["signature"]
     names = call.get("forward_arg_names")
@@ -69,6 +70,14 @@ def decode_program(parts: Mapping[str, msgspec.Raw], tensors: TensorCodec) -> Pr
     if _encode_signature(program) != without(module["signature"], *_rest_of_signature(module)):
         raise ValueError("the signature does not name the graph's inputs and outputs")
     return program
+
+
+def _check_kept_fields(raw: Any, module: Any) -> None:
+    """Those that stay JSON in `Program.fields`, and that are looked into later."""
+    records = checked(module.get("treespec_namedtuple_fields", {}), dict).values()
+    for names in (raw.get("verifiers", []), *(checked(it, dict).get("field_names", []) for it in records)):
+        for name in checked(names, list):
+            checked(name, str)
 
 
 def _rest_of_signature(module: Any) -> dict[str, Any]:

@@ -65,6 +65,10 @@ def _decode_tensor(raw: Any) -> TensorType:
         raise ValueError(f"a tensor of rank {tensor.rank} has {len(tensor.strides)} strides")
     if tensor.rank > limits.RANK or tensor.numel >= 1 << 63:
         raise ValueError(f"a tensor has over {limits.RANK} axes, or more elements than PyTorch can count")
+    steps = zip((*tensor.shape, 1), (*tensor.strides, tensor.offset), strict=True)
+    reach = sum(step * (max(size, 1) if type(size) is int else 1) for size, step in steps if type(step) is int)
+    if reach >= 1 << 59:  # an element takes up to 16 bytes
+        raise ValueError("a tensor's strides reach past any memory")
     return tensor
 
 

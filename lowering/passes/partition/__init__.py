@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowering.bundle import Bundle
-from lowering.errors import BadInput
+from lowering.errors import BadInput, CannotLower
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Pass
 from lowering.passes.partition.ranks import RankBuilder
@@ -39,6 +39,9 @@ class Partition(Pass):
         moves = Counter(it.move.value for it in traffic.transfers if it.move.is_collective)
         moves.update(Move.BROADCAST.value for _, _, axes in draws_of(completion) for _ in axes)
         weights = [value for value in program.weight_inputs if value.is_tensor and is_split(completion.of(value))]
+        readers = Counter(program.inputs[value].target for value in program.weight_inputs)
+        if shared := [name for value in weights if readers[name := program.inputs[value].target] > 1]:
+            raise CannotLower(f"several inputs read the weight {shared[0]}, and a rank stores one slice under a name")
 
         def programs() -> Iterator[tuple[str, Program]]:
             return ((f"rank{rank}.pt2", RankBuilder(completion, traffic, rank).build()) for rank in range(mesh.ranks))
