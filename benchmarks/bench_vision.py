@@ -35,7 +35,7 @@ def lowered(program, folder):
     paths = Path(folder, "before.pt2"), Path(folder, "after.pt2")
     torch.export.save(program, paths[0])
     lowering.save(lowering.lower(paths[0], "vision"), paths[1])
-    return paths, [sum(1 for _ in lowering.load(path).graph.walk()) for path in paths]
+    return paths, [lowering.load(path).graph.node_count for path in paths]
 
 
 def main(with_grid_inputs):

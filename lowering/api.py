@@ -61,13 +61,17 @@ def lower(program: Any, *passes: Any) -> Any:
     steps = list(map(_as_pass, passes))
     if splitter := next((step for step in steps if step.writes_folder), None):
         raise BadInput(f"{splitter.name} writes a folder of programs", hint="use `lower-model run -o DIR`")
-    result = program.copy() if isinstance(program, Program) else _as_program(program)
+
+    def fresh() -> Program:
+        return program.copy() if isinstance(program, Program) else _as_program(program)
+
+    result = fresh()
     try:
         reports = pipeline.apply(result, steps)
     except (LoweringError, MemoryError):
         raise
     except Exception as error:
-        if fault := pipeline.fault_in(lambda: program.copy() if isinstance(program, Program) else _as_program(program)):
+        if fault := pipeline.fault_in(fresh):
             raise fault from error
         raise
     for entry in reports:

@@ -116,7 +116,7 @@ class Interpreter:
     def _function(self, node: Node) -> Any:
         if node.op in targets.VMAP:
             return self._batching.function(node.op)
-        if self._batching.levels and node.op.startswith("_c10d_functional."):
+        if self._batching.levels and node.op.startswith(targets.COLLECTIVES):
             raise CannotLower("a collective cannot be run inside torch.vmap")
         if node.op in self._overrides:
             return self._overrides[node.op]

@@ -20,8 +20,7 @@ from lowering.sections import plural
 # Folding first leaves less to lower. Records and placements describe the graph as it ends up, so they come late.
 _ORDER = ("vision", "fold", "decompose", "complex", "cast", "qdq", "shard", "prune")
 _FIX_SIZES = ("vision", "fold")
-_COLLECTIVES = "_c10d_functional."
-_NOT_CUSTOM = ("higher_order.", "lowering.shard_tensor.", _COLLECTIVES, *targets.VMAP)
+_NOT_CUSTOM = ("higher_order.", "lowering.shard_tensor.", targets.COLLECTIVES, *targets.VMAP)
 
 
 def find(program: Program) -> list[Obstacle]:
@@ -54,7 +53,7 @@ def command(path: str, models: list[Program], obstacles: Iterable[Obstacle]) -> 
     output = f"{os.path.basename(path).removesuffix('.pt2').lstrip('-')}.lowered.pt2"
     words = ["lower-model", "run", source, "-o", output, *(word for fix in fixes.values() for word in ("-p", fix))]
     can_run = not any(what for model in models for what in (*_custom_ops(model), *_unreadable_weights(model)))
-    is_rank = any(node.op.startswith(_COLLECTIVES) for model in models for node in model.graph.walk())
+    is_rank = any(node.op.startswith(targets.COLLECTIVES) for model in models for node in model.graph.walk())
     return [*words, "--verify"] if can_run and not is_rank else words
 
 

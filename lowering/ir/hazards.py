@@ -32,7 +32,7 @@ _ALWAYS_UNPICKLED = ("custom_obj_", "opaque_obj_")
 def find(program: Program) -> list[str]:
     """One sentence for each thing that `torch.export.load`, or a call of its result, would execute."""
     found = list(_in_members(program))
-    for model in (program, *program.others):
+    for model in program.models:
         sentences = (*_in_samples(model), *_in_weights(model), *_in_call_specs(model), *_in_graph(model))
         found += (f"model {model.name}: {it}" if program.others else it for it in sentences)
     return found

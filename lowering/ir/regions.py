@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lowering.ir.graph import Arg, Argument, Graph, Node, Value, map_values, values_in
+from lowering.ir.leaves import leaves_of
 from lowering.ir.subgraphs import passed_by
 
 
@@ -24,8 +25,7 @@ def inline(body: Graph) -> Inlined:
     for copy in copies:
         if not copy.modules and "nn_module_stack" in owner.metadata:
             copy.metadata = {**copy.metadata, "nn_module_stack": owner.metadata["nn_module_stack"]}
-    outputs = [it for output in owner.outputs for it in (output if type(output) is tuple else [output])]
-    pairs = zip(outputs, map_values(body.outputs, mapping.__getitem__), strict=False)
+    pairs = zip(leaves_of(owner.outputs), map_values(body.outputs, mapping.__getitem__), strict=False)
     results = [(old, new) for old, new in pairs if type(old) is Value]
     for old, new in results:
         old.replace_uses(new)

@@ -17,6 +17,7 @@ ON_NUMBERS = frozenset(
 _VMAP = "_vmap_increment_nesting _vmap_decrement_nesting _add_batch_dim _remove_batch_dim lazy_load_decompositions"
 VMAP = tuple(f"torch._functorch.predispatch.{name}" for name in _VMAP.split())
 OPENS_VMAP, CLOSES_VMAP = VMAP[:2]
+COLLECTIVES = "_c10d_functional."
 _FILES = ("aten.from_file.", "aten.save.", "aten.load.", "debugprims.")
 # Collectives, devices, profilers and the TorchScript and Python interpreters.
 _PROCESS = (

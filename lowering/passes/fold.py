@@ -39,7 +39,8 @@ class Fold(Pass):
         from lowering.folding.storing import Policy
 
         given, strays = binding.read_leaves(program, self.inputs) if self.inputs else ({}, [])
-        strays = [name for name in strays if name not in bound_inputs(program)]
+        bound = bound_inputs(program) if strays else {}
+        strays = [name for name in strays if name not in bound]
         if strays and not given:
             naming.find_inputs(program, strays)  # raises, with the nearest names
         chosen = naming.find_inputs(program, self.bind or [value.name for value in given])
