@@ -1,7 +1,7 @@
 """The tiny programs behind the stored files of a release."""
 
 import torch
-import torch.ao.quantization.fx._decomposed  # noqa: F401  (registers the Q/DQ ops)
+import torch.ao.quantization.fx._decomposed  # registers the Q/DQ ops
 from torch import nn
 
 

@@ -79,7 +79,7 @@ def test_a_recipe_gives_the_stored_program(eager):
 
 @pytest.mark.parametrize("path", ["annotated.pt2", "folded.pt2"])
 def test_qdq_records_give_their_parameters(stored, path):
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
+    import torch.ao.quantization.fx._decomposed
 
     program = torch.export.load(path)
     (linear,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
