@@ -7,7 +7,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from lowering.ir import effects, targets
+from lowering.ir import dataless, effects, targets
 from lowering.ir.expressions import depends_on_data
 from lowering.ir.graph import Node, Operator, op_of
 from lowering.ir.listing import op_text
@@ -101,8 +101,11 @@ def _unreadable_weights(program: Program) -> Iterator[str]:
     weights = program.weights.values()
     if count := sum(weight.is_pickled for weight in weights):
         yield f"{plural(count, 'pickled weight')}: tensor subclasses or objects"
-    if count := sum(not it.is_pickled and it.type is not None and it.type.device.kind == "meta" for it in weights):
+    fakes = sum(map(dataless.is_fake, weights))
+    if count := sum(weight.lacks_data for weight in weights) - fakes:
         yield f"{plural(count, 'weight')} on the meta device, with no data"
+    if fakes:
+        yield f"{plural(fakes, 'fake weight')}, with no data: torch.export.load fills them with zeros, or fails"
 
 
 def _sizes_from_data(program: Program) -> Iterator[str]:

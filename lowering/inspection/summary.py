@@ -13,7 +13,7 @@ from lowering.ir.expressions import depends_on_data, parse, symbols_of
 from lowering.ir.graph import Value, map_values
 from lowering.ir.listing import Listing, dialect
 from lowering.ir.paths import fold_paths
-from lowering.ir.program import Program
+from lowering.ir.program import Program, stored_bytes
 from lowering.ir.types import LiteralType, TensorType, Type
 from lowering.passes.base import Obstacle
 from lowering.sections import Section, Table, plural, size_text
@@ -89,7 +89,7 @@ def weights(program: Program) -> Section:
     owners: dict[Any, str] = {}
     items, rows = [], []
     for name, weight in program.weights.items():
-        owner = owners.setdefault(weight.blob, name) if weight.blob.size else name
+        owner = owners.setdefault(weight.blob, name) if weight.nbytes else name
         size = weight.blob.size if weight.is_pickled else sizes[id(weight.type)]
         shared = None if owner == name else owner
         items.append(
@@ -97,10 +97,12 @@ def weights(program: Program) -> Section:
         )
         text = (spell.type(weight.type) if weight.type else "object") + " pickled" * weight.is_pickled
         rows.append((name, (text + f", shares memory with {owner}" * bool(shared), size)))
-    stored = sum(blob.size for blob in owners)
+    stored = stored_bytes(program.weights.values())
     by_dtype = Counter(it["dtype"] or "object" for it in items).most_common()
     line = f"{plural(len(items), 'weight')}, {size_text(stored)}"
     line += f" ({', '.join(f'{count:,} {dtype}' for dtype, count in by_dtype)})" * bool(by_dtype)
+    if absent := stored_bytes(weight for weight in program.weights.values() if weight.lacks_data):
+        line += f"; the file holds no data for {'them' if absent == stored else size_text(absent)}"
     folded = sorted(fold_paths(rows, program.weights), key=lambda row: -row[1][1])
     table = Table(
         "", ["name", "type", "size"], [(name, text, size_text(size)) for name, (text, size) in folded], _LARGEST

@@ -58,7 +58,11 @@ class Data(NamedTuple):
 
 @dataclass(frozen=True)
 class Weight:
-    """A stored parameter, buffer, constant or object. Tied weights share a blob."""
+    """A stored parameter, buffer, constant or object.
+
+    Weights are one storage if and only if they share a blob. That holds for those without data too, whose blobs are
+    empty: so count with `nbytes` and `stored_bytes`, never with the size of a blob.
+    """
 
     type: TensorType | None  # None for an object
     blob: Blob
@@ -70,19 +74,35 @@ class Weight:
 
     @property
     def data(self) -> Data | None:
-        """None for a pickle, and for a weight that was exported on the meta device."""
+        """None for a pickle, and for a weight that lacks data."""
         is_stored = self.type is not None and not self.is_pickled and self.blob.size >= self.type.extent
         return Data(self.type, self.blob) if self.type and is_stored else None
 
     @property
     def has_memory(self) -> bool:
-        """Meta weights are all saved as one empty file, and share nothing by that."""
+        """Whether there are bytes that a write could change."""
         return self.blob.size > 0
+
+    @property
+    def lacks_data(self) -> bool:
+        """Whether it was exported on the meta device, or as a fake tensor."""
+        return not self.blob.size and self.type is not None and not self.is_pickled and self.type.numel > 0
+
+    @property
+    def absence(self) -> str:
+        """Why a weight lacks data, in words."""
+        is_meta = self.type is not None and self.type.device.kind == "meta"
+        return f"it was exported {'on the meta device' if is_meta else 'as a fake tensor'}"
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its storage. Without data, that is what its elements will span once they are loaded."""
+        return replace(self.type, offset=0).extent if self.type and self.lacks_data else self.blob.size
 
 
 def stored_bytes(weights: Iterable[Weight]) -> int:
-    """Weights that share a blob count once."""
-    return sum(blob.size for blob in {weight.blob for weight in weights})
+    """The memory that these weights take, with or without data. Each storage counts once."""
+    return sum({weight.blob: weight.nbytes for weight in weights}.values())
 
 
 class ModuleCall(NamedTuple):
@@ -172,7 +192,7 @@ class Program:
         if weight.type is None or weight.is_pickled:
             raise CannotLower(f"the weight {target} is a pickled object or tensor subclass, which is never opened")
         if weight.blob.size < weight.type.extent:
-            raise CannotLower(f"the weight {target} has no data: it was exported on the meta device")
+            raise CannotLower(f"the weight {target} has no data: {weight.absence}")
         return Data(weight.type, weight.blob)
 
     def add_weight(self, name: str, data: Data, kind: InputKind = InputKind.CONSTANT) -> Value:

@@ -22,6 +22,7 @@ _STORAGES = {
     DType.complex64: "ComplexFloat", DType.complex128: "ComplexDouble", DType.bfloat16: "BFloat16",
 }  # fmt: skip
 _DTYPES = {f"{name}Storage": dtype for dtype, name in _STORAGES.items()}
+_REBUILD_FAKE = Global("torch._export.serde.serialize", "_reconstruct_fake_tensor")
 _FLIP_SIGN = bytes(byte ^ 0x80 for byte in range(256))
 
 
@@ -34,6 +35,15 @@ def read(program: Program) -> dict[Value, Leaf]:
     values = program.user_inputs
     leaves = {values[position]: decode_leaf(item) for position, item in found.items()}
     return {value: leaf for value, leaf in leaves.items() if leaf is not NotImplemented}
+
+
+def are_fake(program: Program) -> bool:
+    """Whether the program was exported with fake tensors as inputs."""
+    if not program.samples.size:
+        return False
+    found: dict[int, Any] = {}
+    _collect(_root(program), program.in_tree, 0, found)
+    return any(isinstance(item, Call) and item.function == _REBUILD_FAKE for item in found.values())
 
 
 def types_of(leaves: Mapping[Value, Leaf]) -> dict[Value, Any]:

@@ -15,6 +15,7 @@ from lowering.archive.source import Source
 from lowering.archive.staging import staged_file
 from lowering.archive.writer import write_zip
 from lowering.errors import BadInput
+from lowering.ir import dataless
 from lowering.ir.bound import bound_member
 from lowering.ir.codec import text
 from lowering.ir.codec.programs import decode_program, encode_program
@@ -126,6 +127,7 @@ def _read_model(label: str, name: str, members: Mapping[str, Member], taken: set
         check_signature(program)
     except Invalid as error:
         raise BadInput(f"{label}: {error}") from error
+    dataless.separate(program)
     return program
 
 
@@ -135,7 +137,7 @@ def _check_length(label: str, target: str, weight: Weight) -> None:
         return
     if kind is None or not all(type(number) is int for number in (*kind.shape, *kind.strides, kind.offset)):
         raise BadInput(f"{label}: the weight {target} has no static shape")
-    if weight.blob.size < kind.extent and (weight.blob.size or kind.device.kind != "meta"):
+    if 0 < weight.blob.size < kind.extent:
         raise BadInput(f"{label}: the weight {target} has {weight.blob.size} bytes, but {kind} needs {kind.extent}")
 
 
@@ -185,7 +187,11 @@ def _encode(program: Program) -> dict[str, Blob]:
 
 
 class _FileNames:
-    """Weights keep their files' names. Stock PyTorch reads a file as one dtype, so each dtype gets its own."""
+    """Weights keep their files' names. Stock PyTorch reads a file as one dtype, so each dtype gets its own.
+
+    For an empty file it makes zeros in the shape of the first weight, which the others may not fit into. That does no
+    harm on the meta device, but each fake weight needs a file of its own.
+    """
 
     def __init__(self, models: list[Program], others: Mapping[str, Blob]) -> None:
         self._names: dict[tuple[Any, ...], str] = {}
@@ -195,11 +201,13 @@ class _FileNames:
         self._numbers = count()
 
     def of(self, weight: Weight) -> str:
-        key = (weight.is_constant, weight.blob, weight.type and weight.type.dtype)
+        suffix = dataless.FAKE_SUFFIX if dataless.is_fake(weight) else ""
+        storage = weight.blob if weight.has_memory or suffix else weight.file_name or weight.blob
+        key = (weight.is_constant, storage, weight.type and weight.type.dtype)
         if key not in self._names:
             name = weight.file_name
-            if not name or name in self._given:
-                fresh = (f"{_STORES[weight.is_constant][1]}{number}" for number in self._numbers)
+            if not name or name in self._given or name.endswith(dataless.FAKE_SUFFIX) != bool(suffix):
+                fresh = (f"{_STORES[weight.is_constant][1]}{number}{suffix}" for number in self._numbers)
                 name = next(name for name in fresh if name not in self._reserved)
             self._names[key] = name
             self._given.add(name)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowering.ir import liveness
-from lowering.ir.program import Program
+from lowering.ir.program import Program, stored_bytes
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass
 from lowering.sections import plural, size_text
 
@@ -41,5 +41,4 @@ def _unused(program: Program) -> tuple[set[str], int]:
     unused = set(liveness.unused_weights(program))
     used = {program.inputs[value].target for value in program.weight_inputs if value not in unused}
     targets = program.weights.keys() - used
-    freed = {program.weights[it].blob for it in targets} - {program.weights[it].blob for it in used}
-    return targets, sum(blob.size for blob in freed)
+    return targets, stored_bytes(program.weights.values()) - stored_bytes(program.weights[target] for target in used)

@@ -79,8 +79,8 @@ def _contents(program: Program, target: str) -> Data:
     weight, why = program.weights[target], ""
     if weight.type is None or weight.is_pickled:
         why = "it is a pickled tensor subclass, which is never opened"
-    elif weight.blob.size < weight.type.extent:
-        why = "it was exported on the meta device, and has no data"
+    elif weight.lacks_data:
+        why = f"{weight.absence}, and has no data"
     elif weight.type.layout is not Layout.strided or not (weight.type.dtype in _NAMES or weight.type.is_complex):
         why = f"safetensors has no form for {weight.type.layout} {weight.type.dtype}"
     elif target != _METADATA:

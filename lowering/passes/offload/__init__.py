@@ -48,7 +48,7 @@ class Offload(Pass):
         from lowering.passes.offload import regions
         from lowering.passes.offload.cuts import Cutter
         from lowering.passes.offload.flow import Flow
-        from lowering.passes.offload.holdings import Holdings, size_of
+        from lowering.passes.offload.holdings import Holdings
         from lowering.passes.offload.stages import Stages
 
         if odd := next((spec.kind for spec in program.outputs if spec.kind not in _OUTPUT_KINDS), None):
@@ -68,13 +68,14 @@ class Offload(Pass):
         stages = Stages(whole, holdings, flow, opened)
         held = [{holdings.weights[value].blob for value in stage.weights} for stage in flow.stages]
         notes = [
-            {"modules": list(piece.modules), "nodes": len(stage.nodes), "weight_bytes": size_of(blobs)}
+            {"modules": list(piece.modules), "nodes": len(stage.nodes), "weight_bytes": holdings.size_of(blobs)}
             for piece, stage, blobs in zip(pieces, flow.stages, held, strict=True)
         ]
         stored = set().union(*held)
-        changes = changes_of(stages.files, notes, size_of(stored))
-        changes.counts["unused_bytes"] = unused = size_of({it.blob for it in holdings.weights.values()} - stored)
-        changes.counts["state_bytes"] = size_of(stored & holdings.state.keys())
+        changes = changes_of(stages.files, notes, holdings.size_of(stored))
+        unread = {weight.blob for weight in holdings.weights.values()} - stored
+        changes.counts["unused_bytes"] = unused = holdings.size_of(unread)
+        changes.counts["state_bytes"] = holdings.size_of(stored & holdings.state.keys())
         changes.summary += f"; left out {size_text(unused)} that nothing reads" * bool(unused)
         if lost := sorted(program.annotations.keys() - {"history"}):
             changes.warnings.append(f"the stages lack what {', '.join(lost)} recorded of the program as a whole")

@@ -11,7 +11,7 @@ from lowering.errors import CannotLower, Problem
 from lowering.ir import effects, targets
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
-from lowering.passes.offload.holdings import Holdings, size_of
+from lowering.passes.offload.holdings import Holdings
 from lowering.sections import size_text
 from lowering.structure.scopes import Scope
 from lowering.structure.stacks import Structure
@@ -20,13 +20,13 @@ from lowering.structure.stacks import Structure
 @dataclass
 class Piece:
     nodes: list[Node] = field(default_factory=list)
-    blobs: set[Blob] = field(default_factory=set)
+    blobs: dict[Blob, int] = field(default_factory=dict)  # with the bytes of each
     blocks: dict[Scope, None] = field(default_factory=dict)
     modules: dict[str, None] = field(default_factory=dict)  # whole blocks, and otherwise layers, by path
     size: int = 0
 
     def size_with(self, other: Piece) -> int:
-        return self.size + size_of(other.blobs - self.blobs)
+        return self.size + sum(size for blob, size in other.blobs.items() if blob not in self.blobs)
 
     def absorb(self, other: Piece) -> None:
         self.size = self.size_with(other)
@@ -89,11 +89,11 @@ class Cutter:
 
     def _piece(self, nodes: Iterable[Node]) -> Piece:
         piece = Piece(list(nodes))
-        piece.blobs = self._holdings.blobs(piece.nodes)
+        piece.blobs = self._holdings.sizes(self._holdings.blobs(piece.nodes))
         piece.blocks = dict.fromkeys(filter(None, map(self.structure.block_of, piece.nodes)))
         readers = (self.structure.scopes.of(node).path for node in piece.nodes if self._holdings.read_by(node))
         piece.modules = dict.fromkeys(filter(None, readers))
-        piece.size = size_of(piece.blobs)
+        piece.size = sum(piece.blobs.values())
         return piece
 
     def _blocks(self, nodes: list[Node]) -> list[Piece]:
@@ -132,7 +132,7 @@ class Cutter:
     def _starting_at_weights(runs: Iterable[Piece]) -> list[Piece]:
         pieces = [Piece()]
         for run in runs:
-            if pieces[-1].blobs and not run.blobs <= pieces[-1].blobs:
+            if pieces[-1].blobs and not run.blobs.keys() <= pieces[-1].blobs.keys():
                 pieces.append(run)
             else:
                 pieces[-1].absorb(run)
@@ -143,7 +143,7 @@ class Cutter:
         for cut in (self._layers, self._calls):
             pieces = [part for it in pieces for part in (cut(it.nodes) if it.size > limit else [it])]
         if (worst := max(pieces, key=lambda it: it.size)).size > limit:
-            node = max(worst.nodes, key=lambda it: size_of(self._holdings.blobs([it])))
+            node = max(worst.nodes, key=lambda it: self._holdings.size_of(self._holdings.blobs([it])))
             raise CannotLower(
                 f"no stage can be smaller than {size_text(worst.size)}",
                 problems=[Problem(f"one call needs {worst.size:,} bytes of weights", node.site)],

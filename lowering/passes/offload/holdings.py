@@ -41,6 +41,7 @@ class Holdings:
                 blob = windows.setdefault((weight.blob, weight.type.extent, blob.size), blob)
                 weight = replace(weight, type=kind, blob=blob)
             self.weights[value] = weight
+        self._sizes = {weight.blob: weight.nbytes for weight in self.weights.values()}
 
     def is_state(self, value: Value) -> bool:
         return value in self.weights and self.weights[value].blob in self.state
@@ -52,6 +53,8 @@ class Holdings:
     def blobs(self, nodes: Iterable[Node]) -> set[Blob]:
         return {self.weights[value].blob for node in nodes for value in self.read_by(node)}
 
+    def sizes(self, blobs: Iterable[Blob]) -> dict[Blob, int]:
+        return {blob: self._sizes[blob] for blob in blobs}
 
-def size_of(blobs: Iterable[Blob]) -> int:
-    return sum(blob.size for blob in blobs)
+    def size_of(self, blobs: Iterable[Blob]) -> int:
+        return sum(self.sizes(blobs).values())
