@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import signal as _signal
+import sys as _sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+# Outputs are staged with POSIX locks and renames, and cleaned up on POSIX signals.
+if _sys.platform == "win32" or not hasattr(_signal, "SIGHUP"):
+    raise ImportError("lower-model needs Linux or macOS; on Windows, run it in WSL")
 
 # Each name is imported when first used, so that the command starts without torch.
 _HOME = {

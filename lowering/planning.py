@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -60,7 +61,16 @@ def check(jobs: Sequence[Job], reads: Sequence[Path], writes: Sequence[Path]) ->
         # In a batch, an output that cannot be written costs only its own input.
         is_single = len(jobs) == 1
         place = first.destination if is_single else first.destination.parent
-        _check_writable(place, as_folder=first.writes_folder or not is_single)
+        _check_writable(place, as_folder=first.writes_folder or not is_single, folder_hint="--out-dir takes a folder")
+        for dump in first.dumps.values() if is_single else ():
+            _check_writable(dump, as_folder=False)
+
+
+def check_output(path: Path, reads: Iterable[Path]) -> None:
+    """For a command that writes one file."""
+    _check_writable(path, as_folder=False)
+    if _identity(path) in map(_identity, reads):
+        raise BadInput(f"will not replace {path}: this command reads it")
 
 
 def _check_dumps(job: Job) -> None:
@@ -101,11 +111,16 @@ def _check_clashes(jobs: Sequence[Job], reads: Iterable[Path], writes: Iterable[
         taken.add(key)
 
 
-def _check_writable(path: Path, *, as_folder: bool) -> None:
+def _check_writable(path: Path, *, as_folder: bool, folder_hint: str = "") -> None:
     real = Path(os.path.realpath(path))
+    try:
+        real.stat()
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR):  # a name that is too long, or a loop of links
+            raise BadInput(f"cannot write {path}: {error.strerror}") from error
     if os.path.exists(real) and not (real.is_dir() if as_folder else real.is_file()):
         kind = "not a folder" if as_folder else "a folder" if real.is_dir() else "not a regular file"
-        raise BadInput(f"cannot write {path}: it is {kind}", hint="--out-dir takes a folder" if real.is_dir() else "")
+        raise BadInput(f"cannot write {path}: it is {kind}", hint=folder_hint if real.is_dir() else "")
     parent = next(it for it in (real, *real.parents)[not as_folder :] if os.path.exists(it))
     if not parent.is_dir():
         raise BadInput(f"cannot write {path}: {parent} is not a folder")

@@ -24,11 +24,14 @@ def command(
       lower-model grid 1x32x32 --merge 2 -o grid.safetensors
       lower-model grid 1x6x10+2x4x4 --config config.json -o grid.safetensors
     """
+    from lowering import planning
     from lowering.grids import files
+    from lowering.grids.config import find_file
 
     from ..views.sections import print_sections
     from ..views.terminal import print_json
 
+    planning.check_output(output, [find_file(config)] if config else [])
     section = files.write(output, grid, config, merge, window, patch, side)
     if as_json:
         print_json(section.data)

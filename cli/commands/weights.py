@@ -21,6 +21,7 @@ def command(
       lower-model weights model.pt2 -o model.safetensors --state-dict
       lower-model weights model.pt2 -o attention.safetensors --only @attention
     """
+    from lowering import planning
     from lowering.errors import BadInput
     from lowering.ir import storage
     from lowering.weights.export import export
@@ -28,9 +29,10 @@ def command(
     from ..views.sections import print_sections
     from ..views.terminal import print_json
 
-    program = storage.load(source)
-    if output.suffix == ".pt2" or output.resolve() == source.resolve():
+    if output.suffix == ".pt2":
         raise BadInput(f"{output} would be a safetensors file, not a program", hint="-o FILE.safetensors")
+    planning.check_output(output, [source])
+    program = storage.load(source)
     only, skip = ([it for entry in given or () for it in entry.split("+")] for given in (only, skip))
     section = export(program, output, only=only, skip=skip, state_dict=state_dict, tied_once=tied_once)
     if as_json:

@@ -11,17 +11,14 @@ from typing import Any
 
 from lowering import userfiles
 from lowering.errors import BadInput
+from lowering.grids import conventions
 from lowering.grids.geometry import Geometry
 
-# What a config does not say, since the model's code fixes it; by the start of the model type.
-_CONVENTIONS: dict[str, dict[str, Any]] = {
-    "kimi_k25": {"merge": (1,), "bicubic": True, "align_corners": False, "whole_clips": True},
-    "minimax_m3_vl": {"whole_clips": True, "time_axis": True},
-    "muse_": {"merge": (1,), "align_corners": False, "zero_outside": True},
-    "ovis2_5": {"bicubic": True, "align_corners": False},
-    "paddleocr_vl": {"merge": (1,), "align_corners": False},
-}
 _TABLE_FROM_IMAGE_SIZE = ("ovis2_5", "paddleocr_vl")
+_WINDOW_FROM_TABLE = ("muse_glimmer", "muse_spark")
+_POOLING = ("kimi_k25", *_WINDOW_FROM_TABLE)
+# A file of these alone describes no model: it stands for the flags.
+_PLAIN_SIZES = {"spatial_merge_size", "window_size", "patch_size", "spatial_patch_size", "num_position_embeddings"}
 
 
 def geometry_of(
@@ -33,23 +30,28 @@ def geometry_of(
 ) -> Geometry:
     """The sizes that are given take the place of the config's."""
     merges = None if merge is None else (merge,) if isinstance(merge, int) else tuple(merge)
-    given: dict[str, Any] = {"merge": merges or None, "window": window, "patch": patch, "side": side}
-    base = Geometry() if config is None else _read(Path(config))
-    geometry = replace(base, **{name: size for name, size in given.items() if size is not None})
+    given = Geometry(merge=merges or None, window=window, patch=patch, side=side)
+    geometry = given if config is None else _read(find_file(Path(config)), given)
     if geometry.window and not geometry.patch:
         raise BadInput("a window size is in pixels, and so needs the patch size too")
     return geometry
 
 
-def _read(path: Path) -> Geometry:
-    path = path / "config.json" if path.is_dir() else path
+def find_file(config: Path) -> Path:
+    return config / "config.json" if os.path.isdir(config) else config
+
+
+def _read(path: Path, given: Geometry) -> Geometry:
     tower = userfiles.read_table(path)
-    kinds = [tower.get("model_type")]
+    model_types = [tower.get("model_type")]
     for key in ("thinker_config", "vision_config"):
         if isinstance(tower.get(key), dict):
             tower = tower[key]
-            kinds.append(tower.get("model_type"))
-    kind = next((start for start in _CONVENTIONS if any(str(it).startswith(start) for it in kinds)), "")
+            model_types.append(tower.get("model_type"))
+    # The outermost comes first, since a model of a known family builds its own tower whatever that is called.
+    families = [conventions.find_family(str(model_type)) for model_type in model_types if model_type]
+    unknown = families[-1] if families else "" if tower.keys() <= _PLAIN_SIZES else "a config with no model_type"
+    family = next((family for family in families if family in conventions.KNOWN), unknown)
 
     def size(*keys: str) -> int | None:
         key = next((key for key in keys if tower.get(key) is not None), None)
@@ -62,21 +64,21 @@ def _read(path: Path) -> Geometry:
             raise BadInput(f"{userfiles.locate(path, key)}: {key} must be a whole number from 1 up, not {number!r}")
         return number
 
-    merge, patch = (
-        size("spatial_merge_size", "merge_size", "merge_kernel_size"),
-        size("patch_size", "spatial_patch_size"),
-    )
-    window, side = size("window_size"), size("pos_emb_height")
-    if (entries := size("num_position_embeddings")) and (side := isqrt(entries)) ** 2 != entries:
-        raise BadInput(f"{userfiles.locate(path, 'num_position_embeddings')}: {entries} entries are not a square table")
-    if kind in _TABLE_FROM_IMAGE_SIZE and patch and (pixels := size("image_size")):
-        side = pixels // patch
-    if kind == "muse_" and side and patch:
-        window = side * patch
+    merge = size("spatial_merge_size", "merge_size", "merge_kernel_size")
+    patch = size("patch_size", "spatial_patch_size")
     if merge is None and patch is None:
         raise BadInput(
             f"{path}: it describes no vision tower",
             hint="it has no spatial_merge_size or patch_size, nor a vision_config",
         )
-    geometry = Geometry(merge=(merge,) if merge else None, window=window, patch=patch, side=side, is_from_config=True)
-    return replace(geometry, **_CONVENTIONS.get(kind, {}), pool=merge if kind in ("kimi_k25", "muse_") else None)
+    patch, window, side = given.patch or patch, size("window_size"), size("pos_emb_height")
+    if (entries := size("num_position_embeddings")) and (side := isqrt(entries)) ** 2 != entries:
+        raise BadInput(f"{userfiles.locate(path, 'num_position_embeddings')}: {entries} entries are not a square table")
+    if family in _TABLE_FROM_IMAGE_SIZE and patch and (pixels := size("image_size")):
+        side = pixels // patch
+    side = given.side or side
+    if family in _WINDOW_FROM_TABLE and side and patch:
+        window = side * patch
+    sizes: dict[str, Any] = {"window": given.window or window, "patch": patch, "side": side}
+    merges = given.merge or ((merge,) if merge else None)
+    return replace(given, **sizes, merge=merges, pool=merge if family in _POOLING else None).of_family(family)

@@ -93,7 +93,8 @@ def resampling(grid: Grid, geometry: Geometry) -> Tensors:
     """For each patch, the entries of the flattened position table that it reads, and their weights."""
     if not geometry.side:
         raise BadInput("the side of the position table is not known")
-    at = _patches(grid, geometry.merges(grid))
+    sizes = np.array(grid)[:, [0, 2, 1]] if geometry.transposed else grid
+    at = _patches(sizes, geometry.merges(grid))
     rows, row_weights = _taps(at.row, at.height, geometry.side, geometry)
     columns, column_weights = _taps(at.column, at.width, geometry.side, geometry)
     indices = (rows[:, :, None] * geometry.side + columns[:, None]).reshape(len(rows), -1)
@@ -131,7 +132,8 @@ def frames(grid: Grid, geometry: Geometry) -> Tensors:
 
 def pooling(grid: Grid, geometry: Geometry) -> Tensors:
     """For a tower whose patches stay in raster order, and that gathers them into blocks at its end."""
-    pool = geometry.pool or 1
+    if not (pool := geometry.pool):
+        raise BadInput("the size of the blocks that the tower merges is not known", hint="give config=FILE")
     at, ordered = _patches(grid), _patches(grid, replace(geometry, merge=(pool,)).merges(grid))
     count, height, width = np.array(grid, dtype=np.int64).T
     areas = height * width
@@ -148,7 +150,8 @@ def pooling(grid: Grid, geometry: Geometry) -> Tensors:
 
 def standard(grid: Grid, geometry: Geometry) -> Tensors:
     """The tensors that the geometry has sizes for."""
-    families = [segments, positions] + [windows] * bool(geometry.window) + [resampling] * bool(geometry.side)
+    geometry.check_family()
+    families = [segments, positions, *([windows] if geometry.window else []), *([resampling] if geometry.side else [])]
     return {name: array for family in families for name, array in family(grid, geometry).items()}
 
 

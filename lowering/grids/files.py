@@ -33,10 +33,9 @@ def write(
         raise BadInput(f"--merge takes a whole number, or one for each image joined with +, not {merge!r}")
     merges = [int(size) for size in merge.split("+")] if merge else None if config else [USUAL_MERGE]
     geometry = geometry_of(config, merges, window, patch, side)
+    geometry.check_family()
     if not geometry.merge:
         raise BadInput(f"{config}: it has no spatial_merge_size", hint="give the merge size with --merge")
-    if config and path.exists() and path.samefile(config):
-        raise BadInput(f"{path} is the config, and would be overwritten")
     arrays = {"grid_thw": np.array(grid, dtype=np.int64), **definitions.standard(grid, geometry)}
     sizes = {"merge": list(geometry.merge), "window": geometry.window, "patch": geometry.patch, "side": geometry.side}
     header = {"version": VERSION, "grid": spell(grid), **sizes}

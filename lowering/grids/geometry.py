@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lowering.errors import BadInput
+from lowering.grids import conventions
 
 MOST_PATCHES = 1 << 24
 USUAL_MERGE = 2
@@ -78,16 +79,30 @@ class Geometry:
     bicubic: bool = False
     align_corners: bool = True
     zero_outside: bool = False  # a tap beyond the table weighs nothing, where otherwise it reads the border
+    transposed: bool = False  # the table is read as if heights and widths had changed places
     whole_clips: bool = False  # attention spans all frames of a clip
     time_axis: bool = False  # positions start with the frame
     pool: int | None = None  # the side of the blocks that a tower with patches in raster order merges at its end
-    is_from_config: bool = False  # and so the conventions are known, not assumed
+    family: str = ""  # the kind of tower, where something tells it
 
     def __post_init__(self) -> None:
         sizes = [("merge", size) for size in self.merge or ()]
         for name, size in (*sizes, *((name, getattr(self, name)) for name in ("window", "patch", "side", "pool"))):
             if size is not None and (type(size) is not int or not 0 < size < 1 << 24):
                 raise BadInput(f"the {name} size must be a whole number from 1 up, not {size!r}")
+
+    def of_family(self, family: str) -> Geometry:
+        """With the conventions of that kind of tower, if they are known."""
+        return replace(self, family=family, **conventions.KNOWN.get(family, {}))
+
+    def check_family(self) -> None:
+        """For tensors that no sample confirms: the conventions of one tower are no guess at another's."""
+        if self.family and self.family not in conventions.KNOWN:
+            raise BadInput(
+                f"the conventions of the tower of {self.family} are not known",
+                hint="take the grid tensors from the model's own code, or export it with lowering.export_tower; "
+                "sizes without a config give the tensors of a Qwen tower",
+            )
 
     def merges(self, grid: Grid) -> tuple[int, ...]:
         """The merge size of each image, which must divide it."""
