@@ -69,7 +69,7 @@ def test_the_conventions_of_other_towers_equal_theirs(blocks, merge, side, bicub
     from transformers.models.muse_glimmer import modeling_muse_glimmer as muse
 
     grid = scaled(blocks, [merge] * 4)
-    geometry = Geometry((merge,), None, None, side, bicubic, aligned, zeros, True, True, merge)
+    geometry = Geometry((merge,), None, None, side, bicubic, aligned, zeros, False, True, True, merge)
     families = definitions.standard, definitions.frames, definitions.pooling
     ours = {name: it for family in families for name, it in family(read_grid(grid), geometry).items()}
     mode, padding = "bicubic" if bicubic else "bilinear", "zeros" if zeros else "border"

@@ -24,7 +24,7 @@ from lowering.ir.sizes import bind_sizes
 from lowering.ir.types import ScalarType
 from lowering.passes.vision import record, roles
 from lowering.passes.vision.followers import Survey, Tower
-from lowering.passes.vision.recipes import Recipes
+from lowering.passes.vision.recipes import Recipes, find_family
 
 _COUNTED = {"cu_seqlens": "segments", "cu_window_seqlens": "windows"}
 _AGAIN = "export the tower for this grid, as lowering.export_tower does"
@@ -177,7 +177,9 @@ class _Planner:
                 problems=[Problem("it is none of the known grid tensors, and the archive has no sample for this grid")],
                 hint="supply it with inputs=FILE.safetensors, or leave it an input with keep=",
             )
-        recipes = Recipes(tower.sample_grid, self._request.geometry, self._survey.sides)
+        geometry = self._request.geometry
+        geometry = geometry.of_family(geometry.family or find_family(self._program))
+        recipes = Recipes(tower.sample_grid, geometry, self._survey.sides)
         wanted = {tower.followers[value]: self._survey.tensor(value) for value in inputs}
         if len(wanted) < len(inputs):
             hint = "supply them with inputs=FILE.safetensors"
@@ -186,7 +188,8 @@ class _Planner:
         for value in inputs:
             self._set(value, _leaf(torch.as_tensor(made[tower.followers[value]]), value), "computed")
         if tower.sample_grid is None:
-            self._plan.warnings.append("the archive has no samples to check the computed tensors' definitions against")
+            warning = "the archive has no samples to check the computed tensors' definitions against"
+            self._plan.warnings.append(warning if geometry.family else f"{warning}; they are those of a Qwen tower")
 
     def _set(self, value: Value, leaf: Leaf, origin: str) -> None:
         self._plan.leaves[value], self._plan.origins[value] = leaf, origin

@@ -6,6 +6,7 @@ sample's grid, and only one that gives the sample's tensors is trusted with anot
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 from lowering.errors import BadInput, CannotLower, Problem
-from lowering.grids import definitions
+from lowering.grids import conventions, definitions
 from lowering.grids.definitions import Array, Family, Tensors
 from lowering.grids.geometry import MOST_PATCHES, Geometry, Grid, spell
 from lowering.ir.graph import Value
@@ -24,6 +25,7 @@ from lowering.ir.program import Program
 _BOTH = (False, True)
 _CONVENTIONS = ("whole_clips", "time_axis", "bicubic", "align_corners", "zero_outside")
 _MERGES = range(1, 9)
+_PACKAGE = re.compile(r"transformers(?:\.models|_modules)\.([^.]+)\.")
 
 
 def _segments(grid: Grid, geometry: Geometry) -> Tensors:
@@ -67,6 +69,13 @@ def table_sides(program: Program) -> list[int]:
     return sorted(sides - {0})
 
 
+def find_family(program: Program) -> str:
+    """The kind of tower, from the classes of the program's modules. Empty if they do not tell."""
+    classes = {module.class_name for node in program.graph for module in node.modules}
+    packages = {found[1] for name in classes if (found := _PACKAGE.match(name))}
+    return " or ".join(sorted(packages & conventions.KNOWN.keys() or packages))
+
+
 def _equal(array: Array | None, sample: torch.Tensor) -> bool:
     if array is None or array.shape != sample.shape or (array.dtype.kind == "f") != sample.is_floating_point():
         return False
@@ -100,6 +109,7 @@ class Recipes:
         for role, sample in wanted.items():
             families.setdefault(_FAMILY_OF[role.partition(".")[0]], {})[role] = sample
         if self._grid is None:
+            self._given.check_family()
             choices = {family: [self._given] for family in families}
         else:
             choices = self._explain(families, self._merges(wanted))
@@ -122,7 +132,7 @@ class Recipes:
             return {family: [it for trial in whole for it in trial[family]] for family in families}
         best = max(trials, key=lambda trial: sum(map(bool, trial.values())), default={})
         names = ", ".join(role for family, roles in families.items() if not best.get(family) for role in roles)
-        stated = "with the sizes given" if self._given != Geometry() else "with any sizes"
+        stated = "with the sizes given" if self._given != Geometry().of_family(self._given.family) else "with any sizes"
         raise CannotLower(
             f"cannot compute {names}",
             problems=[Problem(f"{stated}, the usual definition does not give the archive's sample for its grid")],
@@ -161,9 +171,9 @@ class Recipes:
 
 
 def _preferred(fits: list[Geometry], given: Geometry) -> list[Geometry]:
-    """Where a sample leaves a convention open, as a still image does for clips, a config settles it."""
+    """Where a sample leaves a convention open, as a still image does for clips, a known family settles it."""
     stated = [it for it in fits if all(getattr(it, name) == getattr(given, name) for name in _CONVENTIONS)]
-    return stated if stated and given.is_from_config else fits
+    return stated if stated and given.family in conventions.KNOWN else fits
 
 
 def _agreed(family: Family, geometries: list[Geometry], grid: Grid, roles: list[str]) -> list[tuple[str, Array]]:
