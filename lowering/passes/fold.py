@@ -11,6 +11,7 @@ from lowering.ir.program import Data, Program
 from lowering.ir.samples import Leaf
 from lowering.ir.types import LiteralType
 from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.passes.options import Size
 from lowering.sections import Section, Table, plural, size_text
 
 
@@ -28,7 +29,7 @@ class Fold(Pass):
 
     bind: tuple[str, ...] = option((), "Inputs to fix at their values in `inputs`, or else at the archive's samples.")
     inputs: Path | None = option(None, "A safetensors file of values, by input name. Without `bind`, all are bound.")
-    max_bytes: int = option(65536, "The largest constant to make, unless it replaces weights that are as large.")
+    max_bytes: Size = option(Size(65536), "The largest constant to make, unless it replaces weights that are as large.")
 
     def __post_init__(self) -> None:
         if self.max_bytes < 0:

@@ -6,19 +6,24 @@ import contextlib
 import dataclasses
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NewType
 
 from lowering.errors import BadInput, suggestion
 from lowering.passes.base import Pass
 
+Size = NewType("Size", int)  # a count of bytes, which may be given with a unit
+
 REQUIRED = dataclasses.MISSING
 _BOOLS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_SCALARS = {bool: "true | false", int: "N", float: "NUMBER", Path: "FILE", str: "TEXT"}
+_SCALARS = {bool: "true | false", int: "N", float: "NUMBER", Path: "FILE", str: "TEXT", Size: "SIZE"}
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?(?:e\+?\d{1,2})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
 class Option(NamedTuple):
@@ -43,7 +48,10 @@ class Option(NamedTuple):
             return _convert(raw, self.type, folder)
         except ValueError as error:
             message = f"{self.name} takes {self.takes}, not {raw!r}"
-            raise BadInput(message, hint=suggestion(str(raw), self.choices)) from error
+            hint = (
+                "write bytes, as in 65536, 500kB or 2MiB" if self.type is Size else suggestion(str(raw), self.choices)
+            )
+            raise BadInput(message, hint=hint) from error
 
 
 class BadOption(BadInput):
@@ -132,13 +140,23 @@ def _convert(raw: Any, hint: Any, folder: Path) -> Any:
         if (word := normal(text).removeprefix("torch.")) not in words:
             raise ValueError(raw)
         return words[word]
-    if last is int and isinstance(raw, float) and raw.is_integer():
+    if last in (int, Size) and isinstance(raw, float) and raw.is_integer():
         return int(raw)
+    if last is Size:
+        return read_size(text)
     if last is Path:
         return _path(text, folder)
     if isinstance(value := last(text), float) and not math.isfinite(value):
         raise ValueError(raw)
     return value
+
+
+def read_size(text: str) -> int:
+    """The whole bytes in text such as 65536, 1.5MB or 2GiB. Raises `ValueError`."""
+    if not (match := _SIZE.fullmatch(text.strip().replace("_", ""))):
+        return int(text)
+    power = " kmgt".index((match[2] or " ").lower())
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def _path(text: str, folder: Path) -> Path:

@@ -103,3 +103,19 @@ def test_the_command_line_adds_passes_and_overrides_settings():
     assert [it["name"] for it in report["passes"]] == ["prune", "complex"]
     assert (report["verification"], report["requirements"]) == (None, ["static", "real"])
     assert "this run reads it" in command("run", "mel.pt2", "-o", "r.toml", "--recipe", "r.toml", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "count"),
+    [("0", 0), ("+5", 5), ("1_000", 1000), (1e6, 10**6), ("64kB", 64000), ("1.5 mb", 1500000), ("2GiB", 2 << 30)],
+)
+def test_a_size_may_have_a_unit_in_a_flag_and_in_a_recipe(tmp_path, given, count):
+    (tmp_path / "r.toml").write_text(f'[[passes]]\nname = "fold"\nmax_bytes = {given!r}')
+    (step,) = recipe.read(tmp_path / "r.toml").passes
+    assert step == registry.parse(f"fold:max_bytes={given}") and step.max_bytes == count
+
+
+@pytest.mark.parametrize("given", ["lots", "MB", "-1", "-1MB", "1XB", "1e999GB", "nan", "true"])
+def test_what_is_no_size_is_refused(given):
+    with pytest.raises(BadInput, match="max_bytes"):
+        registry.parse(f"fold:max_bytes={given}")
