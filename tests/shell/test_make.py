@@ -9,6 +9,7 @@ import pytest
 
 import fixtures
 from lowering import depfile
+from lowering.errors import BadInput
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "fixtures" / "make"
@@ -64,17 +65,30 @@ def test_the_docs_show_the_example():
         assert f"\n{(EXAMPLE / name).read_text()}```" in page
 
 
-@pytest.mark.parametrize(
-    "name", ["a b", "a#b", "a:b", "a=b", "100%", "a*", "a[1]", "$HOME", "$(error no).x", "語'\"", "include", "export"]
-)
-def test_make_reads_a_name_in_a_depfile_as_that_name(folder, name):
-    source, plan, target = Path("mel.pt2"), Path(name), Path(f"{name}.out")
-    Path("Makefile").write_text(depfile.text({target: [source, plan]}) + "%.out:\n\t@true\n")
-    for path in (plan, target):
+NAMES = [
+    *("a b", "a#b", "a:b", "a=b", "100%", "a*", "a[1]", "$HOME", "$(error no).x", "語'\"", "include", "export"),
+    *("a]b", "]a[", "a;b", "a|b", "a\\b", "a\\", "a\\ b", "a\\#;*", "a\\%", "a\tb", "a ", "a&", "~root", "a)", "(a)"),
+]
+
+
+@pytest.mark.parametrize("role", ["plan", "target"])
+@pytest.mark.parametrize("name", NAMES)
+def test_make_reads_a_name_in_a_depfile_as_that_name(empty_folder, name, role):
+    source, plan, target = Path("in(1"), Path(name if role == "plan" else "p"), Path(name if role == "target" else "t")
+    Path("Makefile").write_text(depfile.text({target: [source, plan]}).replace("\n", "\n\t@true\n", 1))
+    for path in (source, plan, target):
         path.touch()
-    age(folder)
+    age(empty_folder)
     # A goal with = in it would be an assignment on make's command line, so a second depfile names it.
     Path("goal.mk").write_text(depfile.text({Path("goal"): [target]}) + "include Makefile\n")
     make("-q", "-f", "goal.mk", "goal")
     plan.touch()
     make("-q", "-f", "goal.mk", "goal", status=1)
+    plan.unlink()
+    make("-q", "-f", "goal.mk", "goal", status=1)
+
+
+@pytest.mark.parametrize("name", ["a\nb", "lib(member)", ".PHONY", "100%[1]"])
+def test_a_target_that_make_cannot_spell_is_refused(name):
+    with pytest.raises(BadInput, match="no way to spell"):
+        depfile.text({Path(name): [Path("in.pt2")]})

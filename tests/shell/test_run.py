@@ -133,7 +133,7 @@ def test_the_history_names_the_input_by_its_contents():
         ("mel.pt2 -o o.pt2 --report mel.pt2/r.md", "is not a folder"),
         ("mel.pt2 -o o.pt2 --depfile mel.pt2", "this run reads it"),
         ("mel.pt2 -o o.json --report o.json", "written twice"),
-        ("mel.pt2 -o o;x.pt2 --depfile o.d", "no way to spell"),
+        ("mel.pt2 -o lib(member) --depfile o.d", "no way to spell"),
         ("mel.pt2 llama.pt2 -o o.pt2", "--out-dir"),
         ("mel.pt2 o.pt2", "did you mean -o o.pt2?"),
         ("mel.pt2 -o new/", "--out-dir takes a folder"),
