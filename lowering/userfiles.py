@@ -11,6 +11,7 @@ from typing import Any
 from lowering.errors import BadInput
 
 MAX_BYTES = 16 << 20
+MAX_DEPTH = 32
 # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -19,6 +20,12 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _TOML_PLACE = re.compile(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", re.DOTALL)
+# tomllib needs memory for the square of a key's parts, so they are counted first, outside comments and strings.
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?)"""
+_NEXT_PART = rf"(?:[ \t]*+\.[ \t]*+{_KEY_PART})"
+_LONG_STRINGS = (r'"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}', r"'{3}(?:[^']|'(?!''))*+'{0,5}")
+_TOML_TOKEN = "|".join(["#.*", *_LONG_STRINGS, rf"{_KEY_PART}{_NEXT_PART}{{0,{MAX_DEPTH - 1}}}(?P<over>{_NEXT_PART})?"])
+_TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels of tables, lists and dotted keys"
 # What a line that does not parse may hold, and what to do about it.
 _SLIPS = (
     (r"^\s*```", "remove the lines of the Markdown fence"),
@@ -71,12 +78,22 @@ def read_table(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         table = _parse_json(path, text) if is_json else _parse_toml(path, text)
     except RecursionError as error:
-        raise BadInput(f"{path}: is nested too deeply") from error
+        raise BadInput(f"{path}: {_TOO_DEEP}") from error
     except ValueError as error:  # a number of thousands of digits
         raise BadInput(f"{path}: {error}") from error
     if not isinstance(table, dict):
         raise BadInput(f"{path}:1: expected a JSON object, {{...}}, at the top")
+    _check_depth(path, table)
     return table
+
+
+def _check_depth(path: str | os.PathLike[str], table: dict[str, Any]) -> None:
+    level: list[Any] = [table]
+    for _ in range(MAX_DEPTH):
+        members = (member for outer in level for member in (outer.values() if isinstance(outer, dict) else outer))
+        level = [member for member in members if isinstance(member, dict | list)]
+    if level:
+        raise BadInput(f"{path}: {_TOO_DEEP}")
 
 
 def locate(path: str | os.PathLike[str], *words: str) -> str:
@@ -112,6 +129,9 @@ def _parse_json(path: str | os.PathLike[str], text: str) -> Any:
 def _parse_toml(path: str | os.PathLike[str], text: str) -> Any:
     import tomllib
 
+    if deep := next((token for token in re.finditer(_TOML_TOKEN, text) if token["over"]), None):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise BadInput(f"{path}:{line}: {_TOO_DEEP}")
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -1,7 +1,10 @@
+import tomllib
+import tracemalloc
+
 import pytest
 
 from lowering.errors import BadInput
-from lowering.userfiles import locate, read_table
+from lowering.userfiles import MAX_BYTES, locate, read_table
 
 TEXTS = {"plan.toml": '# é\nname = "wörter"\n[sizes]\ntp = 2\n', "plan.json": '{"name": "wörter",\n"sizes": {"tp": 2}}'}
 
@@ -40,3 +43,37 @@ def test_a_key_is_located_past_comments_and_longer_words(tmp_path):
     (path := tmp_path / "a.toml").write_text("# mesh\nmeshes = 1\nmesh = 2\n")
     assert locate(path, "mesh") == f"{path}:3"
     assert locate(path, "absent") == str(path)
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda depth: ".".join(["a"] * depth) + " = 1",
+        lambda depth: "x = '\"'\n" + " . ".join((['"#.\\""', "'b'"] * depth)[:depth]) + " = 1",
+        lambda depth: "[" + ".".join(["a"] * (depth - 1)) + "]",
+        lambda depth: "[[" + ".".join(["a"] * (depth - 2)) + "]]",
+        lambda depth: 'x = {s = """ " """, ' + ".".join(["a"] * (depth - 1)) + " = 1}",
+        lambda depth: "[a.a]\n" + ".".join(["a"] * (depth - 2)) + " = 1",
+        lambda depth: "a = " + "[" * (depth - 1) + "]" * (depth - 1),
+        lambda depth: '{"a": ' * depth + "1" + "}" * depth,
+    ],
+)
+def test_nesting_has_a_limit_that_is_checked_before_memory_is_spent(tmp_path, nest):
+    path = tmp_path / "deep"
+    path.write_text(nest(32))
+    assert read_table(path)
+    for depth in (33, 5000):
+        path.write_text(nest(depth))
+        tracemalloc.start()
+        try:
+            with pytest.raises(BadInput, match="the limit is 32 levels"):
+                read_table(path)
+            assert tracemalloc.get_traced_memory()[1] < 2 * MAX_BYTES
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.parametrize("form", ["a = 1 # {}", '"{}" = 1', "a = '{}'", 'a = """\n"\n{}"""', "a = '{0}' # '{0}"])
+def test_dots_in_comments_and_strings_are_no_nesting(tmp_path, form):
+    (tmp_path / "a.toml").write_text(text := form.format("a." * 99 + "a"))
+    assert read_table(tmp_path / "a.toml") == tomllib.loads(text)
