@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from lowering import depfile, planning, plugins, recipe, requirements
@@ -98,9 +99,16 @@ def _run_batch(request: Request, jobs: list[Job]) -> list[Outcome]:
             jobs,
             request.workers or cpus,
             keep_going=request.keep_going,
+            prepare=partial(_prepare_worker, request.imports, debug=process.debugging),
             on_stage=lambda job, stage: progress.show(f"{job.source.name}: {stage}"),
             on_done=on_done,
         )
+
+
+def _prepare_worker(imports: list[str] | None, *, debug: bool) -> None:
+    process.prepare(debug=debug)
+    sys.stdout = sys.stderr
+    plugins.import_modules(imports)
 
 
 def _tell(request: Request, outcomes: list[Outcome], seconds: float) -> None:

@@ -5,28 +5,40 @@ from __future__ import annotations
 import contextlib
 import gc
 import multiprocessing
+import pickle
 import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 
 from lowering.failures import BUG, Failure
 from lowering.interrupts import Interrupted, raise_on_signals
 from lowering.job import Job, attempt
 from lowering.outcomes import Outcome
 
+# A fork keeps what is imported. On macOS it is unsafe once a plug-in has loaded a system framework, as torch does.
+_FORKS = sys.platform != "darwin"
 _SECONDS_TO_CLEAN_UP = 5
 _SECONDS_BETWEEN_LOOKS = 1
 
 
 class _Worker:
-    """It is forked, so it has the jobs and the user's plug-ins, and is told only which job to do."""
+    """It has all the jobs, and is told only which to do."""
 
-    def __init__(self, jobs: Sequence[Job], others: Iterable[_Worker]) -> None:
+    def __init__(self, jobs: Sequence[Job], prepare: Callable[[], None], others: Iterable[_Worker]) -> None:
         self.pipe, far_end = multiprocessing.Pipe()
-        inherited = [self.pipe, *(other.pipe for other in others)]
-        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(jobs, far_end, inherited))
+        self.process: BaseProcess
+        if _FORKS:
+            inherited = [self.pipe, *(other.pipe for other in others)]
+            self.process = multiprocessing.get_context("fork").Process(
+                target=_serve, args=(lambda: jobs, far_end, inherited)
+            )
+        else:
+            restore = partial(_restore_jobs, prepare, pickle.dumps(jobs))
+            self.process = multiprocessing.get_context("spawn").Process(target=_serve, args=(restore, far_end, []))
         self.process.start()
         far_end.close()
         self.position: int | None = None  # of the job in hand
@@ -57,7 +69,14 @@ class _Worker:
         self.process.join()
 
 
-def _serve(jobs: Sequence[Job], pipe: Connection, inherited: list[Connection]) -> None:
+def _restore_jobs(prepare: Callable[[], None], pickled: bytes) -> Sequence[Job]:
+    """The bytes are the parent's own. They name the passes of plug-ins, so those are imported first."""
+    prepare()
+    jobs: Sequence[Job] = pickle.loads(pickled)
+    return jobs
+
+
+def _serve(get_jobs: Callable[[], Sequence[Job]], pipe: Connection, inherited: list[Connection]) -> None:
     # With no other copy of the parent's ends, the worker sees it when the parent is gone.
     for end in inherited:
         end.close()
@@ -65,8 +84,15 @@ def _serve(jobs: Sequence[Job], pipe: Connection, inherited: list[Connection]) -
         raise_on_signals()
         # Ctrl-C reaches the whole group. The parent passes it on, and a second signal would cut the clean-up short.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        get_jobs = cache(get_jobs)
         while True:
-            pipe.send(attempt(jobs[pipe.recv()], pipe.send))
+            position = pipe.recv()
+            try:
+                job = get_jobs()[position]
+            except Exception as error:
+                pipe.send(Failure.of(error))
+                return
+            pipe.send(attempt(job, pipe.send))
             _release_memory()
 
 
@@ -82,16 +108,20 @@ def run(
     workers: int,
     *,
     keep_going: bool,
+    prepare: Callable[[], None],
     on_stage: Callable[[Job, str], None] = lambda job, stage: None,
     on_done: Callable[[Outcome], None] = lambda outcome: None,
 ) -> list[Outcome]:
-    """The outcomes, in the jobs' order. Without `keep_going`, no job starts after one has failed."""
+    """The outcomes, in the jobs' order. Without `keep_going`, no job starts after one has failed.
+
+    `prepare` is pickled, and makes a worker that was not forked like this process: it imports the plug-ins.
+    """
     outcomes = [job.outcome() for job in jobs]
     waiting = deque(range(len(jobs)))
     pool: list[_Worker] = []
     try:
         while True:
-            while waiting and (worker := _free_worker(pool, workers, jobs)):
+            while waiting and (worker := _free_worker(pool, workers, jobs, prepare)):
                 worker.give(waiting.popleft())
             if not (busy := {worker: worker.position for worker in pool if worker.position is not None}):
                 return outcomes
@@ -100,6 +130,7 @@ def run(
             for worker, position in busy.items():
                 message = worker.receive()
                 if isinstance(message, Failure):
+                    worker.stop()
                     pool.remove(worker)
                     message = jobs[position].outcome(failure=message)
                 if isinstance(message, Outcome):
@@ -118,8 +149,8 @@ def run(
             worker.stop()
 
 
-def _free_worker(pool: list[_Worker], limit: int, jobs: Sequence[Job]) -> _Worker | None:
+def _free_worker(pool: list[_Worker], limit: int, jobs: Sequence[Job], prepare: Callable[[], None]) -> _Worker | None:
     idle = next((worker for worker in pool if worker.position is None), None)
     if idle is None and len(pool) < limit:
-        pool.append(idle := _Worker(jobs, pool))
+        pool.append(idle := _Worker(jobs, prepare, pool))
     return idle

@@ -29,6 +29,10 @@ class FunctionPass(Pass):
     _function: ClassVar[Callable[..., Any]]
     _error_bound: ClassVar[float | None]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The class is made at run time, so a batch's worker finds it again by the pass's name."""
+        return _rebuild_pass, (self.name, vars(self))
+
     def apply(self, program: Program) -> Changes:
         from lowering.bridge.fx import apply_function
 
@@ -43,6 +47,10 @@ class FunctionPass(Pass):
         counts = dict(apply_function(program, call)._asdict())
         done = ", ".join(f"{verb} {plural(count, 'node')}" for verb, count in counts.items() if count)
         return Changes(done or "changed nothing", counts, error_bound=self._error_bound)
+
+
+def _rebuild_pass(name: str, values: dict[str, Any]) -> Pass:
+    return registry.find(name)(**values)
 
 
 def from_function(function: Any, name: str | None = None, error_bound: float | None = None) -> type[FunctionPass]:

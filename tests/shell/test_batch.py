@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,3 +70,43 @@ def test_an_output_may_not_replace_another_input():
     os.symlink("../llama.pt2", "out/mel.pt2")
     os.symlink("llama.pt2", "alias.pt2")
     assert "this run reads it" in command("run", "mel.pt2", "alias.pt2", "--out-dir", "out", status=2).stderr
+
+
+ON_MACOS = """
+import importlib, sys
+if __name__ == "__main__":
+    from lowering import batch
+    from lower_model_cli.main import main
+    platform, sys.platform = sys.platform, "darwin"
+    importlib.reload(batch)
+    sys.platform = platform
+    main()
+"""
+PLUG_IN = """
+import os
+import lowering
+print("imported")
+imported_in = os.getpid()
+if os.path.exists("once") and os.path.exists("seen"):
+    raise RuntimeError("not twice")
+open("seen", "w").close()
+
+@lowering.graph_pass(name="note")
+def write_note(module, word: str = ""):
+    print(word, imported_in == os.getpid(), file=open("notes", "a"), flush=True)
+"""
+
+
+def test_on_macos_a_worker_is_a_new_process_that_imports_the_plug_ins_itself():
+    Path("macos.py").write_text(ON_MACOS)
+    Path("mine.py").write_text(PLUG_IN)
+    line = "run . --out-dir out --import mine.py -p note:word=hello -p prune --json".split()
+    result = subprocess.run([sys.executable, "macos.py", *line], capture_output=True, text=True)
+    assert statuses(json.loads(result.stdout)) == {"llama.pt2": 0, "mel.pt2": 0}, result.stderr
+    assert Path("notes").read_text() == "hello True\n" * 2
+    forked.command(*line[:3], "forked", *line[4:])
+    assert Path("forked/llama.pt2").read_bytes() == Path("out/llama.pt2").read_bytes()
+
+    Path("seen").rename("once")
+    result = subprocess.run([sys.executable, "macos.py", *line], capture_output=True, text=True)
+    assert result.returncode == 2 and "cannot import mine.py: RuntimeError: not twice" in result.stderr
