@@ -2,6 +2,7 @@
 
 JSON_BYTES = 1 << 30
 PICKLE_BYTES = 16 << 20
+TRANSFER_BYTES = 1 << 30  # in one read or write: macOS refuses 2 GiB or more, where Linux does a part
 NAME_BYTES = 4096
 # A member may inflate further than this only by the allowance, and by what the shapes of its tensors need.
 INFLATION = 300

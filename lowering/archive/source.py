@@ -10,11 +10,11 @@ import weakref
 from functools import cache
 from typing import Any
 
+from lowering.archive import limits
 from lowering.archive.blobs import Bytes
 from lowering.errors import BadInput
 
 _MAP_FIXED = 0x10
-_READ_BYTES = 1 << 30  # macOS refuses a read of 2 GiB or more, where Linux shortens it
 
 
 class Source:
@@ -55,7 +55,7 @@ class Source:
             return
         while len(buffer):
             try:
-                count = os.preadv(self._origin, [buffer[:_READ_BYTES]], start)
+                count = os.preadv(self._origin, [buffer[: limits.TRANSFER_BYTES]], start)
             except OSError as error:
                 raise BadInput(f"cannot read {self.label}: {error.strerror}") from error
             if not count:

@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from zlib_ng.zlib_ng import crc32
 
+from lowering.archive import limits
 from lowering.archive.blobs import Blob
 
 ALIGNMENT = 64
@@ -37,7 +38,8 @@ def write_zip(file: BinaryIO, members: Mapping[str, Blob], root: str = "archive"
         for chunk in blob.chunks():
             if blob.crc is None:
                 crc = crc32(chunk, crc)
-            file.write(chunk)
+            for done in range(0, len(chunk), limits.TRANSFER_BYTES):
+                file.write(memoryview(chunk)[done : done + limits.TRANSFER_BYTES])
             flusher.wrote(len(chunk))
         if blob.crc is None:
             end = file.tell()
