@@ -113,13 +113,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "And": lambda *terms: all(terms),
     "Or": lambda *terms: any(terms),
     "Not": operator.not_,
+    "Xor": lambda *terms: sum(map(bool, terms)) % 2 == 1,
     "GreaterThan": operator.ge,
     "LessThan": operator.le,
     "StrictGreaterThan": operator.gt,
     "StrictLessThan": operator.lt,
     "CeilDiv": lambda a, b: -(-a // b),
     "ModularIndexing": lambda a, b, c: a // b % c,
-    "Where": lambda condition, a, b: a if condition else b,
     "ExprCondPair": lambda value, condition: (value, condition),
     "Piecewise": lambda *pairs: [value for value, condition in pairs if condition][0],
     "LShift": lambda a, b: _bounded(a * _power(2, b)),
@@ -132,6 +132,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "BitwiseFn_bitwise_and": operator.and_,
     "BitwiseFn_bitwise_or": operator.or_,
     "BitwiseFn_bitwise_xor": operator.xor,
+    **_all_of("Where ITE", lambda condition, a, b: a if condition else b),
     **_all_of("Equality Eq", operator.eq),
     **_all_of("Unequality Ne", operator.ne),
     **_all_of("FloorDiv CleanDiv", operator.floordiv),
@@ -143,7 +144,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_all_of("RoundToInt RoundDecimal", _round),
     **{
         f"OpaqueUnaryFn_{name}": getattr(math, name)
-        for name in ["sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "exp", "log", "log2"]
+        for name in "sqrt cos cosh sin sinh tan tanh asin asinh acos atan exp log log2".split()
     },
 }
 _NAMED: dict[str, Number] = {"true": True, "false": False, "oo": math.inf, "int_oo": math.inf, "nan": math.nan}
@@ -154,6 +155,7 @@ _DIVISIONS = frozenset(["FloorDiv", "CleanDiv", "CeilDiv", "Mod", "PythonMod", "
 _INFIX = {
     ast.Add: "Add", ast.Mult: "Mul", ast.FloorDiv: "FloorDiv", ast.Mod: "Mod", ast.Pow: "Pow",
     ast.Lt: "StrictLessThan", ast.LtE: "LessThan", ast.Gt: "StrictGreaterThan", ast.GtE: "GreaterThan",
+    ast.BitAnd: "And", ast.BitOr: "Or",
 }  # fmt: skip
 
 
@@ -199,7 +201,17 @@ def _read(node: ast.expr, depth: int, is_piece: bool = False) -> Expr:
         case ast.Call(func=ast.Name(id="Integer"), args=[argument], keywords=[]):
             if type(whole := _read(argument, depth + 1)) is int:
                 return whole
-        case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in FUNCTIONS:
+        case ast.Tuple(elts=[_, _] as pair) if is_piece:
+            return _apply("ExprCondPair", pair, depth)
+        case (
+            ast.Call(func=ast.Name(id=name), args=args, keywords=[])
+            # A function that torch.export.load does not know is saved again under its name alone.
+            | ast.Call(
+                func=ast.Call(func=ast.Name(id="Function"), args=[ast.Constant(value=str(name))], keywords=[]),
+                args=args,
+                keywords=[],
+            )
+        ) if name in FUNCTIONS:
             if name != "ExprCondPair" or is_piece:
                 return _apply(name, args, depth)
     raise ValueError("it holds something other than numbers, symbols and known functions")
@@ -259,12 +271,23 @@ def _symbols_of_text(text: str) -> frozenset[str]:
     return symbols_of(parse(text))
 
 
+def _branches_of(tree: Apply) -> list[tuple[Expr, Expr]]:
+    """The values that a choice is between, each with its condition. The first that holds decides."""
+    if tree.function in ("Where", "ITE") and len(tree.args) == 3:
+        return [(tree.args[1], tree.args[0]), (tree.args[2], True)]
+    pairs = [arg.args for arg in tree.args if isinstance(arg, Apply) and arg.function == "ExprCondPair"]
+    return [(pair[0], pair[1]) for pair in pairs if len(pair) == 2]
+
+
 def evaluate(tree: Expr, bindings: Mapping[str, Number]) -> Number:
     """Compute an expression. Raises KeyError for a symbol that `bindings` lacks."""
     if isinstance(tree, Symbol):
         return bindings[tree.name]
     if not isinstance(tree, Apply):
         return tree
+    for branch, condition in _branches_of(tree):  # one that is not taken may well divide by zero
+        if evaluate(condition, bindings):
+            return evaluate(branch, bindings)
     args = [evaluate(arg, bindings) for arg in tree.args]
     try:
         return _bounded(FUNCTIONS[tree.function](*args))

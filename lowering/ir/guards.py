@@ -17,7 +17,7 @@ from typing import Any
 from lowering.archive import limits
 from lowering.errors import BadInput
 from lowering.ir.expressions import FUNCTIONS
-from lowering.ir.trees import Path
+from lowering.ir.trees import Path, is_literal_key
 from lowering.ir.types import TensorType
 
 _MATH = "floor ceil trunc sqrt isnan isinf isfinite cos cosh sin sinh tan tanh asin acos atan exp log log2 gcd".split()
@@ -28,7 +28,9 @@ _CALLS: dict[str, Callable[..., Any]] = {
     **{"torch.sym_float": float, "torch.sym_int": int, "torch.sym_max": max, "torch.sym_min": min},
     **{"torch.sym_not": operator.not_, "torch.sym_sqrt": math.sqrt, "torch.sym_ite": FUNCTIONS["Where"]},
     "cast_symbool_to_symint_guardless": int,
-    "IsNonOverlappingAndDenseIndicator": FUNCTIONS["IsNonOverlappingAndDenseIndicator"],
+    # Those that PyTorch's printer has no Python for, and leaves as SymPy spells them.
+    **{name: FUNCTIONS[name] for name in ("IsNonOverlappingAndDenseIndicator", "ITE", "Where", "TruncToFloat")},
+    **{name: function for name, function in FUNCTIONS.items() if name.startswith("OpaqueUnaryFn_")},
 }
 _NUMBERS = {"inf": math.inf, "math.inf": math.inf, "math.nan": math.nan}
 _METHODS: dict[str, Callable[[TensorType], Any]] = {
@@ -45,14 +47,16 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.BitXor: operator.xor, ast.LShift: FUNCTIONS["LShift"], ast.RShift: operator.rshift, ast.Eq: operator.eq,
     ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
-# PyTorch also pastes each guard into a string literal, which these could close.
-_UNSAFE_TEXT = re.compile(r'["\\#]|[^ -~\w]')
+# PyTorch edits a guard as text, prints it anew, and pastes that between double quotes. So no key may hold a quote or
+# be spelt in a way that printing would change, and outside the keys there may be no quote, escape or comment.
+_KEY = re.compile(r"""(?<=[\[( ])'(?:[^'"\\]|\\[\\nrtxuU])*'(?=[\]),])""")
+_UNSAFE_TEXT = re.compile(r"""['"\\#]|[^ -~\w]""")
 
 
 @cache
 def parse(guard: str) -> ast.expr:
     try:
-        if len(guard) > limits.EXPRESSION_CHARS or _UNSAFE_TEXT.search(guard):
+        if len(guard) > limits.EXPRESSION_CHARS or _UNSAFE_TEXT.search(_KEY.sub(_drop_plain_key, guard)):
             raise ValueError("it is too long, or holds a quote, an escape or a comment")
         tree = ast.parse(guard.strip(), mode="eval").body
         _check(tree, 0)
@@ -62,14 +66,20 @@ def parse(guard: str) -> ast.expr:
         raise BadInput(f"the guard {guard[:80]!r} is not allowed: {cause}") from error
 
 
+def _drop_plain_key(match: re.Match[str]) -> str:
+    return "" if repr(ast.literal_eval(match[0])) == match[0] else match[0]
+
+
 def _path_of(node: ast.expr) -> Path | None:
     """The keys of a reference to an input, such as `L['x'][0].field`."""
     match node:
         case ast.Name(id="L"):
             return ()
-        case ast.Subscript(value=inner, slice=ast.Constant(value=int() | str() as key)):
-            return None if (path := _path_of(inner)) is None else (*path, key)
-        case ast.Attribute(value=inner, attr=name) if not name.startswith("_"):
+        case ast.Subscript(value=inner, slice=index):
+            with contextlib.suppress(ValueError, TypeError, OverflowError):
+                if is_literal_key(key := ast.literal_eval(index)):
+                    return None if (path := _path_of(inner)) is None else (*path, key)
+        case ast.Attribute(value=inner, attr=name) if not name.startswith("__"):
             return None if (path := _path_of(inner)) is None else (*path, name)
     return None
 

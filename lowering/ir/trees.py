@@ -63,12 +63,15 @@ class Tree:
     def keys(self) -> tuple[Any, ...]:
         """Each child's key or field name where the context gives one, and otherwise its position."""
         try:
-            context = json.loads(self.context)
+            # A defaultdict has its keys beside its factory.
+            context = self.context.get("dict_context") if isinstance(self.context, dict) else json.loads(self.context)
         except (TypeError, ValueError, RecursionError):
             context = None
-        if isinstance(context, list) and len(context) == 2 and isinstance(context[0], list):
+        if isinstance(context, list) and self.type in MAPPINGS:
+            context = [tuple(key) if isinstance(key, list) else key for key in context]  # JSON has no tuples
+        elif isinstance(context, list) and len(context) == 2 and isinstance(context[0], list):
             context = context[0]  # a dataclass lists its fields that have a value, then those that are None
-        named = isinstance(context, list) and all(isinstance(key, str | int) for key in context)
+        named = isinstance(context, list) and all(map(is_literal_key, context))
         return tuple(context if named and len(context) == len(self.children) else range(len(self.children)))
 
     @property
@@ -107,6 +110,11 @@ class Tree:
             raise CannotLower(f"cannot remove one field of an input of the type {self.type}")
         context = json.dumps(list(kept)) if self.type in MAPPINGS else self.context
         return Tree(self.type, context, tuple(kept.values()))
+
+
+def is_literal_key(key: Any) -> bool:
+    parts = key if isinstance(key, tuple) else (key,)
+    return all(isinstance(part, str | int | float | None) for part in parts)
 
 
 def is_emptied(span: range, leaves: Collection[int]) -> bool:
