@@ -64,9 +64,9 @@ def _signature(program: Program, spell: Listing) -> dict[str, str]:
         entries[f"output {position}"] = spell.type(arg.type) if type(arg) is Value else spell.arg(arg)
     by_name = {value.name: name for value, name in names.items()}
     for position, spec in enumerate(program.outputs):
-        if spec.kind != USER_OUTPUT or spec.unknown:
-            target = by_name.get(spec.target, spec.target) if "user_input" in spec.kind else spec.target
-            words = spec.kind.replace("_", " "), target, spell.data(spec.unknown) if spec.unknown else ""
+        if (kind := spec.role or spec.kind) != USER_OUTPUT or spec.unknown:
+            target = by_name.get(spec.target, spec.target) if "user_input" in kind else spec.target
+            words = kind.replace("_", " "), target, spell.data(spec.unknown) if spec.unknown else ""
             entries[f"result {position}"] = " ".join(filter(None, words))
     if count := len(tokens(program)):
         entries["tokens"] = str(count)

@@ -69,6 +69,8 @@ def _changed_ties(old: _Weights, new: _Weights, origins: dict[str, str]) -> dict
     firsts: dict[tuple[int, Blob], tuple[str, int]] = {}
     found = {}
     for name, former in origins.items():
+        if old.all[former].lacks_data or new.all[name].lacks_data:  # the file does not record their ties
+            continue
         ties = []
         for side, weight in enumerate((old.all[former], new.all[name])):
             offset = _start(weight)
@@ -101,4 +103,6 @@ def _is_equal(old: Weight, new: Weight, quick: bool) -> bool:
 def _how_far(old: Weight, new: Weight) -> str:
     from lowering.diff import distance
 
+    if old.lacks_data or new.lacks_data:
+        return "no longer has data" if new.lacks_data else "had no data"
     return distance.describe(old, new)

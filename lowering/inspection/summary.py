@@ -13,7 +13,7 @@ from lowering.ir.expressions import depends_on_data, parse, symbols_of
 from lowering.ir.graph import Value, map_values
 from lowering.ir.listing import Listing, dialect
 from lowering.ir.paths import fold_paths
-from lowering.ir.program import Program, stored_bytes
+from lowering.ir.program import USER_OUTPUT, Program, stored_bytes
 from lowering.ir.types import LiteralType, TensorType, Type
 from lowering.passes.base import Obstacle
 from lowering.sections import Section, Table, plural, size_text
@@ -45,10 +45,13 @@ def signature(program: Program) -> Section:
     inputs = [{"name": it.name, "argument": paths[it], **_type_json(it.type, spell)} for it in program.user_inputs]
     rows = [("input", it.name, spell.stored_type(it.type)) for it in program.user_inputs]
     outputs, labels = [], output_names(program)
+    specs = [spec for spec in program.outputs if spec.kind == USER_OUTPUT]
     for position, (arg, path) in enumerate(zip(program.user_outputs, program.out_tree.paths(), strict=True)):
         kind = arg.type if type(arg) is Value else LiteralType(arg)
         outputs.append({"name": str(position), "path": path_text(path), **_type_json(kind, spell)})
-        rows.append(("output", labels[position], spell.type(kind)))
+        if (spec := specs[position]).role:
+            outputs[-1] |= {"role": spec.role, "of": spec.target or None}
+        rows.append(("loss" if spec.role == "loss_output" else "output", labels[position], spell.type(kind)))
     written = _written(program)
     rows += (("writes", name, spell.type(kind)) for name, kind in fold_paths(written.items(), program.weights))
     ranges = {spell.expression(parse(key)): bounds for key, bounds in program.ranges.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowering.ir.graph import Value
-from lowering.ir.program import Program
+from lowering.ir.program import USER_OUTPUT, Program
 from lowering.ir.signature import arguments, input_paths
 from lowering.ir.trees import Path, Tree
 
@@ -50,6 +50,12 @@ def range_text(low: int | None, high: int | None) -> str:
 
 
 def output_names(program: Program) -> list[str]:
-    """Each user output by its position, unless it is returned under a key."""
-    paths = enumerate(program.out_tree.paths())
-    return [path_text(path) if any(isinstance(key, str) for key in path) else str(at) for at, path in paths]
+    """Each user output by its position, unless it is returned under a key or is a gradient."""
+    specs = [spec for spec in program.outputs if spec.kind == USER_OUTPUT]
+    has_gradients = any(spec.is_gradient for spec in specs)  # then the results are the first of a pair
+    names = []
+    for position, (spec, path) in enumerate(zip(specs, program.out_tree.paths(), strict=True)):
+        keys = path[1:] if has_gradients else path
+        is_keyed = any(isinstance(key, str) for key in keys)
+        names.append(spec.label if spec.is_gradient else path_text(keys) if is_keyed else str(position))
+    return names

@@ -35,10 +35,7 @@ def separate(program: Program) -> None:
     }
     if unmarked and not _were_saved_as_fakes(program, unmarked):
         target, weight = next(iter(unmarked.items()))
-        raise BadInput(
-            f"{program.label}: the weight {target} has 0 bytes, but {weight.type} needs {weight.nbytes}",
-            hint="if it is meant to have no data, export the model on the meta device, or with fake inputs",
-        )
+        raise BadInput(f"{program.label}: the weight {target} has 0 bytes, but {weight.type} needs {weight.nbytes}")
     for member in {weight.blob for weight in lacking.values()}:
         member.check()
     blobs = {target: MemoryBlob(b"") for target in lacking}

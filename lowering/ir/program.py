@@ -37,8 +37,18 @@ class InputSpec(NamedTuple):
 
 class OutputSpec(NamedTuple):
     kind: str = USER_OUTPUT  # or "buffer_mutation", "user_input_mutation", ...
-    target: str = ""  # the weight or input that it is written to
+    target: str = ""  # the weight or input that it is written to, or whose gradient it is
     unknown: Mapping[str, Any] = {}
+    role: str = ""  # of a user output of a joint graph: "loss_output", "gradient_to_parameter", ...
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.role.startswith("gradient")
+
+    @property
+    def label(self) -> str:
+        """What a gradient is called. No weight's name begins as an input's does here."""
+        return f"gradient of {'input ' if 'user_input' in self.role else ''}{self.target}"
 
 
 class Data(NamedTuple):
@@ -163,7 +173,7 @@ class Program:
 
     @property
     def user_outputs(self) -> list[Arg]:
-        """One for each leaf of `out_tree`."""
+        """One for each leaf of `out_tree`. The loss and the gradients of a joint graph are among them."""
         return [arg for arg, spec in zip(self.graph.outputs, self.outputs, strict=True) if spec.kind == USER_OUTPUT]
 
     @property

@@ -73,6 +73,9 @@ def remove_inputs(program: Program, bound: Mapping[Value, Leaf]) -> None:
     removed = {position for position, value in enumerate(values) if value in bound}
     if not removed:
         return
+    differentiated = {spec.target for spec in program.outputs if spec.role == "gradient_to_user_input"}
+    if names := [value.name for value in bound if value.name in differentiated]:
+        raise CannotLower(f"the program returns the gradient of the input {names[0]}, so that input must stay")
     known = samples.types_of(bound)
     if failed := failed_guards(program, known):
         raise CannotLower(f"the bound inputs break the program's guard {failed[0]}")

@@ -190,7 +190,7 @@ class _FileNames:
     """Weights keep their files' names. Stock PyTorch reads a file as one dtype, so each dtype gets its own.
 
     For an empty file it makes zeros in the shape of the first weight, which the others may not fit into. That does no
-    harm on the meta device, but each fake weight needs a file of its own.
+    harm on the meta device, but each fake weight gets a file of its own, unless the archive is only being copied.
     """
 
     def __init__(self, models: list[Program], others: Mapping[str, Blob]) -> None:
@@ -199,14 +199,16 @@ class _FileNames:
         self._reserved = {weight.file_name for model in models for weight in model.weights.values()}
         self._reserved |= {name.rpartition("/")[2] for name in others}
         self._numbers = count()
+        self._is_copy = models[0].origin is not None
 
     def of(self, weight: Weight) -> str:
-        suffix = dataless.FAKE_SUFFIX if dataless.is_fake(weight) else ""
+        is_marked = weight.file_name.endswith(dataless.FAKE_SUFFIX)
+        suffix = dataless.FAKE_SUFFIX if dataless.is_fake(weight) and (is_marked or not self._is_copy) else ""
         storage = weight.blob if weight.has_memory or suffix else weight.file_name or weight.blob
         key = (weight.is_constant, storage, weight.type and weight.type.dtype)
         if key not in self._names:
             name = weight.file_name
-            if not name or name in self._given or name.endswith(dataless.FAKE_SUFFIX) != bool(suffix):
+            if not name or name in self._given or is_marked != bool(suffix):
                 fresh = (f"{_STORES[weight.is_constant][1]}{number}{suffix}" for number in self._numbers)
                 name = next(name for name in fresh if name not in self._reserved)
             self._names[key] = name

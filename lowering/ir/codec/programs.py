@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import keyword
 from collections.abc import Mapping
 from typing import Any
@@ -16,8 +17,8 @@ from lowering.ir.codec.text import checked, identifier, parsed, quotable, split_
 from lowering.ir.codec.types import TensorCodec
 from lowering.ir.expressions import parse
 from lowering.ir.graph import Arg, Value, map_values
-from lowering.ir.program import InputKind, InputSpec, ModuleCall, OutputSpec, Program
-from lowering.ir.trees import Tree
+from lowering.ir.program import USER_OUTPUT, InputKind, InputSpec, ModuleCall, OutputSpec, Program
+from lowering.ir.trees import MAPPINGS, Tree
 
 SCHEMA_MAJOR = 8
 _TARGET_FIELD = {
@@ -26,6 +27,7 @@ _TARGET_FIELD = {
     "gradient_to_parameter": "parameter_name", "gradient_to_user_input": "user_input_name",
     "user_input_mutation": "user_input_name",
 }  # fmt: skip
+_ROLES = ("loss_output", "gradient_to_parameter", "gradient_to_user_input")
 
 
 def decode_program(parts: Mapping[str, msgspec.Raw], tensors: TensorCodec) -> Program:
@@ -53,7 +55,7 @@ def decode_program(parts: Mapping[str, msgspec.Raw], tensors: TensorCodec) -> Pr
     program = Program(
         graph=graph,
         inputs={value: _decode_input(*spec) for value, spec in zip(graph.inputs, inputs, strict=True)},
-        outputs=[OutputSpec(kind, _target(kind, spec), _rest(kind, spec)) for kind, spec in outputs],
+        outputs=[_decode_output(*spec) for spec in outputs],
         in_tree=Tree.loads(call["in_spec"]),
         out_tree=Tree.loads(call["out_spec"]),
         argument_names=None if names is None else [_argument_name(name) for name in checked(names, list)],
@@ -62,6 +64,7 @@ def decode_program(parts: Mapping[str, msgspec.Raw], tensors: TensorCodec) -> Pr
         calls=[_decode_call(entry, decoder) for entry in submodules],
         fields={"graph_module": module} | raw,
     )
+    _return_gradients(program)
     for keywords in program.in_tree.children[1:]:
         for key in keywords.keys:
             _argument_name(key)
@@ -102,6 +105,23 @@ def _decode_input(kind: str, spec: Any) -> InputSpec:
     return InputSpec(InputKind(kind), _target(kind, spec), spec.get("persistent", True), _rest(kind, spec))
 
 
+def _decode_output(kind: str, spec: Any) -> OutputSpec:
+    output = OutputSpec(kind, _target(kind, spec), _rest(kind, spec))
+    return output._replace(kind=USER_OUTPUT, role=kind) if kind in _ROLES else output
+
+
+def _return_gradients(program: Program) -> None:
+    """The call spec of a joint graph leaves its gradients out. Here it returns `(results, gradients by name)`.
+
+    So whatever compares, cuts or runs a program takes them for the outputs that they are.
+    """
+    returned = [spec for spec in program.outputs if spec.kind == USER_OUTPUT]
+    rest = returned[program.out_tree.size :]
+    if rest and all(spec.is_gradient for spec in rest):
+        gradients = Tree(MAPPINGS[0], json.dumps([spec.label for spec in rest]), (Tree(),) * len(rest))
+        program.out_tree = Tree.of_sequence([program.out_tree, gradients])
+
+
 def _decode_range(key: str, raw: Any) -> tuple[int | None, int | None]:
     parse(key)
     low, high = (None if bound is None else checked(bound, int) for bound in (raw["min_val"], raw["max_val"]))
@@ -138,7 +158,7 @@ def _encode_signature(program: Program) -> dict[str, Any]:
     outputs = zip(program.outputs, program.graph.sink.arguments, strict=True)
     return {
         "input_specs": [_encode_spec(spec.kind, spec, value) for spec, value in inputs],
-        "output_specs": [_encode_spec(spec.kind, spec, output.value, output.tag) for spec, output in outputs],
+        "output_specs": [_encode_spec(spec.role or spec.kind, spec, out.value, out.tag) for spec, out in outputs],
     }
 
 
@@ -160,7 +180,9 @@ def _encode_call(call: ModuleCall) -> dict[str, Any]:
 def encode_program(program: Program, tensors: TensorCodec) -> dict[str, Any]:
     module = program.fields["graph_module"]
     root = module["module_call_graph"][0]
-    call = root["signature"] | {"in_spec": program.in_tree.dumps(), "out_spec": program.out_tree.dumps()}
+    call = root["signature"] | {"in_spec": program.in_tree.dumps()}
+    if not any(spec.is_gradient for spec in program.outputs):  # else it stays as it was read, without them
+        call["out_spec"] = program.out_tree.dumps()
     if program.argument_names is not None or "forward_arg_names" in call:
         call["forward_arg_names"] = program.argument_names
     module = {

@@ -45,6 +45,7 @@ class Offload(Pass):
     def apply(self, program: Program) -> Changes:
         from lowering.bundle import Bundle
         from lowering.ir import signature
+        from lowering.ir.program import OutputSpec
         from lowering.passes.offload import regions
         from lowering.passes.offload.cuts import Cutter
         from lowering.passes.offload.flow import Flow
@@ -52,8 +53,10 @@ class Offload(Pass):
         from lowering.passes.offload.stages import Stages
 
         if odd := next((spec.kind for spec in program.outputs if spec.kind not in _OUTPUT_KINDS), None):
-            raise CannotLower(f"the program has an output of the kind {odd}, and only inference can be staged")
+            raise CannotLower(f"the program has an output of the unknown kind {odd}")
         whole = program.copy()
+        # A stage returns a loss or a gradient as it does any value, and nothing is written to the gradient's weight.
+        whole.outputs = [OutputSpec() if spec.role else spec for spec in whole.outputs]
         signature.flatten(whole)
         opened = regions.open_all(whole)
         holdings = Holdings(whole)

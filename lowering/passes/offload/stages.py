@@ -53,6 +53,7 @@ class Stages:
             calls=[],
             weights=weights,
             members={},
+            origin=None,
         )
         if stage is not self._flow.stages[0]:
             program.guards, program.samples = [], MemoryBlob(b"")
