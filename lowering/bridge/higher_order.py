@@ -26,6 +26,9 @@ def while_loop(condition: Body, body: Body, carried: Sequence[Any], extra: Seque
         result = condition(*carried, *extra)
         return bool(result[0] if isinstance(result, tuple) else result)
 
+    if not holds():  # as in PyTorch, a loop that never turns returns new memory
+        return tuple(item.clone() if isinstance(item, torch.Tensor) else item for item in carried)
+    carried = body(*carried, *extra)
     while holds():
         carried = body(*carried, *extra)
     return tuple(carried)
@@ -49,6 +52,8 @@ def _scan(body: Body, carried: Sequence[Any], mapped: Sequence[torch.Tensor], ex
 
 
 def _associative_scan(body: Body, mapped: Sequence[torch.Tensor], extra: Sequence[Any]) -> Any:
+    if len(mapped[0]) < 2:  # here PyTorch returns the operands themselves
+        return tuple(mapped)
     rows: list[Any] = []
     for row in zip(*mapped, strict=True):
         rows.append(body(*rows[-1], *row, *extra) if rows else row)

@@ -11,7 +11,7 @@ import torch
 from lowering.archive.blobs import Blob
 from lowering.bridge import batching, higher_order, operators, tensors
 from lowering.errors import CannotLower, Problem, first_line
-from lowering.ir import acceptance, effects, targets
+from lowering.ir import acceptance, effects, subgraphs, targets
 from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, op_of
 from lowering.ir.program import USER_OUTPUT, InputKind, Program
@@ -100,6 +100,8 @@ class Interpreter:
         try:
             args = [self._convert(arg, values) for arg in node.args]
             kwargs = {name: self._convert(arg, values) for name, arg in node.kwargs.items()}
+            if node.op in subgraphs.LOOPS:
+                kwargs.pop(subgraphs.WRITTEN_POSITIONS, None)
             result = None if node.op in _NOT_RUN else self._function(node)(*args, **kwargs)
         except CannotLower as error:
             error.problems = error.problems or (Problem("it is needed here", node.site),)

@@ -35,7 +35,7 @@ def narrow_subgraphs(graph: Graph) -> bool:
 def _drop_operands(node: Node) -> bool:
     passed, start = subgraphs.passed_by(node), subgraphs.first_invariant(node)
     bodies = node.subgraphs
-    if any(len(body.inputs) != len(passed) for body in bodies):
+    if any(len(body.inputs) != len(passed) for body in bodies) or node.kwargs.get(subgraphs.WRITTEN_POSITIONS):
         return False
     kept: list[int] = list(range(start))
     first: dict[Value, int] = {}

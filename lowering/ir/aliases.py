@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from lowering.archive.blobs import Blob
 from lowering.ir import effects
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.groups import Groups
+from lowering.ir.leaves import leaves_of
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import WRAPPERS, bindings
+
+_CARRIED_AT = {"higher_order.while_loop": 2, "higher_order.scan": 1}  # the argument that holds the carried values
 
 
 class Aliases(Groups[Value]):
@@ -31,9 +35,11 @@ class Aliases(Groups[Value]):
         super().__init__()
         writes: list[tuple[Value, Node]] = []
         layout_reads: list[Value] = []
+        owners: list[Node] = []
         for node in graph.walk():
             if node.op.startswith("higher_order."):
                 self._join_subgraphs(node)
+                owners.append(node)
                 continue
             if trust_custom_ops and not effects.is_known(node) and node.results and not effects.is_in_place(node):
                 continue
@@ -43,6 +49,8 @@ class Aliases(Groups[Value]):
             writes += ((value, node) for value in effects.written_by(node))
             if effects.reads_layout(node):
                 layout_reads += node.operands[:1]
+        for node in reversed(owners):  # the innermost first
+            self._join_passed_through(node)
         written = {self.group(value) for value, _ in writes} if ties else set()
         for first, *others in [tie for tie in ties if not written.isdisjoint(map(self.group, tie))]:
             for other in others:
@@ -60,6 +68,34 @@ class Aliases(Groups[Value]):
                 for inner, result in zip(subgraph.outputs, node.outputs, strict=False):
                     if type(inner) is type(result) is Value:
                         self.join(inner, result)
+
+    def _join_passed_through(self, node: Node) -> None:
+        """A branch or a loop's body may return an operand, or one tensor twice. Other results are new memory."""
+        if node.op == "higher_order.cond":
+            for branch in node.subgraphs:
+                for position, inner in self._shared_outputs(branch, len(node.results)):
+                    self.join(inner, node.results[position])
+        elif node.op in _CARRIED_AT and node.subgraphs:
+            body = node.subgraphs[-1]
+            carried = min(len(leaves_of(node.arg(_CARRIED_AT[node.op], ()))), len(node.results), len(body.inputs))
+            for position, inner in self._shared_outputs(body, carried):
+                self.join(inner, node.results[position])
+                self.join(inner, body.inputs[position])  # the next turn may pass it on to another place
+        elif node.op == "higher_order.associative_scan":  # which returns an operand of one row as it is
+            for operand, result in zip(node.operands, node.results, strict=False):
+                if operand.is_tensor and operand.tensor.shape[:1] == (1,):
+                    self.join(operand, result)
+
+    def _shared_outputs(self, body: Graph, count: int) -> list[tuple[int, Value]]:
+        """Of the first `count` outputs, those that share memory with an input or another output, by position."""
+        outputs = [output for output in leaves_of(body.outputs) if output is not None]
+        tensors = (value for value in (*body.inputs, *outputs) if type(value) is Value and value.is_tensor)
+        sharers = Counter(map(self.group, tensors))
+        return [
+            (position, output)
+            for position, output in enumerate(outputs[:count])
+            if type(output) is Value and sharers[self.group(output)] > 1
+        ]
 
     def writers(self, value: Value) -> list[Node]:
         """The nodes that may write to the value's memory."""

@@ -23,6 +23,7 @@ _TUPLES = {
     "higher_order.hints_wrapper": (1,),
 }
 LOOPS = ("higher_order.while_loop", "higher_order.map_impl", "higher_order.scan", "higher_order.associative_scan")
+WRITTEN_POSITIONS = "mutated_arg_indices"  # a loop's keyword that tells a compiler which operands its body writes to
 
 
 def is_understood(node: Node) -> bool:
