@@ -12,12 +12,12 @@ from torch.export._trace import _ignore_backend_decomps
 from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowering.bridge import operators
+from lowering.bridge import operators, recurrent
 from lowering.bridge.core_aten import is_core
 from lowering.bridge.operators import Overload
 from lowering.bridge.recorder import trusted
 from lowering.errors import CannotLower
-from lowering.ir.leaves import map_leaves
+from lowering.ir.leaves import leaves_of, map_leaves
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Decomposition = Callable[..., Any]
@@ -33,6 +33,8 @@ def _composite(op: Overload) -> Decomposition | None:
 
     def definition(*args: Any, **kwargs: Any) -> Any:
         with trusted():  # export ran this same definition, and has guarded what it asks about sizes
+            if op.overloadpacket in recurrent.OPS:
+                return recurrent.decompose_by_layer(op, *args, **kwargs)
             return op.decompose(*args, **kwargs)
 
     return definition
@@ -88,7 +90,10 @@ def _var_mean(a: torch.Tensor, dim: Any = None, *, correction: Any = None, keepd
 
 
 def _drawn_like(draw: Decomposition, a: torch.Tensor, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    return draw(a.shape, dtype=dtype or a.dtype, device=device or a.device)
+    dtype = dtype or a.dtype
+    if not (dtype.is_floating_point or dtype.is_complex):  # as `geometric` asks for whole numbers
+        raise CannotLower(f"PyTorch's decomposition of it cannot draw {dtype}")
+    return draw(a.shape, dtype=dtype, device=device or a.device)
 
 
 def _broadcast_in_dim(a: torch.Tensor, shape: list[int], broadcast_dimensions: list[int]) -> torch.Tensor:
@@ -154,6 +159,21 @@ def expanded(op: str, level: str, args: Any, kwargs: Any, layout_stays: bool) ->
     if expansion.reads_layout and not layout_stays:
         return expanded(op, level, map_leaves(args, _dense_copy), kwargs, True)
     return result
+
+
+def expanded_into_new_memory(op: str, level: str, args: Any, kwargs: Any, layout_stays: bool) -> Any:
+    """`expanded`, for an op whose results are its own. A decomposition that has nothing to do may return an operand."""
+    taken = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    def copy_if_shared(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if any(torch._C._is_alias_of(leaf, other) for other in taken):
+            return leaf.clone()
+        taken.append(leaf)
+        return leaf
+
+    return map_leaves(expanded(op, level, args, kwargs, layout_stays), copy_if_shared)
 
 
 def _dense_copy(leaf: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from lowering.bridge import operators
 from lowering.bridge.operators import Overload
 from lowering.errors import CannotLower
+
+_IMPLIED_BY_OUT = frozenset(["dtype", "layout", "device", "pin_memory"])
 
 
 @cache
@@ -38,16 +41,36 @@ def changes_only_metadata(op: str) -> bool:
 def counterpart(op: str) -> str | None:
     """By PyTorch's convention it returns the op's own results, then the new contents of what the op writes."""
     namespace, name, _ = op.split(".")
-    wanted = [(it.name, str(it.type)) for it in operators.schema_of(operators.resolve(op)).arguments if not it.is_out]
-    stem = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
+    own = operators.schema_of(operators.resolve(op))
+    wanted = _types_by_name(own)
+    implied = _IMPLIED_BY_OUT - wanted.keys() if any(formal.is_out for formal in own.arguments) else set()
+    stem = re.sub("^__i", "__", name) if name.startswith("__") else name.removesuffix("_")
     for candidate in (f"{stem}_functional", stem):
         packet: Any = getattr(getattr(torch.ops, namespace), candidate, None)
         for overload in (getattr(packet, it) for it in packet.overloads()) if packet else ():
             schema = operators.schema_of(overload)
-            formals = [(it.name, str(it.type)) for it in schema.arguments if it.name != "memory_format"]
-            if not schema.is_mutable and formals == [it for it in wanted if it[0] != "memory_format"]:
+            formals = {key: kind for key, kind in _types_by_name(schema).items() if key not in implied}
+            if not schema.is_mutable and formals == wanted:
                 return str(overload)
     return None
+
+
+def _types_by_name(schema: Any) -> dict[str, str]:
+    """Their order may differ, as between `polygamma_(self, n)` and `polygamma(n, self)`."""
+    formals = (formal for formal in schema.arguments if not formal.is_out and formal.name != "memory_format")
+    return {formal.name: str(formal.type) for formal in formals}
+
+
+def _complete_arguments(op: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Add the op's own defaults, which its counterpart may lack, and what a factory takes from its `out`."""
+    formals = operators.schema_of(operators.resolve(op)).arguments
+    names = {formal.name for formal in formals}
+    defaults = {formal.name: formal.default_value for formal in formals if not formal.kwarg_only}
+    if isinstance(out := given.get("out"), torch.Tensor):
+        defaults |= {name: getattr(out, name) for name in ("dtype", "device") if name not in names}
+    if "generator" in names:
+        defaults["generator"] = None
+    return defaults | given
 
 
 def purely(op: str, given: dict[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -55,7 +78,7 @@ def purely(op: str, given: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     pure = counterpart(op)
     if pure is None:
         raise CannotLower("PyTorch has no functional form of it")
-    function = operators.resolve(pure)
+    function, given = operators.resolve(pure), _complete_arguments(op, given)
     formals = operators.schema_of(function).arguments
     args = [given.get(it.name, it.default_value) for it in formals if not it.kwarg_only]
     results = function(*args, **{it.name: given[it.name] for it in formals if it.kwarg_only and it.name in given})

@@ -91,8 +91,9 @@ class _Expander:
         is_pinned = any(map(aliases.is_pinned, node.results))
         is_view = bool(effects.aliased_by(node))
         call = (node.op, level, node.args, node.kwargs, is_pinned and is_view)
+        rule = decompositions.expanded if is_view else decompositions.expanded_into_new_memory
         try:
-            splice(self._tracer, node, decompositions.expanded, *call, keep_layout=is_pinned and not is_view)
+            splice(self._tracer, node, rule, *call, keep_layout=is_pinned and not is_view)
         except TraceError as error:
             self._failed[node] = error
             return False

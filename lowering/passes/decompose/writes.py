@@ -6,6 +6,7 @@ new value of a base lies in memory as the base did, so every recorded type stays
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, NoReturn
 
 from lowering.bridge import operators
@@ -13,11 +14,12 @@ from lowering.bridge.strides import laid_out
 from lowering.bridge.tracer import TraceError, Tracer
 from lowering.errors import CannotLower, Problem
 from lowering.ir import effects
+from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Arg, Argument, Graph, Node, Operator, Value, values_in
 from lowering.ir.leaves import leaves_of
 from lowering.ir.program import InputKind, OutputSpec
 from lowering.ir.types import TensorType
-from lowering.passes.decompose import counterparts, inverses
+from lowering.passes.decompose import counterparts, inverses, overlap
 from lowering.passes.decompose.splice import hand_over
 
 _MUTATION = {
@@ -25,6 +27,7 @@ _MUTATION = {
     InputKind.BUFFER: "buffer_mutation",
     InputKind.PARAMETER: "parameter_mutation",
 }
+_RESIZES = ("aten.resize_", "aten.resize_as_")
 
 
 def written_names(node: Node) -> tuple[str, ...]:
@@ -58,26 +61,74 @@ class _Memory:
         self._held: dict[Value, Value] = {}  # what a written base holds, or a view when it was last taken
         self._taken_from: dict[Value, Value] = {}  # what a view's base held then
         self._writer: dict[Value, Node] = {}  # of a base
+        self._passed_through = _find_passed_through(graph)
+        self._maybe_shared: dict[Value, Node] = {}  # a base, and the control flow that may have given it a second name
 
     def rewrite(self) -> None:
         for node in self._graph:
-            names = written_names(node)
-            if names and counterparts.changes_only_metadata(node.op):
-                self._make_view(node)
-                names = ()
-            places = [value for name in names for value in values_in(node.arg(name, None))]
-            given = {argument.name: argument.value for argument in node.arguments} if names else {}
-            viewed = node.operands[0] if node.packet in effects.VIEWS and node.operands else None
-            self._refresh(node)
-            if names:
-                self._write_purely(node, places, given)
-            elif viewed is not None:
-                base = self._base.get(viewed, viewed)
-                for view in node.results:
-                    self._parent[view], self._base[view] = viewed, base
-                    self._taken_from[view] = self._held.get(base, base)
+            self._visit(node)
         self._refresh(self._graph.sink)
         self._return_mutations()
+
+    def _visit(self, node: Node) -> None:
+        names = written_names(node)
+        if names and counterparts.changes_only_metadata(node.op):
+            self._make_view(node)
+            names = ()
+        places = [value for name in names for value in values_in(node.arg(name, None))]
+        if self._has_overlap(node, places):
+            if not node.op.startswith("aten._foreach_"):
+                _refuse(node, "it writes to memory that another of its operands shares")
+            if len(places) > 1 and effects.is_in_place(node):  # with `out=`, all is computed before any write
+                self._write_in_turn(node, len(places))
+                return
+        given = {argument.name: argument.value for argument in node.arguments} if names else {}
+        viewed = node.operands[0] if node.packet in effects.VIEWS and node.operands else None
+        if node in self._passed_through:
+            values = [*node.operands, *node.results]
+            shared = (values[position] for position in self._passed_through[node])
+            self._maybe_shared.update((self._base.get(value, value), node) for value in shared)
+        self._refresh(node)
+        if names:
+            self._write_purely(node, places, given)
+        elif viewed is not None:
+            base = self._base.get(viewed, viewed)
+            for view in node.results:
+                self._parent[view], self._base[view] = viewed, base
+                self._taken_from[view] = self._held.get(base, base)
+
+    def _has_overlap(self, node: Node, places: list[Value]) -> bool:
+        """Whether one write may change what the op goes on to read or write, which its pure form would not see."""
+        is_aten = node.op.startswith("aten.")
+        if len(places) < (2 if is_aten else 1):
+            return False
+        operands = [value for argument in node.arguments for value in values_in(argument.value)]
+        if is_aten and not effects.is_in_place(node):  # ATen's kernels allow for an `out` that is also an input
+            operands = places
+        by_base: dict[Value, list[Value]] = {}
+        for value in operands:
+            by_base.setdefault(self._base.get(value, value), []).append(value)
+        for place in places:
+            others = list(by_base[self._base.get(place, place)])
+            others.remove(place)
+            if any(overlap.may_overlap(place, other, self._parent) for other in others):
+                return True
+        return False
+
+    def _write_in_turn(self, node: Node, count: int) -> None:
+        """A `_foreach` op means one op for each entry of its lists, and each sees what the earlier ones wrote."""
+        for entry in range(count):
+            arguments = [
+                argument._replace(value=argument.value[entry : entry + 1])
+                if type(argument.value) is tuple
+                else argument
+                for argument in node.arguments
+            ]
+            single = self._graph.add(node.op, arguments, before=node, like=node)
+            if entry == count - 1:
+                hand_over(node, single)
+                self._graph.remove(node)
+            self._visit(single)
 
     def _refresh(self, node: Node) -> None:
         if changes := {it: now for it in node.operands if (now := self._read(it, node)) is not it}:
@@ -101,10 +152,14 @@ class _Memory:
 
     def _make_view(self, node: Node) -> None:
         """Export makes later nodes take the result of `x.t_()`, so the op can be the plain view."""
+        operand = node.operands[0]
+        if node.packet in _RESIZES and _is_same_view(operand.tensor, node.result.tensor):  # as before many an `out=`
+            node.retarget("aten.alias.default", [Argument("self", operand)])
+            return
         pure = counterparts.counterpart(node.op)
         if pure is None or pure.rpartition(".")[0] not in effects.VIEWS:
             _refuse(node, "it changes which memory a tensor holds")
-        if node.operands[0].producer is None and node.packet != "aten.detach_":
+        if operand.producer is None and node.packet != "aten.detach_":
             _refuse(node, "it changes the shape of an input")
         node.retarget(pure)
 
@@ -166,9 +221,9 @@ class _Memory:
         call, base = self._tracer.call, self._base.get(place, place)
         if str(new.tensor) != str(place.tensor) and place.tensor.is_static:
             _refuse(node, "it resizes the tensor that it writes to")
-        chain = [place]
-        while chain[-1] is not base:
-            chain.append(self._parent[chain[-1]])
+        if base in self._maybe_shared:
+            _refuse(node, f"it writes to memory that a result of {self._maybe_shared[base].site.op} may share")
+        chain = overlap.lineage(place, self._parent)
         views = [(view, view.producer) for view in chain[:-1] if view.producer]
         if all(producer.packet in inverses.INVERTIBLE for _, producer in views):
             for view, producer in views:
@@ -208,6 +263,27 @@ class _Memory:
         outputs = list(graph.sink.arguments)
         outputs[start:start] = (Argument("", self._held[value]) for value in mutated)
         graph.sink.arguments = outputs
+
+
+def _find_passed_through(graph: Graph) -> dict[Node, list[int]]:
+    """For each node of control flow, which of its operands and results share memory if it takes a certain path.
+
+    They are told by position, since rewriting a write replaces operands.
+    """
+    owners = [node for node in graph if node.op.startswith("higher_order.") and node.subgraphs]
+    if not owners:
+        return {}
+    aliases, found = Aliases(graph, trust_custom_ops=True), {}
+    for node in owners:
+        groups = [aliases.group(value) for value in (*node.operands, *node.results)]
+        sharers = Counter(groups)
+        shared = {aliases.group(result) for result in node.results if sharers[aliases.group(result)] > 1}
+        found[node] = [position for position, group in enumerate(groups) if group in shared]
+    return found
+
+
+def _is_same_view(a: TensorType, b: TensorType) -> bool:
+    return (a.shape, a.strides, a.offset) == (b.shape, b.strides, b.offset)
 
 
 def _is_dense(kind: TensorType) -> bool:
