@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from lowering.bridge.interpreter import Interpreter, Values
+from lowering.bridge.interpreter import Values
+from lowering.folding.turns import TurnCounter
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
 
@@ -74,7 +75,7 @@ class Contents:
         values = self._values
         values.update({value: values[self.origin(value)] for value in node.operands if value in self.links})
         with torch.no_grad():
-            Interpreter().step(node, values)
+            TurnCounter().step(node, values)
         self._done.add(node)
         if node.packet.startswith(("aten.empty", "aten.new_empty")):  # the same input must give the same bytes
             values[node.results[0]].zero_()

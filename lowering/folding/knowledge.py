@@ -21,6 +21,7 @@ from lowering.folding import eligibility, indexing
 from lowering.folding.contents import Contents
 from lowering.folding.dependence import is_data_dependent
 from lowering.folding.symbols import Symbols, data_symbols
+from lowering.folding.turns import TooManyTurns
 from lowering.ir import effects, subgraphs
 from lowering.ir.aliases import Aliases
 from lowering.ir.expressions import Sym
@@ -225,6 +226,8 @@ class Knowledge:
 
 
 def _failure(node: Node, error: RunError) -> CannotLower:
+    if isinstance(error, TooManyTurns):
+        return CannotLower(error.message, problems=error.problems, hint=error.hint)
     at_node = any(problem.site and problem.site.node == node.name for problem in error.problems)
     what = "an assert of the program fails" if at_node and not node.results else error.message
     return CannotLower(f"{what} on the known values", problems=error.problems)
