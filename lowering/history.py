@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,6 +41,16 @@ def entries(program: Program) -> list[dict[str, Any]]:
     return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
 
 
+def entries_since(earlier: Program, later: Program) -> list[dict[str, Any]]:
+    """The entries of `later` after those that the two share."""
+    found = entries(later)
+    for shared in entries(earlier):
+        if found[:1] != [shared]:
+            break
+        del found[0]
+    return found
+
+
 def passes_of(entry: dict[str, Any]) -> list[str]:
     found = entry.get("passes")
     return list(map(str, found)) if isinstance(found, list) else []
@@ -48,3 +59,8 @@ def passes_of(entry: dict[str, Any]) -> list[str]:
 def error_bound(program: Program) -> float:
     """The relative error that the lossy passes so far allow an output."""
     return sum(bound for entry in entries(program) if isinstance(bound := entry.get("error_bound"), float))
+
+
+def bound_left(total: float, part: float) -> float:
+    """Sums of the same bounds in another order differ in their last bits, which leaves no bound."""
+    return 0 if part > total or math.isclose(total, part) else total - part

@@ -77,9 +77,12 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
     size, before = job.source.stat().st_size, Outline.of(program)
     original = program.copy() if job.verify else None
     passes = pipeline.Run(program, job.passes)
+    steps: list[pipeline.Step] = []
     for position, step in enumerate(job.passes):
         announce(step.name)
         passes.apply(step, with_diff=job.diff)
+        if job.verify:
+            steps += passes.latest_steps()
         if dump := job.dumps.get(position):
             storage.save(passes.sign(program.copy()), dump)
     passes.sign(program)
@@ -98,7 +101,9 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
             from lowering.verification import compare
 
             announce("verifying")
-            report.verification = compare.verify(original, result(), inputs=job.inputs, atol=job.atol, rtol=job.rtol)
+            report.verification = compare.verify(
+                original, result(), inputs=job.inputs, atol=job.atol, rtol=job.rtol, steps=steps
+            )
             if not report.verification:
                 report.seconds = time.perf_counter() - start
                 raise Unverified(report)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from lowering import history
 from lowering.errors import BadInput, LoweringError
@@ -26,6 +27,14 @@ def check_order(passes: Sequence[Pass]) -> None:
                 hint="a run takes only one pass that writes a folder" if both else f"put {step.name} last",
             )
         step.check_order(list(passes[:position]), later)
+
+
+class Step(NamedTuple):
+    """One model as a pass left it."""
+
+    spelling: str
+    result: Program
+    error_bound: float
 
 
 class Run:
@@ -52,6 +61,14 @@ class Run:
             )
             reports[0] = reports[0]._replace(diff=diff)
         self.reports += reports
+
+    def latest_steps(self) -> list[Step]:
+        """A copy of each model as the latest pass left it."""
+        models = self.program.copy().models
+        return [
+            Step(report.spelling, model, report.changes.error_bound or 0)
+            for model, report in zip(models, self.reports[-len(models) :], strict=True)
+        ]
 
     def sign(self, program: Program) -> Program:
         """Record the passes so far in the history of the program, or of a copy of it."""

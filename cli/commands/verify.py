@@ -20,8 +20,8 @@ def command(
 ) -> None:
     """Run two programs and compare their results.
 
-    The inputs are A's samples, or seeded ones, and each dynamic dimension is tried at a second size. On a mismatch
-    it names the first module whose values differ.
+    The inputs are A's samples, or seeded ones, and each dynamic dimension is tried at other sizes. A program with
+    state is called twice. On a mismatch it names the first module whose values differ.
 
     Examples:
       lower-model verify model.pt2 real.pt2

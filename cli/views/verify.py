@@ -21,6 +21,8 @@ def print_verification(result: Verification) -> None:
             print_line(failure.worst)
     if result.culprit:
         _print_culprit(result.culprit)
+    if result.ok and (names := [name for stage in result.stages for name in stage.passes]):
+        print_line(f"held to their own tolerances: {', '.join(names)}")
     for note in result.notes:
         print_line(f"note: {note}", "")
     if len(result.comparisons) > 1 or result.ok:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from importlib import import_module
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from lowering.ir.bound import bound_inputs
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 from lowering.ir.types import DType
-from lowering.verification.inputs import of_leaf
-from lowering.verification.runner import Runner, seeded
+from lowering.verification import folders
+from lowering.verification.inputs import Case, of_leaf
+from lowering.verification.runner import Runner, copies_of, seeded
 from lowering.verification.shapes import Inputs, misfit
 
 
@@ -54,22 +55,40 @@ class Candidate:
         by_name = {value.name: value for value in self._ours}
         return {name: by_name[name] for name in self._theirs} if by_name.keys() == set(self._theirs) else sources
 
-    def run(self, inputs: Inputs, runner: Runner) -> Outcome:
+    def programs(self) -> Iterator[Program]:
+        """What one call runs: every stage of a folder, or one of its ranks."""
+        return parts_of(self.folder) if self.folder and self._manifest["kind"] == "offload" else iter([self.program])
+
+    def translate(self, inputs: Inputs) -> dict[str, Any]:
+        """Some of the original's inputs, by the candidate's names and in its dtypes."""
+        names = (name for name, value in self.sources.items() if value in inputs)
+        return {name: _converted(inputs[self.sources[name]], self._dtypes[name]) for name in names}
+
+    def _arguments(self, inputs: Inputs) -> list[Any]:
+        restored = {name: _converted(item, self._dtypes[name]) for name, item in self._restored.items()}
+        by_name = restored | self.translate(inputs)
+        return [by_name[name] for name in self._dtypes]
+
+    def run(self, case: Case, runner: Runner) -> Outcome:
         """Run on the original's inputs. Raises `RunError` if it does not take them."""
         if len(self._ours) != len(self._theirs):
             ours = ", ".join(value.name for value in self._ours)
             raise RunError(f"it takes the inputs ({', '.join(self._theirs)}), not ({ours})")
-        by_name = self._restored | {name: inputs[value] for name, value in self.sources.items()}
-        items = [_converted(by_name[name], dtype) for name, dtype in self._dtypes.items()]
+        items = self._arguments(case.inputs)
+        earlier = None if case.earlier is None else copies_of(self._arguments(case.earlier))
         if self.folder is not None:
-            interpret = import_module(f"lowering.runtime.{self._manifest['kind']}").interpret
-            with seeded():
-                copies = [it.clone() if isinstance(it, torch.Tensor) else it for it in items]
-                outcome: Outcome = interpret(self.folder, self._manifest, copies)
-            return outcome
+            with seeded(runner.seed):
+                return folders.run(self.folder, self._manifest, copies_of(items), earlier)
         if why := misfit(self.program, dict(zip(self.program.user_inputs, items, strict=True))):
             raise RunError(why)
-        return runner.run(self.program, items)
+        return runner.run(self.program, items, earlier)
+
+
+def parts_of(source: Program | Path) -> Iterator[Program]:
+    """The programs of a folder, or the one program."""
+    if isinstance(source, Program):
+        return iter([source])
+    return (storage.load(source / name) for name in bundle.read_manifest(source)["files"])
 
 
 def _keys(program: Program) -> dict[str, tuple[Any, ...]]:

@@ -17,7 +17,10 @@ ZERO, NOT_FINITE, EMPTY, NOTHING, LOOSE = (
     "None",
     "within the tolerance of 0",
 )
-MOST_NOISE = 0.1  # no rounding excuses a relative error above this
+NOISE = "rounding noise about zero"
+MOST_NOISE = 0.1  # no rounding excuses a relative error above this, unless the result is nothing but rounding
+MOST_LOSS = 0.5  # a file states its own error bound, and one near 1 would let any output pass
+COARSE_GAIN = 1024  # how much more the original is perturbed to tell rounding from chaos
 
 _RTOL = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _PIECE = 1 << 16  # elements
@@ -35,6 +38,13 @@ class Tolerance(NamedTuple):
         return self.atol is None and self.rtol is None
 
 
+class Noise(NamedTuple):
+    """What the original gives for one result when it rounds otherwise. An error like theirs is allowed."""
+
+    runs: Sequence[Any] = ()
+    coarse: Any = None  # with `COARSE_GAIN` times the rounding
+
+
 def default_rtol(dtype: torch.dtype) -> float:
     return _RTOL.get(dtype, _COARSE) if dtype.is_floating_point else 0
 
@@ -47,6 +57,10 @@ def as_real(item: Any) -> torch.Tensor:
 
 def is_finite(item: Any) -> bool:
     return not isinstance(item, torch.Tensor | float) or bool(as_real(item).double().isfinite().all())
+
+
+def is_same(first: Any, second: Any) -> bool:
+    return compare("", "", first, second, Tolerance(0, 0)).ok
 
 
 class _Piece(NamedTuple):
@@ -82,6 +96,7 @@ class Distance:
                 math.hypot(signal, _norm(piece.signal, peak)),
             )
             self._some.append(piece.signal[piece.signal > 0][::step].clone())
+        self.norm = error
         self.relative = 0.0 if not error else error / signal if 0 < signal < math.inf else math.inf
 
     def _pieces(self) -> Iterator[_Piece]:
@@ -119,9 +134,8 @@ def _largest(tensor: torch.Tensor) -> float:
 
 
 def compare(
-    case: str, name: str, expected: Any, actual: Any, tolerance: Tolerance, jittered: Sequence[Any] = ()
+    case: str, name: str, expected: Any, actual: Any, tolerance: Tolerance, noise: Noise | None = None
 ) -> Comparison:
-    """`jittered` are what the original gives when it rounds otherwise. An error like theirs is allowed."""
     row = Comparison(case, name, False)
     if isinstance(expected, torch.Tensor) != isinstance(actual, torch.Tensor) or not (
         isinstance(expected, torch.Tensor) or type(expected) is type(actual) is float
@@ -137,8 +151,11 @@ def compare(
     dtype = got.dtype if isinstance(actual, torch.Tensor) else torch.float32
     distance = Distance(want, got)
     row = row._replace(max_error=distance.largest, relative_error=distance.relative, weakness=_blankness(want))
+    bound = tolerance.error_bound if tolerance.is_default else 0
+    others = [other for other in map(as_real, noise.runs if noise else ()) if other.shape == want.shape]
     if not dtype.is_floating_point and not tolerance.atol and not tolerance.rtol:
-        return _compare_whole(row, want, got, tolerance.error_bound if tolerance.is_default else 0)
+        flipped = max((float((want != other).double().mean()) for other in others), default=0)
+        return _compare_whole(row, want, got, bound + min(2 * flipped, MOST_NOISE) if bound else 0)
     rtol = default_rtol(dtype) if tolerance.rtol is None else tolerance.rtol
     atol = default_rtol(dtype) * distance.typical() if tolerance.atol is None else tolerance.atol
     excess = distance.excess(atol, rtol)
@@ -146,18 +163,34 @@ def compare(
     if not tolerance.is_default:
         if distance.peak and distance.peak <= atol + rtol * distance.peak:
             row = row._replace(weakness=LOOSE)
-    elif tolerance.error_bound:
-        bound = tolerance.error_bound
-        return row._replace(ok=distance.relative <= bound + rtol, tolerance=f"bound {bound:.3g}")
-    elif not row.ok or distance.relative > rtol:
-        others = (as_real(it) for it in jittered)
-        noises = [Distance(want, it) for it in others if it.shape == want.shape]
+    elif bound or not row.ok or distance.relative > rtol:
+        spreads = [spread for other in others if (spread := Distance(want, other)).norm < math.inf]
         margin = 4 if dtype.itemsize > 2 else 2
-        noise = margin * max((it.relative for it in noises if it.relative < math.inf), default=0)
-        peak = margin * max((it.excess(atol, rtol).largest for it in noises if it.relative < math.inf), default=0)
-        ok = distance.relative <= max(rtol, min(noise, MOST_NOISE)) and excess.largest <= max(1, peak)
-        row = row._replace(ok=ok, tolerance=f"rounding noise {min(noise, MOST_NOISE):.2g}" if ok else row.tolerance)
+        relative = max((spread.relative for spread in spreads if spread.relative < math.inf), default=0)
+        allowed = min(margin * relative, MOST_NOISE)
+        ok = distance.relative <= bound + max(rtol, allowed)
+        if bound:
+            rounding = f" + rounding noise {allowed:.2g}" if allowed > rtol else ""
+            row = row._replace(ok=ok, tolerance=f"bound {bound:.3g}{rounding}")
+        else:
+            peak = margin * max((spread.excess(atol, rtol).largest for spread in spreads), default=0)
+            ok = ok and excess.largest <= max(1, peak)
+            row = row._replace(ok=ok, tolerance=f"rounding noise {allowed:.2g}" if ok else row.tolerance)
+        if not ok and noise and _is_only_rounding(want, spreads, noise.coarse):
+            limit = margin * max(spread.largest for spread in spreads)
+            if distance.largest <= limit and distance.norm <= margin * max(spread.norm for spread in spreads):
+                row = row._replace(ok=True, tolerance=f"rounding noise, atol {limit:.2g}", weakness=NOISE)
     return row if row.ok else row._replace(worst=_worst(want, got, excess))
+
+
+def _is_only_rounding(want: torch.Tensor, spreads: Sequence[Distance], coarse: Any) -> bool:
+    """Whether other rounding moves a result by about all that it is, and more rounding moves it further.
+
+    A chaotic result also moves by all that it is, but no further, and is not near zero.
+    """
+    if coarse is None or as_real(coarse).shape != want.shape or not any(spread.relative >= 0.5 for spread in spreads):
+        return False
+    return 4 * max(spread.norm for spread in spreads) <= Distance(want, as_real(coarse)).norm < math.inf
 
 
 def _compare_whole(row: Comparison, want: torch.Tensor, got: torch.Tensor, bound: float) -> Comparison:

@@ -5,18 +5,23 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lowering import history
 from lowering.bridge import tensor_files
 from lowering.errors import BadInput, suggestion
 from lowering.ir.naming import input_by_name
 from lowering.ir.program import Program
 from lowering.passes import registry
-from lowering.verification.candidate import Candidate
-from lowering.verification.closeness import Tolerance
+from lowering.pipeline import Step
+from lowering.verification.candidate import Candidate, parts_of
+from lowering.verification.closeness import MOST_LOSS, Tolerance
 from lowering.verification.results import Comparison, Verification
+from lowering.verification.stages import StageChecker, of_steps
+from lowering.verification.trial import Trial
 from lowering.verification.verifier import Verifier
 
 
@@ -29,8 +34,12 @@ def verify(
     rtol: float | None = None,
     model: str | None = None,
     timeout: float | None = None,
+    steps: Sequence[Step] = (),
 ) -> Verification:
-    """Compare each model of two archives, or only `model`. Raises `CannotLower` if nothing can be told."""
+    """Compare each model of two archives, or only `model`. Raises `CannotLower` if nothing can be told.
+
+    `steps` are what each pass made on the way to the candidate, if a run has just done so.
+    """
     for name, number in (("atol", atol), ("rtol", rtol), ("timeout", timeout)):
         if number is not None and not 0 <= number < math.inf:
             raise BadInput(f"{name} must be a finite number that is not negative, not {number}")
@@ -46,10 +55,21 @@ def verify(
             problem = "is missing" if theirs is None else "is not in the original"
             whole.comparisons.append(Comparison("any inputs", f"the model {name}", False, problem=problem))
             continue
-        part = _verify_model(ours, theirs, Tolerance(atol, rtol), given, deadline)
+        bounds = history.error_bound(ours), history.error_bound(next(parts_of(theirs)))
+        bound = history.bound_left(max(bounds), min(bounds)) if math.isfinite(sum(bounds)) else 0
+        part = _verify_model(ours, theirs, Tolerance(atol, rtol, min(bound, MOST_LOSS)), given, deadline)
+        if part.ok and part.error_bound:
+            checker = StageChecker(part, ours, given, partial(_verify_model, deadline=deadline))
+            if own := [step for step in steps if step.result.name == ours.name]:
+                checker.check_run(of_steps(ours, own, theirs))
+            elif bounds[0] < bounds[1]:
+                checker.check_history(reference, ours, theirs, bound)
+            elif isinstance(theirs, Program) and isinstance(candidate, Program):
+                checker.check_history(candidate, theirs, ours, bound)
         if len(pairs) == 1:
             return part
         whole.comparisons += (row._replace(name=f"{name}: {row.name}") for row in part.comparisons)
+        whole.stages += part.stages
         whole.notes += (f"{name}: {note}" for note in part.notes)
         whole.error_bound, whole.culprit = max(whole.error_bound, part.error_bound), whole.culprit or part.culprit
     return whole
@@ -65,7 +85,7 @@ def _verify_model(
     """If one of the two had a step such as folding Q/DQ nodes, without it they must agree, and with it both run."""
 
     def run(ours: Program, theirs: Program | Path, tolerance: Tolerance = tolerance) -> Verification:
-        return Verifier(ours, Candidate(ours, theirs), tolerance, deadline).verify(given)
+        return Verifier(Trial(ours, Candidate(ours, theirs), tolerance, deadline)).verify(given)
 
     if isinstance(candidate, Path) or not tolerance.is_default:
         return run(reference, candidate)
@@ -75,7 +95,7 @@ def _verify_model(
             result = run(undone[0], candidate) if before else run(reference, undone[0])
             if not result and (plain := run(reference, candidate)):
                 return plain  # a folded program and the float model, say
-            rows = run(reference, candidate, Tolerance(math.inf, 0)).comparisons
+            rows = run(reference, candidate, tolerance._replace(atol=math.inf, rtol=0)).comparisons
             result.comparisons += (row for row in rows if not row.ok and row not in result.comparisons)
             drift = f"a relative error of {max((row.relative_error for row in rows), default=0):.2g}"
             result.notes.append(f"compared {undone[1]}; as they are, the programs differ by {drift}")

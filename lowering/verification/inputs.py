@@ -19,12 +19,14 @@ from lowering.verification.memory import check_fits
 from lowering.verification.shapes import Inputs, laid_out, misfit, resized, sizes_of
 
 SAMPLES, SEEDED, GIVEN = "the sample inputs", "seeded inputs", "the given inputs"
+SECOND_CALL = "a second call"
 _VARIANTS = {"negated": -1, "scaled down": 1 / 64, "scaled up": 64}
 
 
 class Case(NamedTuple):
     label: str
     inputs: Inputs
+    earlier: Inputs | None = None  # of a call that comes first, and leaves its state to this one
 
 
 def of_leaf(leaf: samples.Leaf) -> Any:
@@ -95,6 +97,12 @@ class Supply:
             if any(item is not case.inputs[it] for it, item in changed.items()):
                 yield Case(f"{case.label} {word}", case.inputs | changed)
         yield from self.further(case)
+
+    def second_calls(self, case: Case) -> Iterator[Case]:
+        """Other numbers come first, since a result kept from the first call is right for the same ones."""
+        free = [value for value in case.inputs if value.is_tensor and value not in self._fixed]
+        for changed in ({value: _scaled(case.inputs[value], 0.75) for value in free}, {}):
+            yield Case(SECOND_CALL, case.inputs | changed, case.inputs)
 
     def _completed(self, inputs: Inputs, style: int) -> Inputs:
         generator, sizes = torch.Generator().manual_seed(style), sizes_of(inputs)

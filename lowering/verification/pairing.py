@@ -12,6 +12,7 @@ from lowering.ir.graph import Value, values_in
 from lowering.ir.program import Program
 from lowering.sections import plural
 from lowering.verification.candidate import Candidate
+from lowering.verification.closeness import is_same
 from lowering.verification.inputs import Case
 
 
@@ -19,6 +20,7 @@ class Pair(NamedTuple):
     name: str
     expected: Any
     actual: Any
+    problem: str = ""  # why the two cannot be compared
 
 
 def _labels(program: Program) -> list[str]:
@@ -57,7 +59,15 @@ class Pairing:
                 before = tensors.to_tensor(self._reference.data_of(self._weights[name]))
             if name in expected.mutated or before is not None:
                 pairs.append(Pair(f"mutated {name}", expected.mutated.get(name, before), mutated.get(name, before)))
+            elif self._has_changed(name, mutated[name]):
+                pairs.append(Pair(f"mutated {name}", None, mutated[name], "is state that the original lacks"))
         return pairs
+
+    def _has_changed(self, target: str, contents: Any) -> bool:
+        """A write that may reach one of the candidate's weights need not do so."""
+        weights = (program.weights[target] for program in self._candidate.programs() if target in program.weights)
+        data = next((weight.data for weight in weights), None)
+        return data is None or not is_same(tensors.to_tensor(data), contents)
 
     def values_of(self, name: str) -> list[Value]:
         """The candidate's values that hold a result."""

@@ -44,6 +44,15 @@ class Culprit(NamedTuple):
         return f"{f'in {site.module}' if site.module else 'at the top level'} ({node})"
 
 
+class StageCheck(NamedTuple):
+    """A lossy pass, or the passes between two, held to its own tolerance."""
+
+    passes: list[str]
+    ok: bool
+    max_error: float
+    error_bound: float | None
+
+
 @dataclass
 class Verification:
     """True if the programs agree. Public: `ok`, `max_error`, `to_json` and `str`."""
@@ -52,6 +61,7 @@ class Verification:
     notes: list[str] = field(default_factory=list)
     error_bound: float = 0
     culprit: Culprit | None = None
+    stages: list[StageCheck] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -80,8 +90,9 @@ class Verification:
         count = len({comparison.name for comparison in self.comparisons})
         error = f"largest error {self.max_error:.2g}" if self.max_error else "bit for bit"
         if self.error_bound and self.max_error:
-            relative = max(comparison.relative_error for comparison in self.comparisons)
+            relative = max((row.relative_error for row in self.comparisons if not row.weakness), default=0)
             error = f"relative error {relative:.2g}, for a bound of {self.error_bound:.3g}"
+            error += " plus rounding" if relative > self.error_bound else ""
         return f"{plural(count, 'output')} {'matches' if count == 1 else 'match'} on {', '.join(self.cases)} ({error})"
 
     def to_json(self) -> dict[str, Any]:
@@ -99,6 +110,7 @@ class Verification:
             "max_error": finite(self.max_error),
             "error_bound": self.error_bound or None,
             "comparisons": [{key: finite(it) for key, it in row._asdict().items()} for row in self.comparisons],
+            "stages": [{key: finite(entry) for key, entry in stage._asdict().items()} for stage in self.stages],
             "first_difference": first,
             "notes": self.notes,
         }

@@ -19,8 +19,10 @@ from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.program import InputKind, Program
 from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.types import ScalarType
+from lowering.verification.jitter import Jitter, mixes_parts
 from lowering.verification.memory import check_fits
 from lowering.verification.shapes import size_at, sizes_of
+from lowering.verification.state import carry_state
 
 TURNS = 20_000  # of all the while loops of one run, unless there is a deadline
 _UNSET = ("aten.empty", "aten.new_empty")
@@ -32,29 +34,40 @@ class Endless(RunError):
 
 
 class Runner(Interpreter):
-    """Runs one program once. With `jitter`, a seed, each computed number is off by about its last bit."""
+    """Runs one program once. `seed` is that of its random ops."""
 
-    def __init__(self, deadline: float | None, *, observe: Observer | None = None, jitter: int | None = None) -> None:
+    def __init__(
+        self, deadline: float | None, *, observe: Observer | None = None, jitter: Jitter | None = None, seed: int = 0
+    ) -> None:
         overrides: dict[str, Any] = {
             "higher_order.while_loop": self._loop,
             AUTOCAST: _autocast,
         }
         super().__init__(overrides, observe)
         self._deadline, self._turns = deadline, 0
-        self._jitter = None if jitter is None else torch.Generator().manual_seed(jitter)
+        self._jitter, self.seed = jitter, seed
         self._sizes: dict[str, Any] = {}
         self.entered: set[Graph] = set()
 
-    def run(self, program: Program, inputs: Sequence[Any]) -> Outcome:
-        """The inputs are left as they were."""
+    def run(self, program: Program, inputs: Sequence[Any], earlier: Sequence[Any] | None = None) -> Outcome:
+        """The inputs are left as they were. A call on the `earlier` ones comes first, and is not observed."""
+        with seeded(self.seed):
+            if earlier is not None:
+                observe, self._observe = self._observe, None
+                program = carry_state(program, self._run_once(program, earlier))
+                self._observe, self._turns = observe, 0
+            return self._run_once(program, inputs)
+
+    def _run_once(self, program: Program, inputs: Sequence[Any]) -> Outcome:
         self._sizes = sizes_of(dict(zip(program.user_inputs, inputs, strict=True)))
-        copies = [self._jittered(it.clone()) if isinstance(it, torch.Tensor) else it for it in inputs]
+        copies = copies_of(inputs)
+        if self._jitter:
+            copies = list(map(self._jitter.perturb, copies))
         if self._observe:
             for value, item in zip(program.user_inputs, copies, strict=True):
                 self._observe(value, item)
         try:
-            with seeded():
-                return super().run(program, copies)
+            return super().run(program, copies)
         except operators.Unavailable as error:
             problems = _unavailable(program) or error.problems
             raise CannotLower(f"{program.label} cannot be run here", problems=problems, hint=error.hint) from error
@@ -69,6 +82,10 @@ class Runner(Interpreter):
         for value in node.results if is_fresh else ():
             if value.is_tensor:
                 check_fits(self._bytes(value), f"the value {value.name}")
+        jitter = self._jitter if is_fresh and not self._batching.levels else None
+        exact = {value: values[value] for value in node.operands} if jitter and mixes_parts(node) else {}
+        if jitter:
+            values.update({value: jitter.perturb(item, whole=True) for value, item in exact.items()})
         try:
             super().step(node, values)
         except LoweringError:
@@ -76,14 +93,16 @@ class Runner(Interpreter):
         except Exception as error:  # a custom op may raise anything
             problem = Problem(f"{type(error).__name__}: {error}", node.site)
             raise RunError(f"{node.site.op} failed", problems=[problem]) from error
+        values.update(exact)
+        is_transform = effects.is_transform(node)
         for value in node.results:
             kind = value.type
             if isinstance(kind, ScalarType) and isinstance(kind.value, Sym) and kind.value.name:
                 self._sizes[kind.value.name] = values[value]
             elif node.op.startswith(_UNSET) and values[value].layout == torch.strided:
                 values[value].fill_(_FILLER)
-            elif self._jitter and is_fresh and not self._batching.levels:
-                values[value] = self._jittered(values[value])
+            elif jitter:
+                values[value] = jitter.perturb(values[value], whole=is_transform, mixed=is_transform)
 
     def _bytes(self, value: Value) -> int:
         kind = value.tensor
@@ -104,25 +123,16 @@ class Runner(Interpreter):
 
         return higher_order.while_loop(condition, counted, carried, extra)
 
-    def _jittered(self, item: Any) -> Any:
-        """Whole numbers stay as they are: they may be indices, counts or masks."""
-        if not self._jitter or not isinstance(item, torch.Tensor) or item.layout != torch.strided:
-            return item
-        if not (item.is_floating_point() or item.is_complex()) or item.dtype.itemsize == 1:
-            return item
-        result = item.resolve_conj().clone()
-        parts = torch.view_as_real(result) if item.is_complex() else result
-        amplitude = torch.finfo(parts.dtype).eps * (4 if parts.dtype.itemsize > 2 else 0.5)
-        noise = torch.empty(parts.shape, dtype=torch.float64).uniform_(-amplitude, amplitude, generator=self._jitter)
-        parts.copy_(parts.double() * (1 + noise.masked_fill_(parts == parts.round(), 0)))
-        return result
+
+def copies_of(items: Sequence[Any]) -> list[Any]:
+    return [item.clone() if isinstance(item, torch.Tensor) else item for item in items]
 
 
 @contextlib.contextmanager
-def seeded() -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Both programs draw the same random numbers, and the caller's stream goes on as it was."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         yield
 
 

@@ -102,12 +102,17 @@ def other_sizes(program: Program, inputs: Inputs, symbol: str, free: Collection[
         changes += ({it: sizes[it] + step for it in group} for step in (3, 1, 2, 4, 8, -1))
         changes += ({it: sizes[it] * factor for it in group} for factor in (2, 3))
     for change in changes:
-        new = sizes | change
-        types = {
-            value: TensorType.dense(tensors.from_torch(item.dtype), _shape_at(value, item, new))
-            if isinstance(item, torch.Tensor)
-            else _number_at(value, item, new)
-            for value, item in inputs.items()
-        }
-        if new[symbol] != now and min(change.values()) >= 2 and not acceptance.misfit(program, types):
+        if change[symbol] != now and accepts(program, inputs, change):
             yield change
+
+
+def accepts(program: Program, inputs: Inputs, change: Sizes) -> bool:
+    """Whether the ranges and guards accept the inputs with some sizes changed."""
+    sizes = sizes_of(inputs) | change
+    types = {
+        value: TensorType.dense(tensors.from_torch(item.dtype), _shape_at(value, item, sizes))
+        if isinstance(item, torch.Tensor)
+        else _number_at(value, item, sizes)
+        for value, item in inputs.items()
+    }
+    return min(change.values()) >= 2 and not acceptance.misfit(program, types)

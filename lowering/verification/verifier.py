@@ -8,35 +8,31 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
-from lowering import history
 from lowering.bridge.interpreter import Outcome, RunError
 from lowering.errors import BadInput, CannotLower
-from lowering.ir.graph import Graph
-from lowering.ir.program import Program
 from lowering.sections import plural
-from lowering.verification import closeness, culprit, inputs, shapes
-from lowering.verification.candidate import Candidate
-from lowering.verification.closeness import Tolerance
+from lowering.verification import closeness, inputs, shapes
+from lowering.verification.closeness import Noise
+from lowering.verification.conditioning import measure_noise
+from lowering.verification.draws import find_untold
 from lowering.verification.inputs import Case, Supply
-from lowering.verification.pairing import Pair, Pairing
+from lowering.verification.pairing import Pair
 from lowering.verification.results import Comparison, Culprit, Verification
-from lowering.verification.runner import Endless, Runner, check_weights
+from lowering.verification.runner import Endless, check_weights
+from lowering.verification.sizes import DerivedSizes
+from lowering.verification.trial import Trial
 
-_MOST_LOSS = 0.5  # a file states its own error bound, and one near 1 would let any output pass
 _SIZES_TRIED = 8
-_JITTERS = 3
 _HINT = "give it valid inputs with --inputs FILE.safetensors"
 
 
 class Verifier:
-    def __init__(self, reference: Program, candidate: Candidate, tolerance: Tolerance, deadline: float | None) -> None:
-        self._reference, self._candidate, self._deadline = reference, candidate, deadline
-        bound = abs(history.error_bound(candidate.program) - history.error_bound(reference))
-        self._tolerance = tolerance._replace(error_bound=min(bound, _MOST_LOSS) if math.isfinite(bound) else 0)
-        self._result = Verification(error_bound=self._tolerance.error_bound if self._tolerance.is_default else 0)
-        self._pairing = Pairing(reference, candidate)
-        self._unseen = dict.fromkeys(reference.graph.graphs())  # the graphs that no compared run has entered
-        self._entered: set[Graph] = set()  # by the original's latest run
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._reference, self._candidate = trial, trial.reference, trial.candidate
+        self._result = Verification(error_bound=trial.tolerance.error_bound if trial.tolerance.is_default else 0)
+        self._unseen = dict.fromkeys(trial.reference.graph.graphs())  # the graphs that no compared run has entered
+        self._has_state = False  # whether the original writes to a weight
+        self._untold: dict[str, None] = {}  # the results that differ, and may do so by their random numbers alone
 
     def verify(self, named: Mapping[str, Any]) -> Verification:
         reference, candidate, result = self._reference, self._candidate, self._result
@@ -45,29 +41,26 @@ class Verifier:
             check_weights(candidate.program)
         given = inputs.split_given(named, reference)
         for value in given.keys() & candidate.bound.keys():
-            if not closeness.compare("", "", candidate.bound[value], given[value], Tolerance(0, 0)).ok:
+            if not closeness.is_same(candidate.bound[value], given[value]):
                 hint = f"leave {value.name} out of the inputs"
                 raise BadInput(f"the lowered program is valid only for another value of {value.name}", hint=hint)
         supply = Supply(reference, given, candidate.bound, result.notes)
         case = self._try_inputs(supply)
+        self._try_second_call(supply.second_calls(case))
         self._try_other_sizes(case)
         self._try_other_branches(supply.variants(case))
         if result.ok:
+            self._refuse_untold()
             self._check_strength(case)
-        result.notes += self._pairing.notes()
+        result.notes += self._trial.pairing.notes()
         return result
-
-    def _run(self, case: Case, **options: Any) -> Outcome:
-        runner = Runner(self._deadline, **options)
-        self._entered = runner.entered
-        return runner.run(self._reference, [case.inputs[it] for it in self._reference.user_inputs])
 
     def _try_inputs(self, supply: Supply) -> Case:
         """Go on to seeded inputs while the original fails or shows too little. Return the last case compared."""
         first, used, failure = supply.first(), None, None
         for case in chain([first], supply.further(first)):
             try:
-                expected = self._run(case)
+                expected = self._trial.run_original(case)
             except RunError as error:
                 failure = failure or error
                 if isinstance(error, Endless):
@@ -91,32 +84,55 @@ class Verifier:
             self._result.notes.append(f"the original accepts seeded inputs only with one value in {', '.join(dull)}")
         return used
 
+    def _try_second_call(self, cases: Iterator[Case]) -> None:
+        """A program that writes its state rightly may still not read it."""
+        if self._has_state and self._result.ok and not any(map(self._try_case, cases)):
+            self._result.notes.append("the original fails on a second call, so only the first is compared")
+
+    def _try_case(self, case: Case) -> bool:
+        """Compare the two, and return true, unless the original fails."""
+        try:
+            expected = self._trial.run_original(case)
+        except RunError:
+            return False
+        self._compare(case, expected)
+        return True
+
     def _try_other_sizes(self, case: Case) -> None:
-        sizes = shapes.sizes_of(case.inputs)
+        """A near size for each dynamic dimension, and then further ones until every derived size has moved."""
+        result, sizes = self._result, shapes.sizes_of(case.inputs)
         free = sorted(sizes.keys() - shapes.sizes_of(self._candidate.bound).keys())
+        if not free:
+            return
+        derived = DerivedSizes(self._reference, case.inputs)
+
+        def try_first(changes: Iterator[shapes.Sizes]) -> shapes.Sizes:
+            for change in islice(changes, _SIZES_TRIED):
+                resized = {value: shapes.resized(value, item, sizes | change) for value, item in case.inputs.items()}
+                if self._try_case(Case(" ".join(f"{name}={size}" for name, size in change.items()), resized)):
+                    derived.mark_tried(change)
+                    return change
+            return {}
+
         done: set[str] = set()
         for symbol in free:
-            if symbol in done or not self._result.ok:
+            if symbol in done or not result.ok:
                 continue
-            for change in islice(shapes.other_sizes(self._reference, case.inputs, symbol, free), _SIZES_TRIED):
-                resized = {value: shapes.resized(value, item, sizes | change) for value, item in case.inputs.items()}
-                other = Case(" ".join(f"{name}={size}" for name, size in change.items()), resized)
-                try:
-                    expected = self._run(other)
-                except RunError:
-                    continue
-                self._compare(other, expected)
-                done.update(change)
-                break
-            else:
-                self._result.notes.append(f"found no second value of the size {symbol} that the original accepts")
+            group = try_first(shapes.other_sizes(self._reference, case.inputs, symbol, free))
+            while result.ok and (change := try_first(derived.changes(group or [symbol]))):
+                group = change
+            done.update(group)
+            if not group:
+                result.notes.append(f"found no second value of the size {symbol} that the original accepts")
+            elif result.ok and (missed := derived.missed(group)):
+                result.notes.append(f"no size tried changes {missed}; --inputs can give one that does")
 
     def _try_other_branches(self, cases: Iterator[Case]) -> None:
         """A fault in a branch that no input takes would pass."""
         while self._unseen and self._result.ok and (case := next(cases, None)):
             with contextlib.suppress(RunError):
-                expected = self._run(case)
-                if not self._entered.isdisjoint(self._unseen) and all(map(closeness.is_finite, expected.outputs)):
+                expected = self._trial.run_original(case)
+                if not self._trial.entered.isdisjoint(self._unseen) and all(map(closeness.is_finite, expected.outputs)):
                     self._compare(case, expected)
         missed = [it for it in self._unseen if it.owner and it.owner.graph not in self._unseen]
         if missed and self._result.ok and (owner := missed[0].owner):
@@ -128,48 +144,46 @@ class Verifier:
 
     def _compare(self, case: Case, expected: Outcome) -> None:
         """`expected` is of the original's latest run."""
-        result, tolerance = self._result, self._tolerance
-        self._unseen = {graph: None for graph in self._unseen if graph not in self._entered}
+        result, tolerance = self._result, self._trial.tolerance
+        self._unseen = {graph: None for graph in self._unseen if graph not in self._trial.entered}
+        self._has_state |= not self._reference.weights.keys().isdisjoint(expected.mutated)
         try:
-            pairs = self._pairing.pairs(case, expected, self._candidate.run(case.inputs, Runner(self._deadline)))
+            pairs = self._trial.run_candidate(case, expected)
         except RunError as error:
             result.comparisons.append(Comparison(case.label, "the program", False, problem=f"fails ({_cause(error)})"))
             if site := next((problem.site for problem in error.problems if problem.site), None):
                 result.culprit = Culprit(site, "b", cause="it fails here")
             return
-        rows = [closeness.compare(case.label, it.name, it.expected, it.actual, tolerance) for it in pairs]
-        failed = [row for row in rows if not row.ok]
-        is_near = all(not row.problem and row.relative_error <= closeness.MOST_NOISE for row in failed)
-        if failed and is_near and tolerance.is_default and not tolerance.error_bound:
-            noise = list(self._jittered(case))
-            rows = [
-                row
-                if row.ok
-                else closeness.compare(
-                    case.label, *pair[:3], tolerance, [it[row.name] for it in noise if row.name in it]
-                )
-                for row, pair in zip(rows, pairs, strict=True)
-            ]
-        result.comparisons += rows
-        if wrong := [(row, pair) for row, pair in zip(rows, pairs, strict=True) if not row.ok]:
-            row, pair = wrong[0]
-            result.culprit = self._locate(case, [pair], math.inf if row.problem else row.relative_error)
 
-    def _jittered(self, case: Case) -> Iterator[dict[str, Any]]:
-        """What the original itself gives when it rounds otherwise: the measure of how well it is conditioned."""
-        for seed in range(_JITTERS):
-            with contextlib.suppress(RunError):
-                yield self._pairing.named(self._run(case, jitter=seed))
+        def judge(pair: Pair, noise: Noise | None = None) -> Comparison:
+            if pair.problem:
+                return Comparison(case.label, pair.name, False, problem=pair.problem)
+            return closeness.compare(case.label, pair.name, pair.expected, pair.actual, tolerance, noise)
 
-    def _locate(self, case: Case, pairs: list[Pair], error: float) -> Culprit | None:
-        candidate = self._candidate
-        if candidate.folder is not None:
-            return None
-        ours, theirs = seen = culprit.traces(self._reference, candidate.program)
-        self._run(case, observe=ours)
-        candidate.run(case.inputs, Runner(self._deadline, observe=theirs))
-        search = culprit.Search(self._reference, candidate.program, seen, error, self._tolerance.error_bound)
-        return search.first_difference(value for pair in pairs for value in self._pairing.values_of(pair.name))
+        rows = {pair.name: judge(pair) for pair in pairs}
+        off = [pair for pair in pairs if not rows[pair.name].ok and not rows[pair.name].problem]
+        if off and tolerance.is_default:
+            noises = measure_noise(self._trial, case, off, [rows[pair.name].relative_error for pair in off])
+            rows |= {pair.name: judge(pair, noises[pair.name]) for pair in off}
+        untold = find_untold(self._trial, case, [pair for pair in pairs if not rows[pair.name].ok])
+        self._untold |= dict.fromkeys(untold)
+        result.comparisons += (row for name, row in rows.items() if name not in untold)
+        if wrong := [pair for pair in pairs if not rows[pair.name].ok and pair.name not in untold]:
+            row = rows[wrong[0].name]
+            result.culprit = self._locate(case, [row.name], math.inf if row.problem else row.relative_error)
+
+    def _refuse_untold(self) -> None:
+        if self._untold:
+            matching = dict.fromkeys(row.name for row in self._result.comparisons if row.name not in self._untold)
+            rest = f"; the rest agrees ({', '.join(matching)})" if matching else ""
+            raise CannotLower(
+                f"cannot verify: nothing can be told of {', '.join(self._untold)}, "
+                f"since the programs draw their random numbers in different ways{rest}",
+                hint="verify an export without random ops: in eval mode, or with the noise as an input",
+            )
+
+    def _locate(self, case: Case, names: list[str], error: float) -> Culprit | None:
+        return None if self._candidate.folder else self._trial.locate(self._trial.trace(case), names, error)
 
     def _weak(self, *kinds: str) -> dict[str, str]:
         """The outputs that have shown nothing so far, and why."""
@@ -181,7 +195,7 @@ class Verifier:
         """Agreement that could not have been otherwise is no result. Of zeros, what they are made from is compared."""
         result, label = self._result, self._reference.label
         blank = self._weak(closeness.ZERO, closeness.NOT_FINITE, closeness.EMPTY)
-        loose = self._weak(closeness.LOOSE)
+        loose = self._weak(closeness.LOOSE, closeness.NOISE)
         result.notes += (f"{name} is {why}, so its match says little" for name, why in (blank | loose).items())
         if loose or any(not row.weakness for row in result.comparisons):
             return
@@ -191,7 +205,7 @@ class Verifier:
         hint = "give inputs with --inputs FILE.safetensors, or weights, for which the outputs show something"
         if closeness.NOT_FINITE in blank.values() or self._candidate.folder is not None:
             raise CannotLower(described, hint=hint)
-        if found := self._locate(case, [Pair(name, None, None) for name in blank], math.inf):
+        if found := self._locate(case, list(blank), math.inf):
             raise CannotLower(f"{described}, though values differ {found}", hint=hint)
 
 

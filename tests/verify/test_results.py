@@ -99,10 +99,8 @@ def counter(step, **options):
 
 def test_mutated_buffers_are_compared_however_they_are_written():
     original = counter(1)
-    assert [row.name for row in lowering.verify(original, counter(1, functional=True)).comparisons if row.ok] == [
-        "output 0",
-        "mutated count",
-    ]
+    rows = lowering.verify(original, counter(1, functional=True)).comparisons
+    assert [row.name for row in rows if row.ok] == ["output 0", "mutated count"] * 2  # for each of two calls
     for ours, theirs in ((original, counter(2)), (original, counter(0)), (counter(0), original)):
         assert [(row.name, row.max_error) for row in lowering.verify(ours, theirs).failures] == [("mutated count", 1)]
 
