@@ -71,8 +71,9 @@ class Tree:
             context = [tuple(key) if isinstance(key, list) else key for key in context]  # JSON has no tuples
         elif isinstance(context, list) and len(context) == 2 and isinstance(context[0], list):
             context = context[0]  # a dataclass lists its fields that have a value, then those that are None
-        named = isinstance(context, list) and all(map(is_literal_key, context))
-        return tuple(context if named and len(context) == len(self.children) else range(len(self.children)))
+        if isinstance(context, list) and len(context) == len(self.children) and all(map(is_literal_key, context)):
+            return tuple(context)
+        return tuple(range(len(self.children)))
 
     @property
     def is_call(self) -> bool:
