@@ -54,18 +54,30 @@ class Collectives(ABC):
         """From the first rank along the axis."""
 
 
-class ProcessGroups(Collectives):
-    """Through `torch.distributed`, on whatever back end it has."""
+def backend_for(device: torch.device) -> str:
+    """The back ends for a device and for the CPU. Left to itself, PyTorch starts only that of the accelerator."""
+    try:
+        backends = {"cpu": "gloo", device.type: dist.get_default_backend_for_device(device)}
+    except ValueError as error:
+        hint = "call torch.distributed.init_process_group with a back end for it first"
+        raise BadInput(f"PyTorch knows no back end for the device {device}", hint=hint) from error
+    return ",".join(f"{kind}:{backend}" for kind, backend in backends.items())
 
-    def __init__(self, mesh: Mesh, rank: int) -> None:
+
+class ProcessGroups(Collectives):
+    """Through `torch.distributed`, on the default group's back end if that serves the device."""
+
+    def __init__(self, mesh: Mesh, rank: int, device: torch.device) -> None:
         super().__init__(mesh, rank)
+        is_served = not self._axes or f"{device.type}:" in dist.get_backend_config()
+        backend = None if is_served else backend_for(device)
         self._groups: dict[int, Any] = {}
         for axis in self._axes.values():
-            if mesh.sizes[axis] == mesh.ranks:
+            if mesh.sizes[axis] == mesh.ranks and is_served:
                 self._groups[axis] = None
             else:  # every rank must make every group, in the same order
                 rows = [mesh.peers(it, axis) for it in range(mesh.ranks) if mesh.coordinates(it)[axis] == 0]
-                self._groups[axis] = dist.new_subgroups_by_enumeration(rows)[0]
+                self._groups[axis] = dist.new_subgroups_by_enumeration(rows, backend=backend)[0]
 
     def all_reduce(self, x: Tensor, axis: int) -> Tensor:
         result = x.clone(memory_format=torch.contiguous_format)

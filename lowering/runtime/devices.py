@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -15,3 +16,21 @@ def usable(device: Any) -> torch.device:
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         cause = first_line(error)
         raise BadInput(f"the device {device} cannot be used: {cause}") from error
+
+
+def claim_device(device: Any, rank: int) -> torch.device:
+    """Return a rank's device. An accelerator becomes the process's current one, as its collectives require.
+
+    One with no number is that which the process has chosen, or else that of the rank's place on its machine.
+    """
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return usable(device)
+    count = torch.accelerator.device_count()
+    if str(device) == accelerator.type and count > 1:
+        index = torch.accelerator.current_device_index() or int(os.environ.get("LOCAL_RANK", rank)) % count
+        device = torch.device(accelerator.type, index)
+    found = usable(device)
+    if found.type == accelerator.type and count > 1:
+        torch.accelerator.set_device_index(found.index)
+    return found

@@ -16,8 +16,8 @@ from lowering.errors import BadInput
 from lowering.ir import storage
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.runtime import simulation
-from lowering.runtime.collectives import ProcessGroups
-from lowering.runtime.devices import usable
+from lowering.runtime.collectives import ProcessGroups, backend_for
+from lowering.runtime.devices import claim_device
 from lowering.sharding import record
 from lowering.sharding.mesh import Mesh
 from lowering.sharding.placements import Rank
@@ -27,17 +27,21 @@ from lowering.verification.closeness import Tolerance, compare
 def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = None) -> RankProgram:
     """Every rank calls this. Under `torchrun` it starts the default process group if there is none yet."""
     mesh = _mesh_of(folder, manifest)
-    if not dist.is_initialized() and mesh.ranks > 1 and "RANK" in os.environ:
-        dist.init_process_group()
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    must_start = not dist.is_initialized() and mesh.ranks > 1 and {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+    if must_start:
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    else:
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if ranks != mesh.ranks:
-        found = f"the process group has {ranks}" if dist.is_initialized() else "there is no process group"
+        found = f"the process group has {ranks}" if must_start or dist.is_initialized() else "there is no process group"
         hint = f"start the script with `torchrun --nproc-per-node {mesh.ranks}`"
         raise BadInput(f"{folder} is for {mesh.ranks} ranks ({mesh}), but {found}", hint=hint)
     program = _open(folder, manifest, mesh, rank)
     kinds = (value.tensor.device.kind for value in program.graph.inputs if value.is_tensor)
-    where = usable(device or next((kind for kind in kinds if kind != "cpu"), "cpu"))
-    return RankProgram(program, Interpreter(ProcessGroups(mesh, rank).overrides(), device=where), where)
+    where = claim_device(next((kind for kind in kinds if kind != "cpu"), "cpu") if device is None else device, rank)
+    if must_start:
+        dist.init_process_group(backend_for(where))
+    return RankProgram(program, Interpreter(ProcessGroups(mesh, rank, where).overrides(), device=where), where)
 
 
 def _mesh_of(folder: Path, manifest: Mapping[str, Any]) -> Mesh:

@@ -33,14 +33,14 @@ def load_stock(folder, rank, call):
 
 
 @torch.no_grad()
-def answer(rank, store, folder, ranks, calls, imports, stock, seeds):
+def answer(rank, store, folder, ranks, calls, imports, stock, seeds, backend):
     for name in imports:
         importlib.import_module(name)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), ranks, rank)
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), ranks, rank)
     model = load_stock(folder, rank, calls[-1]) if stock else importlib.import_module("lowering.runtime").load(folder)
     torch.manual_seed(seeds[rank] if seeds else 0)
     outputs = [copied(pytree.tree_leaves(model(*args, **kwargs))) for args, kwargs in calls]
-    dist.barrier()
+    dist.barrier(None if backend == "gloo" else dist.new_group(backend="gloo"))
     return outputs
 
 

@@ -13,13 +13,13 @@ from tests.judge import Rejected, server
 _RANKS = Path(__file__).with_name("rank_process.py")
 
 
-def run_ranks(folder, calls, *, imports=(), stock=None, seeds=None):
+def run_ranks(folder, calls, *, imports=(), stock=None, seeds=None, backend="gloo"):
     """For each rank, the flat outputs of each call, a pair (args, kwargs). Buffers carry over between the calls."""
     sizes = [axis["size"] for axis in json.loads(Path(folder, "manifest.json").read_text())["mesh"]]
     stock = prod(sizes) in sizes if stock is None else stock
     request = dict(folder=Path(folder).absolute(), ranks=prod(sizes), calls=calls, imports=imports, stock=stock)
     with tempfile.TemporaryDirectory() as exchange:
-        torch.save(request | {"seeds": seeds}, Path(exchange, "request"))
+        torch.save(request | {"seeds": seeds, "backend": backend}, Path(exchange, "request"))
         print(exchange, file=server(_RANKS).stdin, flush=True)
         assert server(_RANKS).stdout.readline(), "the server of ranks crashed"
         replies = [torch.load(Path(exchange, f"reply{rank}"), weights_only=False) for rank in range(prod(sizes))]
