@@ -9,6 +9,7 @@ import transformers
 import fixtures
 from lowering import BadInput
 from lowering.ir import storage
+from lowering.passes.shard.plan_file import STYLES
 from tests.judge import run_stock
 from tests.programs import lower
 from tests.shard.checks import collectives, shard, simulate, spelt, split_dims
@@ -47,6 +48,20 @@ def test_styles_for_the_vocabulary_and_a_gathered_output():
     outputs, changes = simulate(source, args, "tp2", plan)
     assert collectives(changes) == ["all_reduce", "all_gather", "all_gather"]
     assert len(split_dims(changes)) == 3
+    torch.testing.assert_close([outputs], run_stock(source, [(args, {})]))
+
+
+def test_every_style_of_hugging_face_is_known():
+    from transformers.distributed import expert_parallel, tensor_parallel
+
+    assert {*tensor_parallel.ALL_PARALLEL_STYLES, *expert_parallel.ALL_PARALLEL_STYLES} - STYLES.keys() == set()
+
+
+@pytest.mark.parametrize("mesh", ["tp2", "tp3"])
+def test_unit_styles_split_by_whole_heads(mesh):
+    source, args = fixtures.path("llama"), (torch.randint(128, (2, 8)),)
+    outputs, changes = simulate(source, args, mesh, {"q_proj": "unit_colwise", "o_proj": "unit_rowwise"})
+    assert collectives(changes) == ["all_reduce"] * 2
     torch.testing.assert_close([outputs], run_stock(source, [(args, {})]))
 
 

@@ -30,7 +30,7 @@ def _styles(names: str, style: Style) -> dict[str, Style]:
 STYLES = {
     **_styles("colwise local_colwise unit_colwise", Style("columns")),
     **_styles("colwise_gather_output colwise_rep embedding_colwise", Style("columns", gathers=True)),
-    **_styles("rowwise local_rowwise rowwise_split_input rowwise_rep embedding_rowwise", Style("rows")),
+    **_styles("rowwise local_rowwise unit_rowwise rowwise_split_input rowwise_rep embedding_rowwise", Style("rows")),
     **_styles("packed_colwise local_packed_colwise", Style("columns", groups=2)),
     **_styles("packed_rowwise local_packed_rowwise", Style("rows", groups=2)),
     **_styles("grouped_gemm", Style("experts")),
