@@ -8,9 +8,14 @@ from typing import NamedTuple
 
 from lowering.ir import effects
 from lowering.ir.graph import Value
+from lowering.ir.types import DType
 from lowering.sharding.completion import Completion
 from lowering.sharding.flow import Role, Step
 from lowering.sharding.placements import PARTIAL, REPLICATED, Placement, Placements, Shard
+
+HALVES = (DType.float16, DType.bfloat16)
+# All terms of an embedding but one are zero, so its sum is exact. `_grouped_mm` can be traced only in bfloat16.
+_NEVER_WIDENED = ("aten.embedding", "aten._grouped_mm")
 
 
 class Move(StrEnum):
@@ -97,6 +102,13 @@ def _route(
     route += [(Move.ALL_GATHER, axis, REPLICATED) for axis in axes if isinstance(have[axis], Shard)]
     route += [(Move.SLICE, axis, want[axis]) for axis in axes if isinstance(want[axis], Shard)]
     return route + [(Move.ONCE, axis, PARTIAL) for axis in axes if want[axis] is PARTIAL]
+
+
+def is_summed_in_float32(completion: Completion, value: Value) -> bool:
+    """Whether a value is a 16-bit partial sum whose terms are made and sent in float32."""
+    if value.tensor.dtype not in HALVES or value.producer is None or value.producer.packet in _NEVER_WIDENED:
+        return False
+    return PARTIAL in completion.of(value)
 
 
 def draws_of(completion: Completion) -> list[tuple[Step, Value, list[int]]]:

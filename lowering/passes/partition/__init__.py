@@ -8,7 +8,8 @@ from typing import Any
 from lowering.bundle import Bundle
 from lowering.errors import BadInput, CannotLower
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Pass
+from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.passes.partition.devices import drop_ordinals
 from lowering.passes.partition.ranks import RankBuilder
 from lowering.sections import Section, plural
 from lowering.sharding import record
@@ -29,10 +30,13 @@ class Partition(Pass):
     fidelity = Fidelity.ROUNDING
     writes_folder = True
 
+    wide_sums: bool = option(True, "Make and send the partial sums of float16 and bfloat16 in float32.")
+
     def apply(self, program: Program) -> Changes:
         record.refuse_rank(program)
         if (mesh := record.mesh_of(program)) is None:
             raise BadInput(f"{program.label} has no placements", hint="put -p shard:mesh=tp2,plan=auto before it")
+        drop_ordinals(program)
         completion = record.complete_again(program, mesh)
         record.erase(program)
         traffic = traffic_of(completion)
@@ -44,7 +48,8 @@ class Partition(Pass):
             raise CannotLower(f"several inputs read the weight {shared[0]}, and a rank stores one slice under a name")
 
         def programs() -> Iterator[tuple[str, Program]]:
-            return ((f"rank{rank}.pt2", RankBuilder(completion, traffic, rank).build()) for rank in range(mesh.ranks))
+            for rank in range(mesh.ranks):
+                yield f"rank{rank}.pt2", RankBuilder(completion, traffic, rank, wide_sums=self.wide_sums).build()
 
         def manifest() -> dict[str, Any]:
             split = {

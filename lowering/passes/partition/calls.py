@@ -10,6 +10,7 @@ from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Arg, Argument, Node, Value
 from lowering.ir.types import DType, ScalarType, TensorType
 from lowering.passes.partition.nodes import Cursor
+from lowering.sharding.extents import quotient
 from lowering.sharding.placements import PARTIAL, Placements, Rank, Shard, splits_on
 from lowering.sharding.rules.table import dims_of
 from lowering.sharding.rules.views import span_of
@@ -183,12 +184,29 @@ def attention(call: Call) -> None:
             node.set_arg(port, call.before.index_select(x, dim, index))
 
 
-@localizes("quantize_affine dequantize_affine choose_qparams_affine", "torchao")
+@localizes("quantize_affine dequantize_affine", "torchao")
 def affine(call: Call) -> None:
     """A block that spans a whole dim spans what the rank has of it."""
     whole: TensorType = call.original.arg(0).tensor
     blocks = zip(call.node.arg("block_size"), whole.shape, call.node.arg(0).tensor.shape, strict=True)
     call.node.set_arg("block_size", tuple(local if block == size else block for block, size, local in blocks))
+
+
+@localizes("choose_qparams_affine", "torchao")
+def choose_affine(call: Call) -> None:
+    """The op drops a dim that is one block long, as a rank's part may be. So the blocks get a dim of their own."""
+    node, source = call.node, call.node.arg(0)
+    if node.arg("keepdim", False):
+        return
+    blocks = list(node.arg("block_size"))
+    for dim in reversed(range(len(blocks))):
+        if blocks[dim] > 1 and call.splits(0, dim):
+            count = quotient(source.tensor.shape[dim], blocks[dim])
+            assert count is not None, "the rule splits only between blocks"
+            source = call.before.unflatten(source, dim, (count, blocks[dim]))
+            blocks.insert(dim, 1)
+    node.set_arg(0, source)
+    node.set_arg("block_size", tuple(blocks))
 
 
 def _static(size: Dim) -> int:

@@ -61,6 +61,11 @@ class Cursor:
         """The type of `x` with other sizes in place of `count` of its dims."""
         return self.kind(x, [*x.tensor.shape[:dim], *sizes, *x.tensor.shape[dim + count :]])
 
+    def cast(self, x: Value, dtype: DType) -> Value:
+        if x.tensor.dtype is dtype:
+            return x
+        return self.add("aten._to_copy.default", {"self": x}, self.kind(x, dtype=dtype), dtype=dtype)
+
     def unflatten(self, x: Value, dim: int, sizes: Sequence[Dim]) -> Value:
         arguments = {"self": x, "dim": dim, "sizes": tuple(self.size(size, x) for size in sizes)}
         return self.add("aten.unflatten.int", arguments, self.resized(x, dim, sizes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -9,6 +10,8 @@ from lowering.ir import effects, views
 from lowering.ir.graph import Argument, Node, Value, map_values, values_in
 from lowering.ir.program import Data, Program
 from lowering.ir.sizes import Sizes
+from lowering.ir.types import DType
+from lowering.passes.partition import sums
 from lowering.passes.partition.calls import LOCALIZERS, Call
 from lowering.passes.partition.nodes import Cursor, Shapes
 from lowering.passes.partition.resharding import Resharder
@@ -16,13 +19,13 @@ from lowering.passes.partition.slices import part_of
 from lowering.sharding import record
 from lowering.sharding.completion import Completion
 from lowering.sharding.flow import Step
-from lowering.sharding.placements import REPLICATED, Placements, Rank, Shard, is_split
+from lowering.sharding.placements import PARTIAL, REPLICATED, Placements, Rank, Shard, is_split
 from lowering.sharding.rules.table import DRAWN_BY_ELEMENT
-from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of
+from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of, is_summed_in_float32
 
 
 class RankBuilder:
-    def __init__(self, completion: Completion, traffic: Traffic, number: int) -> None:
+    def __init__(self, completion: Completion, traffic: Traffic, number: int, *, wide_sums: bool) -> None:
         whole = completion.flow.program
         self._completion, self._traffic = completion, traffic
         self._number, self._rank = number, Rank.of(completion.mesh, number)
@@ -33,12 +36,17 @@ class RankBuilder:
             self._nodes.update(zip((*graph.nodes(), graph.sink), (*copy.nodes(), copy.sink), strict=True))
             self._values.update(zip(graph.values(), copy.values(), strict=True))
         self._shapes, self._sizes = Shapes(whole), Sizes()
+        self._wide = [
+            value for value in completion.flow.sources if wide_sums and is_summed_in_float32(completion, value)
+        ]
 
     def build(self) -> Program:
         completion = self._completion
         self._set_types()
         self._slice_weights()
         self._reshard()
+        for value in self._wide:
+            self._widen(value)
         for step in completion.flow.calls.values():
             self._localize(step)
         for step, value, axes in draws_of(completion):
@@ -46,6 +54,8 @@ class RankBuilder:
         for value in completion.flow.sources:
             if value in completion.restrided:
                 self._restride(value)
+        for value in self._wide:
+            sums.exempt_from_autocast(self._nodes[completion.flow.producer(value).node])
         identity = {"version": record.VERSION, "mesh": completion.mesh.to_json(), "rank": self._number}
         self._program.annotate(record.RANK_KEY, identity)
         return self._program
@@ -58,6 +68,8 @@ class RankBuilder:
             if is_split(held := self._completion.held(value)):
                 kind = value.tensor
                 self._values[value].type = self._shapes.like(kind, self._rank.shape(kind.shape, held), kind.axis_order)
+        for value in self._wide:
+            self._values[value].type = replace(self._values[value].tensor, dtype=DType.float32)
 
     def _slice_weights(self) -> None:
         completion, whole = self._completion, self._completion.flow.program
@@ -86,12 +98,30 @@ class RankBuilder:
             source = made[it.source] if it.source else self._values[it.value]
             cursor = self._cursor(user, it.value.producer or it.user.node)
             made[it] = Resharder(cursor, self._rank, it.axis, it.before).apply(it.move, source, it.after)
+            if PARTIAL in it.before and PARTIAL not in it.after:
+                made[it] = cursor.cast(made[it], it.value.tensor.dtype)
         changes: dict[Node, dict[int, Value]] = {}
         for step, port, transfer in self._traffic.reads:
             node, position = step.slots[port]
             changes.setdefault(self._nodes[node], {})[position] = made[transfer]
         for node, operands in changes.items():
             _set_operands(node, operands)
+
+    def _widen(self, value: Value) -> None:
+        completion, result = self._completion, self._values[value]
+        step, dtype = completion.flow.producer(value), value.tensor.dtype
+        node = self._nodes[step.node]
+        terms = [
+            node.operands[position]
+            for port, (_, position) in enumerate(step.slots)
+            if PARTIAL in (completion.at(step, port) or ()) and PARTIAL in completion.of(step.operands[port])
+        ]
+        sums.widen(node, self._cursor(node, node), dtype, terms)
+        for user, port in completion.flow.users[value]:
+            reader, position = user.slots[port]
+            if completion.at(user, port) is None and reader.packet not in ("aten.sym_size", "aten.sym_numel"):
+                reader = self._nodes[reader]  # it reads no element, but goes by the dtype
+                _set_operands(reader, {position: self._cursor(reader, reader).cast(result, dtype)})
 
     def _localize(self, step: Step) -> None:
         completion, node = self._completion, self._nodes[step.node]

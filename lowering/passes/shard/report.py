@@ -19,7 +19,7 @@ from lowering.sharding.flow import Role, Step
 from lowering.sharding.mesh import Mesh
 from lowering.sharding.placements import PARTIAL, REPLICATED, Placements, Rank, Shard, describe, describe_all, is_split
 from lowering.sharding.rules.table import tensors_in
-from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of
+from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of, is_summed_in_float32
 from lowering.structure.grouping import by_block
 
 
@@ -100,6 +100,8 @@ def collectives_of(completion: Completion, traffic: Traffic) -> Iterator[Collect
             size for other, size in enumerate(mesh.sizes) if other != axis and isinstance(placements[other], Shard)
         )
         size = value.tensor.nbytes // prod(others)
+        if PARTIAL in placements and is_summed_in_float32(completion, value):
+            size *= 2
         found.append((at.index, Collective(node.module, move.value, mesh.names[axis], cause, size, value.name)))
 
     for it in traffic.transfers:

@@ -41,7 +41,7 @@ class Einsum(Rule):
     summed: Collection[Hashable] = ()  # labels whose split leaves a partial sum
     added: Collection[int] = ()  # operands that enter such a sum once, as a bias does
     unread: Collection[int] = ()
-    divides: Mapping[Hashable, int] = field(default_factory=dict)  # a count that a label's split must also fit
+    divides: Mapping[Hashable, Dim] = field(default_factory=dict)  # a count that a label's split must also fit
     plain: Collection[Hashable] = ()  # labels of which a rank must have one run
 
     def follow(self, port: int, shard: Shard) -> Strategy | None:

@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from lowering.ir.expressions import Dim
 from lowering.ir.graph import Node
+from lowering.sharding.extents import product, quotient
 from lowering.sharding.placements import Shard
 from lowering.sharding.rules.kinds import Einsum, Labels, Rule, Strategy
-from lowering.sharding.rules.table import aligned, all_but, einsum, labelled, rank_of, rule
+from lowering.sharding.rules.table import aligned, all_but, einsum, labelled, rank_of, rule, shapes_of
 
 _ALIGNMENT = 16  # bytes, of which `_grouped_mm` wants each stride to be a multiple
+_INT_MM_MULTIPLE, _INT_MM_MIN_ROWS = 8, 17  # what CUDA's `_int_mm` asks of its widths, and of its rows
 
 
 @rule("linear")
@@ -32,9 +35,31 @@ def _product(node: Node, first: int) -> tuple[Labels, Labels, Labels]:
     return [*batch, *rows, "k"][-left:], [*batch, "k", *columns][-right:], [*batch, *rows, *columns]
 
 
-@rule("matmul mm bmm mv dot _int_mm")
+@rule("matmul mm bmm mv dot")
 def matmul(node: Node) -> Rule:
     return labelled(node, _product(node, 0), ["k"])
+
+
+class IntegerProduct(Einsum):
+    """Leaves each rank the rows that CUDA needs, if the whole has them."""
+
+    def follow(self, port: int, shard: Shard) -> Strategy | None:
+        rows = self.shapes[0][0]
+        if self.labels[port][shard.dim] == "m" and not (isinstance(rows, int) and rows < _INT_MM_MIN_ROWS):
+            unit = quotient(rows, product((shard.groups, shard.units)))
+            if not isinstance(unit, int) or unit < _INT_MM_MIN_ROWS:
+                return None
+        return super().follow(port, shard)
+
+
+@rule("_int_mm")
+def integer_product(node: Node) -> Rule:
+    """A program for the CPU may be run on CUDA too, so a split keeps each of CUDA's limits that the whole meets."""
+    widths = zip("kn", node.arg(1).tensor.shape, strict=True)
+    divides: dict[Hashable, Dim] = {
+        label: count for label, width in widths if (count := quotient(width, _INT_MM_MULTIPLE))
+    }
+    return IntegerProduct(shapes_of(node), _product(node, 0), 2, ["k"], divides=divides)
 
 
 @rule("addmm.default baddbmm.default addmv.default")
