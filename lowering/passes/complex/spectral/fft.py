@@ -8,7 +8,14 @@ from typing import Any
 import torch
 
 from lowering.passes.complex.number import Complex
-from lowering.passes.complex.spectral.transform import FORWARD, INVERSE, Transform, from_half_spectrum, transform
+from lowering.passes.complex.spectral.transform import (
+    FORWARD,
+    INVERSE,
+    Transform,
+    check_lengths,
+    from_half_spectrum,
+    transform,
+)
 from lowering.passes.complex.table import rule
 
 aten = torch.ops.aten
@@ -36,17 +43,20 @@ def _one(z: Complex, dim: int, how: Transform) -> Complex:
 
 
 def whole(z: Complex, axes: Axes, sign: int, power: float) -> Complex:
+    check_lengths(*(n for _, n in axes))
     for dim, n in reversed(axes):
         z = _one(z, dim, Transform(n, sign, power, n))
     return z
 
 
 def to_half(z: Complex, axes: Axes, sign: int, power: float) -> Complex:
+    check_lengths(*(n for _, n in axes))
     dim, n = axes[-1]
     return whole(_one(z, dim, Transform(n, sign, power, n // 2 + 1)), axes[:-1], sign, power)
 
 
 def from_half(z: Complex, axes: Axes, sign: int, power: float) -> Complex:
+    check_lengths(*(n for _, n in axes))
     dim, n = axes[-1]
     return _along(whole(z, axes[:-1], sign, power), dim, from_half_spectrum, n, sign, power)
 

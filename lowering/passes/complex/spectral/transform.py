@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lowering.bridge.recorder import constant, is_certain
+from lowering.errors import CannotLower
 from lowering.passes.complex.number import Complex, product, where
 from lowering.passes.complex.spectral import tables
 from lowering.passes.complex.spectral.radices import LARGEST_PRIME, radices, smooth_length
@@ -22,6 +23,7 @@ from lowering.passes.complex.spectral.tables import Stage, Stages
 from lowering.passes.complex.table import note
 
 FORWARD, INVERSE = -1, 1
+LONGEST = 1 << 24  # tables are computed while lowering, in memory in proportion to the length
 _ONE_MATRIX = 128 * 128  # samples times bins, up to which factoring does not pay
 _FOLDED_TABLE = 1 << 18  # entries, up to which a stage's twiddle factors are folded into its matrices
 
@@ -38,6 +40,13 @@ class Transform(NamedTuple):
     @property
     def parts(self) -> int:
         return 1 if self.real else 2
+
+
+def check_lengths(*lengths: Any) -> None:
+    """Before any table is computed. A dynamic length costs nothing until the program runs."""
+    for n in lengths:
+        if isinstance(n, int) and n > LONGEST:
+            raise CannotLower(f"its length of {n:,} is over the limit of {LONGEST:,}")
 
 
 def fit(x: Tensor, size: Any) -> Tensor:

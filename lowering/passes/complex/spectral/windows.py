@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lowering.bridge.recorder import constant
+from lowering.passes.complex.spectral.transform import check_lengths
 from lowering.passes.complex.table import aten_ops, current, rule
 
 _OPS = aten_ops("""
@@ -30,6 +31,7 @@ def _computed(op: Any, dtype: torch.dtype, *args: Any) -> Tensor:
 @rule(*_OPS, always=True)
 def table(*args: Any, device: Any, **_: Any) -> Tensor:
     """The schemas of these ops take no dynamic number."""
+    check_lengths(args[0])
     op, dtype = current().op, current().dtype
     name = "fft_frequencies" if "freq" in str(op) else "fft_window"
     return constant(name, _computed, op, dtype, *args, device=device or "cpu")
