@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -11,7 +11,8 @@ from lowering.bridge import operators, tensors
 from lowering.bridge.shapes import Shapes
 from lowering.errors import CannotLower
 from lowering.ir.expressions import Sym
-from lowering.ir.graph import Opaque, Operator
+from lowering.ir.graph import Node, Opaque, Operator, Value
+from lowering.ir.leaves import leaves_of, map_leaves
 from lowering.ir.program import Program
 from lowering.ir.types import CPU, Device, DType, Layout, LiteralType, MemoryFormat, ScalarType, TensorType, Type
 
@@ -54,6 +55,29 @@ class Fakes:
         if isinstance(kind, LiteralType):
             return kind.value
         raise CannotLower(f"it has an operand that is an object of the class {kind}")
+
+    def what_is_returned(self, node: Node) -> Literal["new memory", "the operand", "a view"]:
+        """By eager PyTorch, at the sample's sizes. Where in doubt, a view.
+
+        This runs PyTorch's C++ definitions. Its Python ones, which a trace runs, copy where those do not.
+        """
+
+        def fake(leaf: Any) -> Any:
+            return self.of_type(leaf.type) if type(leaf) is Value else self.of_literal(leaf)
+
+        def storages(tree: Any) -> set[int]:
+            return {leaf.untyped_storage()._cdata for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)}
+
+        self.accelerator = None
+        try:
+            with torch.inference_mode(False), self.mode, self.shapes.trusted():
+                args, kwargs = map_leaves((node.args, node.kwargs), fake)
+                result = operators.call(node.op, args, kwargs)
+        except (CannotLower, RuntimeError):
+            return "a view"
+        if args and result is args[0]:
+            return "the operand"
+        return "new memory" if storages(result).isdisjoint(storages((args, kwargs))) else "a view"
 
     def type_of(self, fake: Any) -> Type:
         if not isinstance(fake, torch.Tensor):

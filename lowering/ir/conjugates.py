@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lowering.ir import effects
 from lowering.ir.graph import Graph, Node, Value
@@ -27,7 +27,7 @@ def _made_conjugate(node: Node) -> Sequence[Value]:
     return node.results if is_lazy else ()
 
 
-def copy_where_resolved(graph: Graph) -> None:
+def copy_where_resolved(graph: Graph, aliased_by: Callable[[Node], list[Value]] = effects.aliased_by) -> None:
     """Resolving a lazy conjugate or negation gives fresh memory, where resolving a plain tensor gives the operand.
 
     Export lets no lazy value into or out of a `cond`, and none into a loop, so each graph stands alone.
@@ -36,7 +36,8 @@ def copy_where_resolved(graph: Graph) -> None:
     conjugated, negated = lazy.values()
     for node in graph.walk():
         conjugated.update(_made_conjugate(node))
-        if not (sources := effects.aliased_by(node)):
+        has_lazy_operand = any(value in conjugated or value in negated for value in node.operands)
+        if not (sources := aliased_by(node) if has_lazy_operand else effects.aliased_by(node)):
             continue
         source = sources[0]
         if source in lazy.get(node.packet, ()):

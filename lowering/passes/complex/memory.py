@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from math import inf
 
-from lowering.ir import effects
-from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
+from lowering.passes.complex.sharing import Sharing
 
 
 class Memory:
     """Follows a walk of the graph as it was before any rewriting."""
 
-    def __init__(self, program: Program) -> None:
-        self._aliases = Aliases.of(program)
+    def __init__(self, program: Program, sharing: Sharing) -> None:
+        self._sharing, self._aliases = sharing, sharing.aliases
         self._positions = {node: position for position, node in enumerate(program.graph.walk())}
         self._stands_for: dict[Value, Value] = {}
         self._pinned_until: dict[Value, float] = {}
@@ -35,6 +33,10 @@ class Memory:
         return self._aliases.is_layout_read(self.group(value))
 
     def is_pinned(self, value: Value) -> bool:
+        """Whether the value must lie as it did: the program depends on it, or returns several views of it."""
+        return self.is_depended_on(value) or self._sharing.is_returned_twice(self.group(value))
+
+    def is_depended_on(self, value: Value) -> bool:
         """Whether the value's layout is read, or its memory is written here or later.
 
         Once the last write has passed, a value is as good as constant, and may be held in any form.
@@ -44,10 +46,3 @@ class Memory:
             writes = (self._positions[node] for node in self._aliases.writers(group))
             self._pinned_until[group] = inf if self.is_layout_read(group) else max(writes, default=-1)
         return self._pinned_until[group] >= self._now
-
-
-def origin(value: Value, stop_at: Container[Value] = ()) -> Value:
-    """The value whose memory this one may be a view of."""
-    while value not in stop_at and value.producer is not None and (sources := effects.aliased_by(value.producer)):
-        value = sources[0]
-    return value

@@ -18,6 +18,7 @@ from lowering.ir.program import Data, Program
 from lowering.ir.state import written_inputs
 from lowering.ir.types import DType, TensorType
 from lowering.passes.complex.regions import connected
+from lowering.passes.complex.sharing import Sharing
 
 _SINGLE = {DType.float64: DType.float32, DType.complex128: DType.complex64}
 _DOUBLE = {single: double for double, single in _SINGLE.items()}
@@ -29,11 +30,20 @@ def _cast(x: torch.Tensor, dtype: Any) -> torch.Tensor:
 
 def narrow(tracer: Tracer, *, keep_signature: bool) -> int:
     """Returns how many values were narrowed. A real input keeps its dtype, and is cast as it comes in."""
-    program, graph = tracer.program, tracer.program.graph
-    groups = connected(graph, lambda value: value.is_tensor and value.tensor.dtype in _SINGLE)
+    groups = connected(tracer.program.graph, lambda value: value.is_tensor and value.tensor.dtype in _SINGLE)
     values = [value for group in groups if any(it.is_complex for it in group) for value in group]
-    for node in {node: None for value in values for node in (value.producer, *value.uses) if node}:
-        _narrow_arguments(node)
+    nodes = {node: None for value in values for node in (value.producer, *value.uses) if node}
+    with Sharing(tracer).retyping(nodes):
+        for node in nodes:
+            _narrow_arguments(node)
+        _narrow_values(tracer, values, keep_signature)
+    if keep_signature:
+        _widen_outputs(tracer, tracer.program, {value.latest for value in values})
+    return len(values)
+
+
+def _narrow_values(tracer: Tracer, values: list[Value], keep_signature: bool) -> None:
+    program, graph = tracer.program, tracer.program.graph
     written, given = written_inputs(program, Aliases(graph).is_mutated), set(program.user_inputs)
     _check_ties(program, written, set(values))
     stored = samples.read(program) if given.intersection(values) else {}
@@ -55,9 +65,6 @@ def narrow(tracer: Tracer, *, keep_signature: bool) -> int:
             if isinstance(sample := stored.get(value), Data):
                 changed[value] = _single(sample, value.name)
     signature.set_samples(program, changed)
-    if keep_signature:
-        _widen_outputs(tracer, program, {it.latest for it in values})
-    return len(values)
 
 
 def _check_ties(program: Program, written: set[Value], narrowed: set[Value]) -> None:

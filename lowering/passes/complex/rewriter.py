@@ -14,20 +14,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowering.bridge.strides import laid_out
 from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
 from lowering.ir import effects, subgraphs
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Argument, Graph, Node, Value, map_values
 from lowering.ir.leaves import leaves_of, map_leaves
-from lowering.ir.types import TensorType, Type, expressions_in
+from lowering.ir.types import Type, expressions_in
 from lowering.passes.complex import table
 from lowering.passes.complex.expansion import NO_REAL_FORM
-from lowering.passes.complex.memory import Memory, origin
+from lowering.passes.complex.memory import Memory
+from lowering.passes.complex.sharing import Sharing, origin
 from lowering.passes.complex.table import Held, Wanted
 
 _CONJUGATING = table.aten_ops("_conj conj mH adjoint matrix_H")
+_TAKING_APART = table.aten_ops("imag view_as_real view")
 
 
 def _interleaved(held: Held) -> Tensor:
@@ -44,7 +45,8 @@ class Rewriter:
     def __init__(self, tracer: Tracer, nodes: set[Node], chosen: Callable[[Node], bool], failed: dict[Node, str]):
         self.tracer = tracer
         self.held: dict[Value, Held] = {}
-        self.memory = Memory(tracer.program)
+        self.sharing = Sharing(tracer)
+        self.memory = Memory(tracer.program, self.sharing)
         self.failed = failed
         self.skipped: list[Node] = []
         self.notes: list[Problem] = []
@@ -73,6 +75,9 @@ class Rewriter:
             if stays_complex and new in self._native:
                 outputs[position] = self._native[new]
                 continue
+            if graph.owner is not None and self._is_conj(new) and self.memory.is_depended_on(new):
+                reason = "it returns a conjugate whose memory is written in place"
+                raise CannotLower("cannot leave a subgraph", problems=[Problem(reason, graph.owner.site)])
             if new.is_complex:
                 new = self._pairs(new, graph.sink, like, as_it_lay=is_strict or stays_complex)
             new = self._apart(old, new, owners, graph.sink, like)
@@ -87,7 +92,7 @@ class Rewriter:
         source, group = origin(new), self.memory.group(old)
         is_table = source.producer is None and source in self.tracer.constants
         if is_table or owners.setdefault(source, group) is not group:
-            return self._copy(new, new.tensor, before, like)
+            return self.sharing.copy(new, new.tensor, before, like)
         return new
 
     def relabel(self, value: Value, kind: Type | None = None) -> Value:
@@ -105,7 +110,7 @@ class Rewriter:
     def hold_native(self, value: Value, before: Node, like: Node | None = None) -> None:
         """Take in a value that stays complex."""
         self._native[value] = plain = value
-        if not self.memory.is_pinned(value):  # the tracer would drop this, since a fake tensor is never conjugated
+        if not self.memory.is_depended_on(value):  # a trace would drop this, since a fake tensor is never conjugated
             node = value.graph.add("aten.resolve_conj.default", {"self": value}, value.type, before=before, like=like)
             self.tracer.added.add(node)
             plain = node.result
@@ -118,15 +123,8 @@ class Rewriter:
         pairs: Value = self.tracer.call(_interleaved, held, before=before, like=like, share=share)
         was = value.tensor.as_pairs()
         if as_it_lay and not is_pinned and not replace(was, offset=0).lies_like(replace(pairs.tensor, offset=0)):
-            return self._copy(pairs, was, before, like)
+            return self.sharing.copy(pairs, was, before, like)
         return pairs
-
-    def _copy(self, value: Value, lying_like: TensorType, before: Node, like: Node | None = None) -> Value:
-        order = lying_like.axis_order
-        if lying_like.strides[-1:] == (1,):  # an axis of stride 0, or a tie, must not part the pairs
-            order = (*(axis for axis in order if axis != len(order) - 1), len(order) - 1)
-        copy: Value = self.tracer.call(laid_out, value, order, before=before, like=like)
-        return copy
 
     def _visit(self, node: Node) -> None:
         if node.op == "aten.sym_size.int":
@@ -150,10 +148,9 @@ class Rewriter:
         if table.find(node.op) is None:
             raise CannotLower(NO_REAL_FORM)
         pinned = [value for value in node.operands if value.is_tensor and self.memory.is_pinned(value)]
-        is_view = bool(effects.aliased_by(node))
-        if is_view and node.packet in ("aten.imag", "aten.view_as_real", "aten.view") and not node.result.is_complex:
-            if any(self.held[value].is_conj for value in pinned):
-                raise CannotLower("it is a view of a conjugate whose memory is written in place")
+        is_negated = node.packet in _TAKING_APART and not node.result.is_complex and self._is_conj(node.operands[0])
+        if is_negated and self.memory.is_depended_on(node.operands[0]):
+            raise CannotLower("it is a view of a conjugate whose memory is written in place")
         given = {it.name: map_values(it.value, lambda value: self.held.get(value, value)) for it in node.arguments}
         kinds = [value.type for value in node.results]
         noted: list[str] = []
@@ -173,36 +170,33 @@ class Rewriter:
         self.notes += (Problem(text, node.site) for text in noted)
         unsteady = {it for it in leaves_of([self.held.get(value, value) for value in pinned]) if type(it) is Value}
         for old, new in zip(node.results, results, strict=True):
-            if old.is_tensor and not (is_view and pinned and self._is_view_of(new, unsteady)):
-                new = self._owned(old, new, node) if self.memory.is_pinned(old) else self._steady(new, unsteady, node)
+            if old.is_tensor and not is_negated:
+                new = self._pinned(old, new, node) if self.memory.is_pinned(old) else self._steady(new, unsteady, node)
             self._define(old, new, node)
         self._replaced.append(node)
 
-    @staticmethod
-    def _is_view_of(new: Any, operands: set[Value]) -> bool:
-        value = new.pairs if type(new) is Held else new
-        return value is not None and origin(value, operands) in operands
+    def _is_conj(self, value: Value) -> bool:
+        return value in self.held and self.held[value].is_conj
 
-    def _owned(self, old: Value, new: Any, node: Node) -> Any:
-        """A pinned result gets memory of its own, laid out as the original's was."""
+    def _pinned(self, old: Value, new: Any, node: Node) -> Any:
+        """A pinned result is a view if the original was, and otherwise has memory of its own, laid out as that was."""
+        is_view = bool(self.sharing.sources(node))
+        stays_conj = is_view and old.is_complex and new.is_conj
+        if old.is_complex:
+            new = new.pairs if stays_conj else self.tracer.call(_interleaved, new, before=node)
+        held = leaves_of([self.held.get(value, value) for value in node.operands])
         was = old.tensor.as_pairs() if old.is_complex else old.tensor
-        value = self.tracer.call(_interleaved, new, before=node) if old.is_complex else new
-        is_new = value.producer is not None and not any(value is it for it in self._operands_of(node))
-        if not is_new or origin(value) is not value or not was.lies_like(value.tensor):
-            value = self._copy(value, was, node)
-        if not was.lies_like(value.tensor) and self.memory.is_layout_read(old):
+        value = self.sharing.keep(node, old, new, [part for part in held if type(part) is Value], was)
+        if not is_view and not was.lies_like(value.tensor) and self.memory.is_layout_read(old):
             raise CannotLower("its result has gaps in memory, and a later op reads its layout")
-        return Held(value) if old.is_complex else value
-
-    def _operands_of(self, node: Node) -> list[Any]:
-        return leaves_of([self.held.get(value, value) for value in node.operands])
+        return Held(value, stays_conj) if old.is_complex else value
 
     def _steady(self, new: Any, unsteady: set[Value], node: Node) -> Any:
         """A result must not change when an operand is written later."""
 
         def steady(part: Any) -> Any:
             is_view = type(part) is Value and origin(part, unsteady) in unsteady
-            return self._copy(part, part.tensor, node) if is_view else part
+            return self.sharing.copy(part, part.tensor, node) if is_view else part
 
         return map_leaves(new, steady) if unsteady else new
 
@@ -222,7 +216,7 @@ class Rewriter:
         """Leave a node complex, and convert around it."""
         operands = [value for value in dict.fromkeys(node.operands) if value in self.held]
         may_conjugate = node.packet in _CONJUGATING or any(self.held[value].is_conj for value in operands)
-        if may_conjugate and effects.aliased_by(node) and any(map(self.memory.is_pinned, node.results)):
+        if may_conjugate and effects.aliased_by(node) and any(map(self.memory.is_depended_on, node.results)):
             raise CannotLower(
                 "cannot leave a conjugate complex while its memory is written in place",
                 problems=[Problem(f"{node.site.op}: {self.failed.get(node, 'it is not selected')}", node.site)],
@@ -246,7 +240,7 @@ class Rewriter:
 
     def _even(self, value: Value, before: Node) -> Value:
         pairs = self._pairs(value, before, as_it_lay=True)
-        return pairs if pairs.tensor.offset == 0 else self._copy(pairs, pairs.tensor, before)
+        return pairs if pairs.tensor.offset == 0 else self.sharing.copy(pairs, pairs.tensor, before)
 
     def _enter(self, node: Node) -> None:
         """Pairs cross the edges of a subgraph."""
@@ -254,7 +248,7 @@ class Rewriter:
         passed: dict[Value, Value] = {}
         for value in dict.fromkeys(node.operands):
             if value.is_complex:
-                if self.held[value].is_conj and self.memory.is_pinned(value):
+                if self.held[value].is_conj and self.memory.is_depended_on(value):
                     reason = "it takes a conjugate whose memory is written in place"
                     raise CannotLower("cannot enter a subgraph", problems=[Problem(reason, node.site)])
                 passed[value] = self._pairs(value, node, as_it_lay=not is_wrapper)

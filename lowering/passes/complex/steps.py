@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from lowering.bridge import strides
@@ -13,8 +14,9 @@ from lowering.ir import liveness, samples, signature
 from lowering.ir.conjugates import copy_where_resolved
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
-from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, singularity, table
+from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, singularity, table, vmaps
 from lowering.passes.complex.rewriter import Rewriter
+from lowering.passes.complex.sharing import aliased_at_sample
 from lowering.passes.complex.spectral import framing
 
 assert rules  # imported for its entries in the table
@@ -33,9 +35,10 @@ def needs_lowering(node: Node) -> bool:
 
 def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: bool, truncate: bool) -> Outcome:
     graph, tracer = program.graph, Tracer(program)
+    copy_where_resolved(graph, partial(aliased_at_sample, tracer))
+    _remove_vmaps(program, chosen)
     dead_before = set(liveness.dead_nodes(program))
     narrowed = narrowing.narrow(tracer, keep_signature=keep_signature) if truncate else 0
-    copy_where_resolved(graph)
     framing.prepare(tracer, chosen)
     prepared = set(tracer.added)
     nodes = [node for node in graph.walk() if needs_lowering(node)]
@@ -63,6 +66,13 @@ def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: b
     autocast.shield(graph, tracer.added)
     program.remove_weights(value for value in tracer.constants if not value.is_used)
     return Outcome(refused, skipped, rewriter.notes, narrowed)
+
+
+def _remove_vmaps(program: Program, chosen: Callable[[Node], bool]) -> None:
+    """With a tracer of its own, so that the later steps take its nodes for the program's."""
+    tracer = Tracer(program)
+    vmaps.remove(tracer, lambda node: regions.is_complex(node) and chosen(node))
+    strides.settle(tracer)
 
 
 def _reason(node: Node, why: str) -> str:

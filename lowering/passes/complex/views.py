@@ -177,6 +177,16 @@ def same(z: Complex, **_: Any) -> Complex:
     return z
 
 
+@rule(aten.contiguous)
+def contiguous(z: Complex, *, memory_format: Any) -> Complex:
+    """Whether it copies may depend on a dynamic size, so the pairs are left to decide."""
+    if z.stored is None:
+        return z
+    if memory_format not in (torch.channels_last, torch.channels_last_3d):
+        return Complex.of_pairs(z.stored.contiguous(), z.is_conj)
+    return Complex.of_pairs(z.stored.movedim(1, -2).contiguous().movedim(-2, 1), z.is_conj)
+
+
 @rule(aten._to_copy)
 def cast(z: Complex, *, device: torch.device | None, layout: Any, **_: Any) -> Complex:
     if device is None or device == z.device:
