@@ -168,7 +168,7 @@ def expanded_into_new_memory(op: str, level: str, args: Any, kwargs: Any, layout
     def copy_if_shared(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        if any(torch._C._is_alias_of(leaf, other) for other in taken):
+        if any(torch._C._is_alias_of(leaf, other) for other in taken):  # type: ignore[attr-defined]
             return leaf.clone()
         taken.append(leaf)
         return leaf

@@ -34,8 +34,9 @@ MAYBE_VIEWS = _aten("""
     flatten pin_memory ravel refine_names rename reshape reshape_as resolve_conj resolve_neg sum_to_size to to_dense
     type_as _nested_get_values _nested_view_from_buffer _nested_view_from_jagged _cast_Byte _cast_Char _cast_Double
     _cast_Float _cast_Half _cast_Int _cast_Long _cast_Short _saturate_weight_to_fp16 _to_cpu flatten_dense_tensors
-    to_dense_backward to_mkldnn_backward
+    to_dense_backward to_mkldnn_backward dequantize
 """)
+_CASTS = ("aten.to.", "aten.type_as.", "aten.dequantize.self")
 _READS_LAYOUT = _aten("""
     as_strided as_strided_ as_strided_copy as_strided_scatter _reshape_alias set set_ resize resize_ resize_as
     resize_as_ sym_stride sym_storage_offset stride storage_offset is_contiguous sym_is_contiguous
@@ -114,7 +115,7 @@ def _updates_statistics(node: Node) -> bool:
 def aliased_by(node: Node) -> list[Value]:
     """The operands whose memory the node's results may share."""
     packet = node.packet
-    if packet in ("aten.to", "aten.type_as") and node.operands[0].tensor.dtype is not node.result.tensor.dtype:
+    if node.op.startswith(_CASTS) and node.operands[0].tensor.dtype is not node.result.tensor.dtype:
         return []
     if packet in VIEWS or packet in MAYBE_VIEWS:
         many = packet in ("aten.einsum", "aten.cartesian_prod")

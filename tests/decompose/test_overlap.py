@@ -84,3 +84,13 @@ def test_a_write_to_what_a_branch_may_have_passed_through_is_refused(tmp_path):
         lower(source, tmp_path / "b.pt2", "decompose")
     lower(source, tmp_path / "b.pt2", "prune")
     judge_module(tmp_path / "b.pt2", function, (torch.ones(4),), (-torch.ones(4),))
+
+
+def test_a_write_to_a_dequantized_float_reaches_its_operand(tmp_path):
+    def function(x):
+        y = x * 2
+        y.dequantize().add_(1)
+        return y
+
+    lower(export(function, [torch.randn(4)], tmp_path / "a.pt2"), tmp_path / "b.pt2", "decompose")
+    judge_module(tmp_path / "b.pt2", function, (torch.randn(4),))

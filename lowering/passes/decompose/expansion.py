@@ -59,7 +59,7 @@ class _Expander:
         done.regions = inline_regions(tracer, program.graph)
         self._original = {node: node.op for node in program.graph.walk()}
         copy_where_resolved(program.graph)
-        self._alias_idle_dropouts()
+        self._alias_idle_ops()
         self._expand("functional")
         self._expose_aliases()
         done.writes = remove_writes(tracer)
@@ -101,12 +101,14 @@ class _Expander:
             self._done.decomposed[self._original[node]] += 1
         return True
 
-    def _alias_idle_dropouts(self) -> None:
-        """A dropout that is off returns its operand, and decomposes to a copy. A later write tells the two apart."""
+    def _alias_idle_ops(self) -> None:
+        """A dropout that is off returns its operand, as `dequantize` does a float one. Neither decomposes to that."""
         aliases = Aliases(self._program.graph, trust_custom_ops=True)
         for node in self._program.graph.walk():
             is_dropout = node.packet.endswith("dropout") and node.packet in effects.MAYBE_VIEWS
-            if is_dropout and not effects.is_random(node) and aliases.is_mutated(node.result):
+            is_dequantized = node.op == "aten.dequantize.self" and bool(effects.aliased_by(node))
+            is_idle = is_dequantized or (is_dropout and not effects.is_random(node))
+            if is_idle and aliases.is_mutated(node.result):
                 node.retarget("aten.alias.default", [Argument("self", node.operands[0])])
 
     def _expose_aliases(self) -> None:
