@@ -50,6 +50,9 @@ class Fold(Pass):
         rows = [(value.name, _shown(leaf), file if value in given else "the sample") for value, leaf in leaves.items()]
         folded = folder.fold(program, Policy(self.max_bytes), leaves)
         counts = folded.counts
+        warnings = [f"{file} holds {', '.join(strays)}, which the program does not take"] if strays else []
+        if empty := sum(weight.lacks_data for weight in program.weights.values()):
+            warnings.append(f"what follows from {plural(empty, 'weight')} with no data was not folded")
         summary = f"folded {plural(counts['nodes'], 'node')} into {plural(counts['constants'], 'constant')}"
         return Changes(
             f"bound {plural(len(leaves), 'input')} and " * bool(leaves) + f"{summary} ({size_text(counts['bytes'])})",
@@ -57,7 +60,7 @@ class Fold(Pass):
             tables=[Table("Bound inputs", ("input", "value", "from"), rows)] if rows else [],
             data={"bound": [value.name for value in leaves]},
             left=folded.left,
-            warnings=[f"{file} holds {', '.join(strays)}, which the program does not take"] if strays else [],
+            warnings=warnings,
             fidelity=None if folded.is_exact else Fidelity.ROUNDING,
         )
 

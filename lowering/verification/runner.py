@@ -165,7 +165,7 @@ def check_weights(program: Program) -> None:
             what = "an object" if program.inputs[value].kind is InputKind.OBJECT else "a tensor subclass"
             problems.append(Problem(f"the weight {target} is {what}: a pickle, which is never opened"))
         elif weight.blob.size < weight.type.extent or weight.type.device.kind == "meta":
-            problems.append(Problem(f"the weight {target} has no data: it was exported on the meta device"))
+            problems.append(Problem(f"the weight {target} has no data: {weight.absence}"))
     if problems:
         more = f", and {len(problems) - 1:,} more cannot be read" if problems[1:] else ""
         hint = "`lower-model diff` compares programs without running them"

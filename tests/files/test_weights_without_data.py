@@ -140,3 +140,9 @@ def test_an_emptied_only_weight_is_refused(tmp_path):
     members = unpack(export(nn.Linear(4, 4, bias=False), (torch.ones(2, 4),), tmp_path / "in.pt2"))
     path = pack(members | {"data/weights/weight_0": b""}, tmp_path / "in.pt2")
     assert "has 0 bytes" in call("inspect", path, status=2)[2]
+
+
+@pytest.mark.parametrize("kind", MODES)
+def test_fold_says_when_weights_have_no_data(files, tmp_path, kind):
+    (entry,) = lower(files[kind], tmp_path / "out.pt2", "fold").passes
+    assert ["no data" in warning for warning in entry.changes.warnings] == ([] if kind == "real" else [True])
