@@ -52,6 +52,7 @@ OPS = {
         lambda a: a.sum_to_size(a.shape),
         lambda a: a.view(1, -1, 2, 2).contiguous(memory_format=torch.channels_last), lambda a: torch.atleast_3d(a),
         lambda a: torch.broadcast_tensors(a[0], a)[1], lambda a: torch.cartesian_prod(a[0]),
+        lambda a: a[0, 0].unfold(0, 1, 1),
     ],
     "conjugates": [
         lambda a: a.conj(), lambda a: a.resolve_conj(), lambda a: a.resolve_neg(), lambda a: a.conj().resolve_conj(),

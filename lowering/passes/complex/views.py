@@ -69,8 +69,10 @@ def unsqueeze(z: Complex, dim: int) -> Complex:
 @rule(*_with_copies("unfold diagonal"))
 def with_a_new_last_axis(z: Complex, *args: Any) -> Any:
     op = current().op
-    if z.stored is None or not z.dim():
+    if z.stored is None:
         return each_part(op, z, *args)
+    if not z.dim():  # `unfold` gives a window of one element, or of none
+        return Complex.of_pairs(z.stored.unsqueeze(0)[: args[1]], z.is_conj)
     return Complex.of_pairs(op(*_from_the_front((z.stored, *args), z.dim())).transpose(-1, -2), z.is_conj)
 
 
