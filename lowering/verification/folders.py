@@ -17,7 +17,8 @@ def run(folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any], earlie
     from lowering.runtime import offload, partition, simulation  # torch.distributed is slow to import
 
     if earlier is None:
-        return (offload if manifest["kind"] == "offload" else partition).interpret(folder, manifest, inputs)
+        interpret = offload.interpret if manifest["kind"] == "offload" else partition.interpret
+        return interpret(folder, manifest, inputs)
     if manifest["kind"] == "offload":
         staged = offload.load(folder, manifest)
         staged._run(earlier)
