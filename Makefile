@@ -19,7 +19,7 @@ bench: .venv/test.installed
 	$(BIN)/python -m benchmarks
 
 coverage: .venv/test.installed
-	$(BIN)/python -m tests.complex.opinfo
+	$(BIN)/python -m tests.passes.complex.opinfo
 
 fuzz: .venv/test.installed
 	FUZZ_EXAMPLES=20000 $(BIN)/pytest -n auto -q tests/fuzz

@@ -33,8 +33,7 @@ def answer_bash() -> bool:
 
 
 def pass_names(incomplete: str) -> list[str]:
-    from lowering import custom
-    from lowering.passes import registry
+    from lowering.passes import custom, registry
 
     return [name for name in (*registry.names(), *custom.names()) if name.startswith(incomplete)]
 
@@ -52,7 +51,7 @@ def passes(incomplete: str) -> list[str]:
 
 
 def requirements(incomplete: str) -> list[str]:
-    from lowering.requirements import NAMES
+    from lowering.driver.requirements import NAMES
 
     head = incomplete[: incomplete.rfind(",") + 1]
     return [head + name for name in NAMES if (head + name).startswith(incomplete)]

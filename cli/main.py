@@ -14,8 +14,8 @@ import typer
 
 import lowering
 from lowering.errors import BadInput
-from lowering.failures import Failure
-from lowering.interrupts import Interrupted, raise_on_signals
+from lowering.support.failures import Failure
+from lowering.support.interrupts import Interrupted, raise_on_signals
 
 from . import completion, mistakes, process, usage
 from .views.terminal import print_error, print_json

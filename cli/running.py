@@ -10,12 +10,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lowering import depfile, planning, plugins, recipe, requirements
 from lowering.archive.staging import write_text
+from lowering.driver import depfile, planning, recipe, requirements
+from lowering.driver.job import Job, attempt
+from lowering.driver.outcomes import Outcome, batch_json, highest_status
 from lowering.errors import BadInput
-from lowering.job import Job, attempt
-from lowering.outcomes import Outcome, batch_json, highest_status
 from lowering.passes import registry
+from lowering.support import plugins
 
 from . import process
 from .request import JSON, Request, check_usage
@@ -85,7 +86,7 @@ def _run_one(request: Request, job: Job) -> Outcome:
 
 
 def _run_batch(request: Request, jobs: list[Job]) -> list[Outcome]:
-    from lowering import batch
+    from lowering.driver import batch
 
     def on_done(outcome: Outcome) -> None:
         progress.done += 1

@@ -53,13 +53,13 @@ __all__ = [
 if TYPE_CHECKING:
     from lowering import runtime
     from lowering.api import load, lower, save, verify
-    from lowering.custom import graph_pass
+    from lowering.authoring.grids.api import export_tower, grid_tensors
+    from lowering.authoring.marker import shard_tensor
     from lowering.errors import BadInput, CannotLower, LoweringError
-    from lowering.grids.api import export_tower, grid_tensors
     from lowering.ir.program import Program
-    from lowering.marker import shard_tensor
     from lowering.passes.complex.extension import complex_rule
     from lowering.passes.complex.number import Complex
+    from lowering.passes.custom import graph_pass
     from lowering.passes.qdq.exported import qparams
 
 

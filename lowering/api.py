@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from lowering import pipeline
+from lowering.driver import pipeline
 from lowering.errors import BadInput, LoweringError
 from lowering.ir import storage
 from lowering.ir.program import Program
@@ -18,7 +18,7 @@ from lowering.passes.base import Pass
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from lowering.verification.results import Verification
+    from lowering.tools.verification.results import Verification
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -43,7 +43,7 @@ def _as_program(source: Any) -> Program:
 def _as_pass(step: Any) -> Pass:
     if isinstance(step, str):
         return registry.parse(step)
-    from lowering import custom
+    from lowering.passes import custom
 
     return step if isinstance(step, Pass) else options.build(custom.from_function(step), {})
 
@@ -93,7 +93,7 @@ def verify(
     a: Any, b: Any, *, inputs: Mapping[str, Any] | None = None, atol: float | None = None, rtol: float | None = None
 ) -> Verification:
     """Run both programs and compare `b` with `a`. The result is true if they agree; `str` of it says how well."""
-    from lowering.verification import compare
+    from lowering.tools.verification import compare
 
     candidate = Path(b) if isinstance(b, str | os.PathLike) and os.path.isdir(b) else _as_program(b)
     return compare.verify(_as_program(a), candidate, inputs=inputs, atol=atol, rtol=rtol)

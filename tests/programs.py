@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from lowering import job
+from lowering.driver import job
 from lowering.ir import storage
 from lowering.passes import registry
 

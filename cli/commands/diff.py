@@ -39,7 +39,7 @@ def command(
 
     Exit status: 0 the same; 1 they differ; 2 bad usage or input.
     """
-    from lowering.diff.files import compare_paths
+    from lowering.tools.diff.files import compare_paths
 
     from ..views.diff import print_diff, print_lone_file
     from ..views.terminal import print_json

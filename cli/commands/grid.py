@@ -24,9 +24,9 @@ def command(
       lower-model grid 1x32x32 --merge 2 -o grid.safetensors
       lower-model grid 1x6x10+2x4x4 --config config.json -o grid.safetensors
     """
-    from lowering import planning
-    from lowering.grids import files
-    from lowering.grids.config import find_file
+    from lowering.authoring.grids import files
+    from lowering.authoring.grids.config import find_file
+    from lowering.driver import planning
 
     from ..views.sections import print_sections
     from ..views.terminal import print_json

@@ -25,7 +25,7 @@ def command(
       lower-model inspect model.pt2 --blocks
       lower-model inspect model.pt2 --graph --module model.layers.0.self_attn
     """
-    from lowering import inspection
+    from lowering.tools import inspection
 
     from ..views.inspect import print_inspection
     from ..views.terminal import print_json

@@ -23,9 +23,9 @@ def command(
     import contextlib
     import sys
 
-    from lowering import custom, plugins
     from lowering.errors import BadInput
-    from lowering.passes import registry
+    from lowering.passes import custom, registry
+    from lowering.support import plugins
 
     from ..views import passes as view
     from ..views.terminal import print_json, print_warning

@@ -29,15 +29,15 @@ def command(
 
     Exit status: 0 they agree; 1 they differ; 2 bad usage or input; 3 nothing can be told.
     """
-    from lowering import plugins
     from lowering.ir import storage
+    from lowering.support import plugins
 
     from ..views.terminal import print_json
     from ..views.verify import print_verification
 
     first, second = storage.load(reference), candidate if candidate.is_dir() else storage.load(candidate)
     plugins.import_modules(imports)
-    from lowering.verification import compare  # only now, so that a bad file is refused before torch is loaded
+    from lowering.tools.verification import compare  # only now, so that a bad file is refused before torch is loaded
 
     result = compare.verify(first, second, inputs=inputs, atol=atol, rtol=rtol, model=model, timeout=timeout)
     if as_json:

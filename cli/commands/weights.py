@@ -21,10 +21,10 @@ def command(
       lower-model weights model.pt2 -o model.safetensors --state-dict
       lower-model weights model.pt2 -o attention.safetensors --only @attention
     """
-    from lowering import planning
+    from lowering.driver import planning
     from lowering.errors import BadInput
     from lowering.ir import storage
-    from lowering.weights.export import export
+    from lowering.tools.weights import export
 
     from ..views.sections import print_sections
     from ..views.terminal import print_json

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from lowering.diff.results import Diff, Hunk, WeightChange
+from lowering.analysis.snapshot import Change
 from lowering.ir.paths import fold_paths
-from lowering.sections import Table, size_text
-from lowering.snapshot import Change
+from lowering.support.sections import Table, size_text
+from lowering.tools.diff.results import Diff, Hunk, WeightChange
 
 from . import layout
 from .listing import HANG, hanging

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from lowering.inspection import Inspection
-from lowering.sections import Section
+from lowering.support.sections import Section
+from lowering.tools.inspection import Inspection
 
 from .listing import hanging
 from .sections import print_sections

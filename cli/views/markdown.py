@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from lowering.sections import Section, Table
+from lowering.support.sections import Section, Table
 
 from .sections import cell_text, numeric_columns
 from .terminal import plain
 
 if TYPE_CHECKING:
-    from lowering.diff.results import Hunk
+    from lowering.tools.diff.results import Hunk
 
 _ROWS, _DIFF_LINES = 100, 300  # a comment on a pull request has a limit on its length
 _OPEN_ROWS = 12

@@ -8,7 +8,7 @@ from typing import Any
 
 from lowering.passes import options, registry
 from lowering.passes.base import Pass
-from lowering.sections import Section, Table
+from lowering.support.sections import Section, Table
 
 from . import layout
 from .sections import print_sections

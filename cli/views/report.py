@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lowering.analysis.snapshot import Change
+from lowering.driver.outcomes import Outcome
+from lowering.driver.report import PassReport, Report, changed_ops
 from lowering.errors import Problem, by_reason
-from lowering.outcomes import Outcome
-from lowering.report import PassReport, Report, changed_ops
-from lowering.sections import Section, Table, plural, size_text
-from lowering.snapshot import Change
+from lowering.support.sections import Section, Table, plural, size_text
 
 from . import markdown
 from .terminal import arrow

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from lowering.sections import Section, Table
+from lowering.support.sections import Section, Table
 
 from . import layout
 from .terminal import INDENT, columns, plain, print_line, styled

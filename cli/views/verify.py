@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from lowering.sections import Table
-from lowering.verification.results import Comparison, Culprit, Verification
+from lowering.support.sections import Table
+from lowering.tools.verification.results import Comparison, Culprit, Verification
 
 from .sections import print_table
 from .terminal import print_line

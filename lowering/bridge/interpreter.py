@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lowering.analysis.aliases import Aliases
 from lowering.archive.blobs import Blob
 from lowering.bridge import batching, higher_order, operators, tensors
 from lowering.errors import CannotLower, Problem, first_line
-from lowering.ir import acceptance, effects, subgraphs, targets
-from lowering.ir.aliases import Aliases
+from lowering.ir import acceptance, subgraphs, targets
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, op_of
+from lowering.ir.ops import effects
 from lowering.ir.program import USER_OUTPUT, InputKind, Program
 from lowering.ir.types import Device, DType, Layout, MemoryFormat
 

@@ -24,7 +24,7 @@ _MODULES = {"_operator": operator, "math": math, "torch": torch}
 _REGISTERED_BY = {
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
     "torchao": "torchao",
-    "lowering": "lowering.marker",
+    "lowering": "lowering.authoring.marker",
 }
 _resolved: dict[str, Callable[..., Any]] = {
     name: getattr(_MODULES[name.partition(".")[0]], name.partition(".")[2].lstrip("_")) for name in targets.ON_NUMBERS

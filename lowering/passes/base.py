@@ -8,10 +8,10 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from lowering.errors import Problem
-from lowering.sections import Section, Table
+from lowering.support.sections import Section, Table
 
 if TYPE_CHECKING:
-    from lowering.bundle import Bundle
+    from lowering.ir.bundle import Bundle
     from lowering.ir.program import Program
 
 T = TypeVar("T")

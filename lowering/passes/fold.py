@@ -12,7 +12,7 @@ from lowering.ir.samples import Leaf
 from lowering.ir.types import LiteralType
 from lowering.passes.base import Changes, Fidelity, Pass, option
 from lowering.passes.options import Size
-from lowering.sections import Section, Table, plural, size_text
+from lowering.support.sections import Section, Table, plural, size_text
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Fold(Pass):
             raise BadInput(f"fold: max_bytes is {self.max_bytes}, and cannot be negative")
 
     def apply(self, program: Program) -> Changes:
-        from lowering.folding import binding, folder
-        from lowering.folding.storing import Policy
+        from lowering.rewrite.folding import binding, folder
+        from lowering.rewrite.folding.storing import Policy
 
         given, strays = binding.read_leaves(program, self.inputs) if self.inputs else ({}, [])
         bound = bound_inputs(program) if strays else {}

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowering.ir import liveness
+from lowering.analysis import liveness
 from lowering.ir.program import Program, stored_bytes
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass
-from lowering.sections import plural, size_text
+from lowering.support.sections import plural, size_text
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def find(name: str) -> type[Pass]:
         members = vars(importlib.import_module(f"lowering.passes.{key}")).values()
         kinds = (it for it in members if isinstance(it, type) and issubclass(it, Pass))
         return next(kind for kind in kinds if vars(kind).get("name") == key)
-    from lowering import custom
+    from lowering.passes import custom
 
     if kind := custom.find(name.strip()):
         return kind

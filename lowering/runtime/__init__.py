@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from lowering.bundle import read_manifest
+from lowering.ir.bundle import read_manifest
 
 __all__ = ["load"]
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lowering.analysis.sharding.mesh import Mesh
 from lowering.errors import BadInput
-from lowering.sharding.mesh import Mesh
 
 
 class Collectives(ABC):

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lowering.analysis.sharding import record
+from lowering.analysis.sharding.mesh import Mesh
+from lowering.analysis.sharding.placements import Rank
 from lowering.bridge import calls, tensors
 from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values, check_inputs
 from lowering.errors import BadInput
@@ -18,10 +21,7 @@ from lowering.ir.program import USER_OUTPUT, Program
 from lowering.runtime import simulation
 from lowering.runtime.collectives import ProcessGroups, backend_for
 from lowering.runtime.devices import claim_device
-from lowering.sharding import record
-from lowering.sharding.mesh import Mesh
-from lowering.sharding.placements import Rank
-from lowering.verification.closeness import Tolerance, compare
+from lowering.tools.verification.closeness import Tolerance, compare
 
 
 def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = None) -> RankProgram:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lowering.bundle import MANIFEST
 from lowering.errors import BadInput
 from lowering.ir import storage
+from lowering.ir.bundle import MANIFEST
 from lowering.ir.codec import text
 from lowering.ir.program import Program
 from lowering.ir.trees import Tree

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowering.analysis.sharding.mesh import Mesh
 from lowering.bridge.interpreter import Interpreter, Outcome, RunError
 from lowering.ir.program import Program
 from lowering.runtime.collectives import Collectives
-from lowering.sharding.mesh import Mesh
 
 
 class _Meeting:

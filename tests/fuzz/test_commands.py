@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.files.archives import MODEL, SMALL, call, every_command, every_pass, pack, unpack
+from tests.archive.archives import MODEL, SMALL, call, every_command, every_pass, pack, unpack
 from tests.fuzz.mutations import examples, mutated
 
 MEMBERS = unpack()

@@ -18,7 +18,7 @@ from lowering.archive.source import Source
 from lowering.ir import expressions, guards, hazards, samples, storage
 from lowering.ir.types import DType, TensorType
 from lowering.passes import options, registry
-from tests.files.archives import SAMPLES, SMALL, pack, unpack
+from tests.archive.archives import SAMPLES, SMALL, pack, unpack
 from tests.fuzz.mutations import examples, mutated
 
 MEMBERS = unpack()

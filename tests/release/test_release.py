@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import lowering
 from tests.forked import command
 from tests.judge import judge
+from tests.passes.shard.ranks import judge_ranks
 from tests.release import surface
-from tests.shard.ranks import judge_ranks
 
 RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
 QDQ_OPS = ["torch.ao.quantization.fx._decomposed"]

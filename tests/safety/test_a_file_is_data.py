@@ -13,25 +13,25 @@ import torch
 import fixtures
 import lowering
 from lowering.bridge import operators
-from lowering.bridge.fx import apply_function
 from lowering.ir import hazards
 from lowering.passes import registry
-from tests.files.archives import (
-    CONSTANTS,
-    MODEL,
-    PASSES,
-    SAMPLES,
-    SMALL,
-    WEIGHTS,
-    call,
-    call_spec_of,
-    every_command,
-    every_pass,
-    graph_of,
-    pack,
-    replaced,
-    unpack,
-)  # fmt: skip
+from lowering.rewrite.fx import apply_function
+from tests.archive.archives import (
+    CONSTANTS,  # fmt: skip
+    MODEL,  # fmt: skip
+    PASSES,  # fmt: skip
+    SAMPLES,  # fmt: skip
+    SMALL,  # fmt: skip
+    WEIGHTS,  # fmt: skip
+    call,  # fmt: skip
+    call_spec_of,  # fmt: skip
+    every_command,  # fmt: skip
+    every_pass,  # fmt: skip
+    graph_of,  # fmt: skip
+    pack,  # fmt: skip
+    replaced,  # fmt: skip
+    unpack,  # fmt: skip
+)
 from tests.programs import export
 
 MODULE = "makes_a_marker_when_imported"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.files.archives import SMALL, call, pack, unpack
+from tests.archive.archives import SMALL, call, pack, unpack
 from tests.programs import command
 
 # Runs the command, and stops before its Nth change to the folder, or opening of a draft, for the test to act.

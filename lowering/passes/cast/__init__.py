@@ -7,7 +7,7 @@ from lowering.ir.program import Program, stored_bytes
 from lowering.ir.types import DType
 from lowering.passes.base import Changes, Fidelity, Pass, option
 from lowering.passes.cast.report import changes_of, error_bound
-from lowering.sections import plural, size_text
+from lowering.support.sections import plural, size_text
 
 if TYPE_CHECKING:
     from lowering.passes.cast.layers import Layers, Tie

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowering.archive.blobs import Blob, Bytes, ComputedBlob, MemoryBlob
+from lowering.ir import elements
 from lowering.ir.program import Data
 from lowering.ir.types import DType
 from lowering.passes.cast import formats
 from lowering.passes.cast.formats import FORMATS, Floats
-from lowering.weights import elements
 
 _SLAB = 1 << 16  # elements: a slab and its temporaries stay in the processor's cache
 

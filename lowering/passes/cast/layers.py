@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from lowering.ir.aliases import Aliases
+from lowering.analysis.aliases import Aliases
+from lowering.analysis.state import written_inputs
+from lowering.analysis.structure import kinds
+from lowering.analysis.structure.scopes import QUANTIZING, Scope
+from lowering.analysis.structure.selection import Match
+from lowering.analysis.structure.stacks import Structure
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import InputKind, Program
-from lowering.ir.state import written_inputs
 from lowering.ir.types import DType
 from lowering.passes.cast.uses import Use, uses_of
-from lowering.structure import kinds
-from lowering.structure.scopes import QUANTIZING, Scope
-from lowering.structure.selection import Match
-from lowering.structure.stacks import Structure
 
 NOT_SELECTED, BY_DEFAULT, NO_LAYER, UNUSED = "not selected", "skipped by default", "not a layer's weight", "unused"
 

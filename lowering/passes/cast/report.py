@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lowering.errors import Problem
 from lowering.passes.base import Changes
-from lowering.sections import Table, plural, size_text
+from lowering.support.sections import Table, plural, size_text
 
 if TYPE_CHECKING:
     from lowering.passes.cast.layers import Layers, Tie

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lowering.ir import effects
 from lowering.ir.graph import Argument, Node, Value
+from lowering.ir.ops import effects
 from lowering.ir.subgraphs import AUTOCAST, bindings, capture
 from lowering.ir.types import DType, TensorType
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lowering.analysis.structure import kinds
 from lowering.ir.graph import Node, Value
 from lowering.ir.subgraphs import bindings
 from lowering.ir.views import permutation_of
-from lowering.structure import kinds
 
 Axes = list[int | None]  # for each axis of a value, the weight's; None for one that the weight lacks
 

@@ -7,7 +7,7 @@ from lowering.errors import CannotLower, Problem
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
 from lowering.passes.complex import regions
-from lowering.sections import Table, plural
+from lowering.support.sections import Table, plural
 
 _SINGLE_PRECISION = 1e-4  # the relative error that `verify` allows an output that was computed in double
 
@@ -33,7 +33,7 @@ class RemoveComplex(Pass):
         return not self.obstacles(program)
 
     def apply(self, program: Program) -> Changes:
-        from lowering.structure.selection import select
+        from lowering.analysis.structure.selection import select
 
         chosen = select(program, self.only, self.skip)
         found, before = regions.regions(program), _count(program)
@@ -88,7 +88,7 @@ def _counts(lowered: int, found: int, left: int) -> dict[str, int]:
 
 
 def _table(program: Program, found: list[regions.Region]) -> Table:
-    from lowering.structure.grouping import by_block
+    from lowering.analysis.structure.grouping import by_block
 
     def sources(region: regions.Region) -> str:
         return ", ".join(name.removeprefix(f"{region.module}.") for name in region.sources)

@@ -8,12 +8,12 @@ import torch
 
 from lowering.bridge import operators
 from lowering.bridge.expansion import has_autocast_rule
-from lowering.bridge.tracer import Tracer
-from lowering.ir import effects
 from lowering.ir.graph import Arg, Argument, Graph, Node
+from lowering.ir.ops import effects
 from lowering.ir.regions import enclose
 from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.types import DType
+from lowering.rewrite.tracer import Tracer
 
 _ONLY_PROMOTE = ("aten.cat", "aten.stack", "aten.index_copy")
 

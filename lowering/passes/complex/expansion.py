@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from lowering.bridge import expansion, operators
-from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower
-from lowering.ir import effects
 from lowering.ir.graph import Node
 from lowering.ir.leaves import leaves_of
+from lowering.ir.ops import effects
 from lowering.passes.complex import regions, table
 from lowering.passes.complex.sharing import Sharing
+from lowering.rewrite.tracer import Tracer
 
 NO_REAL_FORM = "no real form"
 _QUERIES = (torch.ops.aten.sym_size, torch.ops.aten.sym_stride, torch.ops.aten.sym_storage_offset)

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from lowering import plugins
 from lowering.errors import CannotLower, LoweringError
 from lowering.passes.complex import rules, table  # noqa: F401  (ours come first, so that a clash is the plug-in's)
+from lowering.support import plugins
 
 F = TypeVar("F", bound=Callable[..., Any])
 

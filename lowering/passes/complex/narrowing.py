@@ -7,18 +7,19 @@ from typing import Any
 
 import torch
 
+from lowering.analysis.aliases import Aliases
+from lowering.analysis.state import written_inputs
 from lowering.archive.blobs import Blob
 from lowering.bridge import tensors
-from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
-from lowering.ir import effects, samples, signature
-from lowering.ir.aliases import Aliases
+from lowering.ir import samples, signature
 from lowering.ir.graph import Node, Value
+from lowering.ir.ops import effects
 from lowering.ir.program import Data, Program
-from lowering.ir.state import written_inputs
 from lowering.ir.types import DType, TensorType
 from lowering.passes.complex.regions import connected
 from lowering.passes.complex.sharing import Sharing
+from lowering.rewrite.tracer import Tracer
 
 _SINGLE = {DType.float64: DType.float32, DType.complex128: DType.complex64}
 _DOUBLE = {single: double for double, single in _SINGLE.items()}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from lowering.ir.effects import is_transform
+from lowering.analysis.groups import Groups
 from lowering.ir.graph import Graph, Node, Value
-from lowering.ir.groups import Groups
+from lowering.ir.ops.effects import is_transform
 from lowering.ir.paths import common_module
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import bindings

@@ -14,18 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowering.bridge.tracer import Tracer
 from lowering.errors import CannotLower, Problem
-from lowering.ir import effects, subgraphs
+from lowering.ir import subgraphs
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Argument, Graph, Node, Value, map_values
 from lowering.ir.leaves import leaves_of, map_leaves
+from lowering.ir.ops import effects
 from lowering.ir.types import Type, expressions_in
 from lowering.passes.complex import table
 from lowering.passes.complex.expansion import NO_REAL_FORM
 from lowering.passes.complex.memory import Memory
 from lowering.passes.complex.sharing import Sharing, origin
 from lowering.passes.complex.table import Held, Wanted
+from lowering.rewrite.tracer import Tracer
 
 _CONJUGATING = table.aten_ops("_conj conj mH adjoint matrix_H")
 _TAKING_APART = table.aten_ops("imag view_as_real view")

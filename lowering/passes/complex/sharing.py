@@ -11,14 +11,14 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
-from lowering.bridge.strides import laid_out
-from lowering.bridge.tracer import Tracer
+from lowering.analysis.aliases import Aliases
 from lowering.errors import CannotLower
-from lowering.ir import effects
-from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node, Value
 from lowering.ir.leaves import leaves_of
+from lowering.ir.ops import effects
 from lowering.ir.types import TensorType
+from lowering.rewrite.strides import laid_out
+from lowering.rewrite.tracer import Tracer
 
 
 def origin(

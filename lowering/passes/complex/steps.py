@@ -7,17 +7,18 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from lowering.bridge import strides
-from lowering.bridge.tracer import Tracer
+from lowering.analysis import liveness
+from lowering.analysis.conjugates import copy_where_resolved
 from lowering.errors import CannotLower, Problem
-from lowering.ir import liveness, samples, signature
-from lowering.ir.conjugates import copy_where_resolved
+from lowering.ir import samples, signature
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
 from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, singularity, table, vmaps
 from lowering.passes.complex.rewriter import Rewriter
 from lowering.passes.complex.sharing import aliased_at_sample
 from lowering.passes.complex.spectral import framing
+from lowering.rewrite import strides
+from lowering.rewrite.tracer import Tracer
 
 assert rules  # imported for its entries in the table
 

@@ -12,12 +12,13 @@ from functools import partial
 from torch import Tensor
 
 from lowering.bridge.batching import Batch, Level, call_batched
-from lowering.bridge.tracer import Tracer, at
 from lowering.errors import CannotLower
-from lowering.ir import effects, subgraphs, targets
+from lowering.ir import subgraphs, targets
 from lowering.ir.graph import Arg, Graph, Node, Value, map_values
 from lowering.ir.leaves import leaves_of, map_leaves
+from lowering.ir.ops import effects
 from lowering.ir.types import FLOATING, DType, TensorType
+from lowering.rewrite.tracer import Tracer, at
 
 
 def remove(tracer: Tracer, is_wanted: Callable[[Node], bool]) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Pass, option
-from lowering.sections import Table, plural
+from lowering.support.sections import Table, plural
 
 
 @dataclass(frozen=True)

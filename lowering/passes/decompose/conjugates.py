@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from lowering.bridge.tracer import Tracer
-from lowering.ir import effects
-from lowering.ir.conjugates import CONJUGATE
+from lowering.analysis.conjugates import CONJUGATE
+from lowering.ir.ops import effects
 from lowering.passes.decompose.splice import splice
+from lowering.rewrite.tracer import Tracer
 
 _MAY_RETURN_LAZY = ("aten.fft_i", "aten.linalg_", "aten.svd", "higher_order.")
 

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from lowering.bridge import decompositions, operators, strides
+from lowering.analysis import liveness
+from lowering.analysis.aliases import Aliases
+from lowering.analysis.conjugates import copy_where_resolved
+from lowering.bridge import decompositions, operators
 from lowering.bridge.core_aten import is_core
-from lowering.bridge.tracer import TraceError, Tracer, at
 from lowering.errors import CannotLower, Problem
-from lowering.ir import effects, liveness
-from lowering.ir.aliases import Aliases
-from lowering.ir.conjugates import copy_where_resolved
 from lowering.ir.graph import Argument, Node
+from lowering.ir.ops import effects
 from lowering.ir.program import Program
 from lowering.passes.decompose import conjugates
 from lowering.passes.decompose.regions import inline_regions
 from lowering.passes.decompose.splice import splice
 from lowering.passes.decompose.writes import remove_writes
+from lowering.rewrite import strides
+from lowering.rewrite.tracer import TraceError, Tracer, at
 
 _ROUNDS = 20  # far more than it takes; a round repairs what the last one's new strides and writes disturbed
 

@@ -6,15 +6,15 @@ import torch
 
 from lowering.bridge import operators
 from lowering.bridge.expansion import has_autocast_rule
-from lowering.bridge.tracer import TraceError, Tracer, at
 from lowering.errors import CannotLower
-from lowering.ir import effects
 from lowering.ir.graph import Graph, Node
 from lowering.ir.leaves import leaves_of
+from lowering.ir.ops import effects
 from lowering.ir.regions import inline
 from lowering.ir.subgraphs import AUTOCAST, WRAPPERS
 from lowering.ir.types import FLOATING, REAL_OF, DType, TensorType
 from lowering.passes.decompose.splice import hand_over
+from lowering.rewrite.tracer import TraceError, Tracer, at
 
 
 def inline_regions(tracer: Tracer, graph: Graph, autocast: frozenset[str] = frozenset()) -> int:

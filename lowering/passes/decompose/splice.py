@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from lowering.bridge.strides import laid_out
-from lowering.bridge.tracer import Tracer
 from lowering.ir.graph import Node, Value
 from lowering.ir.leaves import leaves_of
+from lowering.rewrite.strides import laid_out
+from lowering.rewrite.tracer import Tracer
 
 
 def splice(tracer: Tracer, node: Node, rule: Callable[..., Any], *args: Any, keep_layout: bool) -> None:

@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NoReturn
 
+from lowering.analysis.aliases import Aliases
 from lowering.bridge import operators
-from lowering.bridge.strides import laid_out
-from lowering.bridge.tracer import TraceError, Tracer
 from lowering.errors import CannotLower, Problem
-from lowering.ir import effects
-from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Arg, Argument, Graph, Node, Operator, Value, values_in
 from lowering.ir.leaves import leaves_of
+from lowering.ir.ops import effects
 from lowering.ir.program import InputKind, OutputSpec
 from lowering.ir.types import TensorType
 from lowering.passes.decompose import counterparts, inverses, overlap
 from lowering.passes.decompose.splice import hand_over
+from lowering.rewrite.strides import laid_out
+from lowering.rewrite.tracer import TraceError, Tracer
 
 _MUTATION = {
     InputKind.USER: "user_input_mutation",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from lowering.errors import BadInput, CannotLower
 from lowering.passes.base import Changes, Fidelity, Pass, option
 from lowering.passes.offload.report import changes_of
-from lowering.sections import size_text
+from lowering.support.sections import size_text
 
 if TYPE_CHECKING:
     from lowering.ir.program import Program
@@ -43,8 +43,8 @@ class Offload(Pass):
             _bytes_in(self.max_bytes)
 
     def apply(self, program: Program) -> Changes:
-        from lowering.bundle import Bundle
         from lowering.ir import signature
+        from lowering.ir.bundle import Bundle
         from lowering.ir.program import OutputSpec
         from lowering.passes.offload import regions
         from lowering.passes.offload.cuts import Cutter

@@ -6,15 +6,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from lowering.analysis.structure.scopes import Scope
+from lowering.analysis.structure.stacks import Structure
 from lowering.archive.blobs import Blob
 from lowering.errors import CannotLower, Problem
-from lowering.ir import effects, targets
+from lowering.ir import targets
 from lowering.ir.graph import Node, Value
+from lowering.ir.ops import effects
 from lowering.ir.program import Program
 from lowering.passes.offload.holdings import Holdings
-from lowering.sections import size_text
-from lowering.structure.scopes import Scope
-from lowering.structure.stacks import Structure
+from lowering.support.sections import size_text
 
 
 @dataclass

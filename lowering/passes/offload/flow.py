@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from lowering.errors import CannotLower, Problem
-from lowering.ir import effects
 from lowering.ir.expressions import Sym, Symbol, source
 from lowering.ir.graph import Arg, Node, Value, values_in
+from lowering.ir.ops import effects
 from lowering.ir.program import InputKind, Program
 from lowering.ir.sizes import Sizes
 from lowering.ir.types import ObjectType, ScalarType, expressions_in, sizes_in

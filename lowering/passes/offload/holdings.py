@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from lowering.analysis.aliases import Aliases
+from lowering.analysis.state import written_inputs
 from lowering.archive.blobs import Blob
-from lowering.ir.aliases import Aliases
+from lowering.ir.elements import trimmed
 from lowering.ir.graph import Node, Value, values_in
 from lowering.ir.program import Data, InputKind, Program, Weight
-from lowering.ir.state import written_inputs
-from lowering.weights.elements import trimmed
 
 
 class Holdings:

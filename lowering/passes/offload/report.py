@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lowering.passes.base import Changes
-from lowering.sections import Table, plural, size_text
+from lowering.support.sections import Table, plural, size_text
 
 
 def changes_of(files: list[str], notes: list[dict[str, Any]], distinct: int) -> Changes:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lowering.analysis import liveness
 from lowering.archive.blobs import MemoryBlob
-from lowering.ir import liveness
 from lowering.ir.graph import Arg, Graph, Value, map_values
 from lowering.ir.program import USER_OUTPUT, InputKind, InputSpec, OutputSpec, Program
 from lowering.ir.trees import Tree

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lowering.bundle import Bundle
+from lowering.analysis.sharding import record
+from lowering.analysis.sharding.placements import is_split
+from lowering.analysis.sharding.transfers import Move, draws_of, traffic_of
 from lowering.errors import BadInput, CannotLower
+from lowering.ir.bundle import Bundle
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Pass, option
 from lowering.passes.partition.devices import drop_ordinals
 from lowering.passes.partition.ranks import RankBuilder
-from lowering.sections import Section, plural
-from lowering.sharding import record
-from lowering.sharding.placements import is_split
-from lowering.sharding.transfers import Move, draws_of, traffic_of
+from lowering.support.sections import Section, plural
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
+from lowering.analysis.sharding.extents import quotient
+from lowering.analysis.sharding.placements import PARTIAL, Placements, Rank, Shard, splits_on
+from lowering.analysis.sharding.rules.table import dims_of
+from lowering.analysis.sharding.rules.views import span_of
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Arg, Argument, Node, Value
 from lowering.ir.types import DType, ScalarType, TensorType
 from lowering.passes.partition.nodes import Cursor
-from lowering.sharding.extents import quotient
-from lowering.sharding.placements import PARTIAL, Placements, Rank, Shard, splits_on
-from lowering.sharding.rules.table import dims_of
-from lowering.sharding.rules.views import span_of
 
 _END = 2**63 - 1
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from lowering.analysis.sharding.extents import product
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Arg, Argument, Node, Value
 from lowering.ir.program import Program
 from lowering.ir.sizes import Sizes, bind_sizes
 from lowering.ir.types import DType, MemoryFormat, TensorType
 from lowering.ir.views import inverse
-from lowering.sharding.extents import product
 
 
 class Shapes:

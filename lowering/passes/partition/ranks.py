@@ -6,8 +6,15 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from lowering.ir import effects, views
+from lowering.analysis.sharding import record
+from lowering.analysis.sharding.completion import Completion
+from lowering.analysis.sharding.flow import Step
+from lowering.analysis.sharding.placements import PARTIAL, REPLICATED, Placements, Rank, Shard, is_split
+from lowering.analysis.sharding.rules.table import DRAWN_BY_ELEMENT
+from lowering.analysis.sharding.transfers import Move, Traffic, Transfer, draws_of, is_summed_in_float32
+from lowering.ir import views
 from lowering.ir.graph import Argument, Node, Value, map_values, values_in
+from lowering.ir.ops import effects
 from lowering.ir.program import Data, Program
 from lowering.ir.sizes import Sizes
 from lowering.ir.types import DType
@@ -16,12 +23,6 @@ from lowering.passes.partition.calls import LOCALIZERS, Call
 from lowering.passes.partition.nodes import Cursor, Shapes
 from lowering.passes.partition.resharding import Resharder
 from lowering.passes.partition.slices import part_of
-from lowering.sharding import record
-from lowering.sharding.completion import Completion
-from lowering.sharding.flow import Step
-from lowering.sharding.placements import PARTIAL, REPLICATED, Placements, Rank, Shard, is_split
-from lowering.sharding.rules.table import DRAWN_BY_ELEMENT
-from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of, is_summed_in_float32
 
 
 class RankBuilder:

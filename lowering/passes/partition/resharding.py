@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from itertools import accumulate
 
+from lowering.analysis.sharding.extents import predecessor, product, quotient
+from lowering.analysis.sharding.placements import Placements, Rank, Shard, splits_on
+from lowering.analysis.sharding.rules.table import SUMMABLE
+from lowering.analysis.sharding.transfers import Move
 from lowering.ir.expressions import Dim
 from lowering.ir.graph import Arg, Value
 from lowering.ir.types import DType, TensorType
 from lowering.passes.partition.nodes import Cursor
-from lowering.sharding.extents import predecessor, product, quotient
-from lowering.sharding.placements import Placements, Rank, Shard, splits_on
-from lowering.sharding.rules.table import SUMMABLE
-from lowering.sharding.transfers import Move
 
 
 class Resharder:

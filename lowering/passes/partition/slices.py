@@ -8,11 +8,11 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
+from lowering.analysis.sharding.placements import Placements, Rank
 from lowering.archive.blobs import CHUNK_BYTES, Blob, Bytes, MemoryBlob
+from lowering.ir.elements import as_array
 from lowering.ir.program import Data
 from lowering.ir.types import TensorType
-from lowering.sharding.placements import Placements, Rank
-from lowering.weights.elements import as_array
 
 _BLOCK_BYTES = 4 * CHUNK_BYTES
 Runs = Sequence[Sequence[range]]  # for each dim, the entries that are kept

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from lowering.analysis.sharding.transfers import HALVES
 from lowering.ir import regions
 from lowering.ir.graph import Argument, Node, Value
 from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.types import DType
 from lowering.passes.partition.nodes import Cursor
-from lowering.sharding.transfers import HALVES
 
 
 def widen(node: Node, cursor: Cursor, dtype: DType, terms: Collection[Value]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from lowering.analysis.structure.selection import select
 from lowering.errors import BadInput, CannotLower
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
@@ -12,8 +13,7 @@ from lowering.passes.qdq import abridging, folding, listing, ops, records, resto
 from lowering.passes.qdq.analysis import Analysis
 from lowering.passes.qdq.report import VERSION, Survey
 from lowering.passes.qdq.seal import State
-from lowering.sections import Section, plural
-from lowering.structure.selection import select
+from lowering.support.sections import Section, plural
 
 _REWRITES = ("cast", "complex", "decompose", "fold", "offload", "partition", "vision")
 _CHANGED = "the graph changed after its Q/DQ nodes were folded, so their records no longer hold"

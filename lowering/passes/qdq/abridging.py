@@ -5,7 +5,7 @@ from __future__ import annotations
 from lowering.ir.types import DType
 from lowering.passes.qdq import ops, records
 from lowering.passes.qdq.records import Record
-from lowering.sections import plural
+from lowering.support.sections import plural
 
 
 def abridge(record: Record) -> str:

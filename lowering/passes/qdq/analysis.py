@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from lowering.analysis.state import written_inputs
 from lowering.errors import Problem
-from lowering.ir import effects, subgraphs
+from lowering.ir import subgraphs
 from lowering.ir.graph import Arg, Graph, Node, Value
+from lowering.ir.ops import effects
 from lowering.ir.program import Program
-from lowering.ir.state import written_inputs
 from lowering.passes.qdq import flow, ops, stored
 from lowering.passes.qdq.params import Held, Params
 from lowering.passes.qdq.timeline import Timeline

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from lowering.analysis.groups import Groups
 from lowering.ir.graph import Node, Value
-from lowering.ir.groups import Groups
 from lowering.ir.types import FLOATING
 from lowering.passes.qdq import flow, ops
 from lowering.passes.qdq.analysis import Analysis, reads_elements, slots

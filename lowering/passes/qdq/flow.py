@@ -7,9 +7,9 @@ from itertools import pairwise
 from math import prod
 from typing import Any
 
-from lowering.ir import effects
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Node, Value, values_in
+from lowering.ir.ops import effects
 from lowering.ir.types import generic_size
 from lowering.ir.views import permutation_of
 from lowering.passes.qdq.params import WHOLE, Axis, Params

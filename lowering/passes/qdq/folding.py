@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from lowering.analysis import liveness
 from lowering.errors import Problem
-from lowering.ir import effects, liveness
 from lowering.ir.graph import Argument, Graph, Node, Value
+from lowering.ir.ops import effects
 from lowering.ir.types import MemoryFormat, TensorType, generic_size
 from lowering.passes.qdq import calls, ops, records, seal
 from lowering.passes.qdq.analysis import Analysis, Tree, slots

@@ -13,7 +13,7 @@ from lowering.passes.qdq import ops, records, stored
 from lowering.passes.qdq.analysis import Analysis
 from lowering.passes.qdq.params import Held, Numbers, Params
 from lowering.passes.qdq.records import Record
-from lowering.sections import Table
+from lowering.support.sections import Table
 
 
 def module_of(node: Node) -> str:

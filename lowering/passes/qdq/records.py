@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowering.errors import BadInput, TooNew
-from lowering.ir import effects
 from lowering.ir.codec.text import encode_float
 from lowering.ir.graph import Graph, Node, Value, values_in
+from lowering.ir.ops import effects
 from lowering.ir.program import Program
 from lowering.passes.qdq.analysis import Analysis, Edge, Quantized, Step
 from lowering.passes.qdq.params import Held, Numbers, Params

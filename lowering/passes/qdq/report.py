@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from lowering.ir import liveness
+from lowering.analysis import liveness
+from lowering.analysis.structure.grouping import by_block
 from lowering.ir.graph import Node, Value
 from lowering.ir.paths import common_module
 from lowering.ir.program import Program
@@ -14,8 +15,7 @@ from lowering.ir.types import FLOATING
 from lowering.passes.qdq import coverage, findings, listing
 from lowering.passes.qdq.analysis import Analysis, Edge, Step
 from lowering.passes.qdq.records import Record
-from lowering.sections import Table, plural, size_text
-from lowering.structure.grouping import by_block
+from lowering.support.sections import Table, plural, size_text
 
 VERSION = 1
 _OPS_SHOWN = 6

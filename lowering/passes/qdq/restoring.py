@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from lowering.analysis import liveness
 from lowering.errors import BadInput
-from lowering.ir import liveness
 from lowering.ir.codec.text import reading
 from lowering.ir.graph import Arg, Graph, Node, Value
 from lowering.ir.program import Program

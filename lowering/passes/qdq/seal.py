@@ -12,8 +12,8 @@ from collections.abc import Collection
 from enum import Enum, auto
 from typing import Any
 
+from lowering.analysis import liveness
 from lowering.errors import Problem
-from lowering.ir import liveness
 from lowering.ir.codec.text import without
 from lowering.ir.graph import Arg, Graph, Node, Value
 from lowering.ir.program import Program

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 
-from lowering.ir.aliases import Aliases
+from lowering.analysis.aliases import Aliases
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.program import Program
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from lowering.analysis.sharding import record
+from lowering.analysis.sharding.mesh import Mesh
+from lowering.analysis.sharding.placements import is_split
 from lowering.errors import BadInput, CannotLower
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
 from lowering.passes.shard import markers, report
 from lowering.passes.shard.run import Run
-from lowering.sections import Section, Table, plural
-from lowering.sharding import record
-from lowering.sharding.mesh import Mesh
-from lowering.sharding.placements import is_split
+from lowering.support.sections import Section, Table, plural
 
 # The passes that cannot follow this one, in the same run or on its output. For any other, `reconcile` is enough.
 _NOT_AFTER = {

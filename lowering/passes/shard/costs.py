@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from lowering.analysis.sharding.completion import Completion
+from lowering.analysis.sharding.flow import Role, Step
+from lowering.analysis.sharding.placements import REPLICATED, Shard
+from lowering.analysis.sharding.propagation import Stop
+from lowering.analysis.sharding.rules.products import Attention
+from lowering.analysis.sharding.transfers import Move, Traffic
 from lowering.ir.graph import Value
 from lowering.passes.shard.layers import Layers
-from lowering.sections import plural, size_text
-from lowering.sharding.completion import Completion
-from lowering.sharding.flow import Role, Step
-from lowering.sharding.placements import REPLICATED, Shard
-from lowering.sharding.propagation import Stop
-from lowering.sharding.rules.products import Attention
-from lowering.sharding.transfers import Move, Traffic
+from lowering.support.sections import plural, size_text
 
 _NOTABLE = 1.05  # the busiest rank's share over an even one
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from lowering.ir import effects
+from lowering.analysis.sharding.flow import Flow, Role, Step
+from lowering.analysis.sharding.placements import Shard
+from lowering.analysis.sharding.rules.kinds import Einsum
 from lowering.ir.graph import Value
-from lowering.sharding.flow import Flow, Role, Step
-from lowering.sharding.placements import Shard
-from lowering.sharding.rules.kinds import Einsum
+from lowering.ir.ops import effects
 
 
 class Layer(NamedTuple):

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from lowering.analysis.aliases import Aliases
+from lowering.analysis.sharding.completion import ALIAS
+from lowering.analysis.sharding.flow import Flow, Role
+from lowering.analysis.sharding.layouts import placements_of
+from lowering.analysis.sharding.mesh import Mesh
+from lowering.analysis.sharding.placements import REPLICATED, Placement
+from lowering.analysis.sharding.rules.kinds import Unsplit
 from lowering.errors import BadInput, Problem
-from lowering.ir import effects
-from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Argument, Node, Value
+from lowering.ir.ops import effects
 from lowering.ir.program import Program
 from lowering.passes.shard.marks import Marks
-from lowering.sharding.completion import ALIAS
-from lowering.sharding.flow import Flow, Role
-from lowering.sharding.layouts import placements_of
-from lowering.sharding.mesh import Mesh
-from lowering.sharding.placements import REPLICATED, Placement
-from lowering.sharding.rules.kinds import Unsplit
 
 OP = "lowering.shard_tensor.default"
 

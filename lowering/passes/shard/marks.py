@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from lowering.analysis.sharding.completion import Seeds
+from lowering.analysis.sharding.flow import Flow, Role, Step
+from lowering.analysis.sharding.mesh import Mesh
+from lowering.analysis.sharding.placements import Placement, Shard, describe
+from lowering.analysis.sharding.propagation import Strategies
+from lowering.analysis.sharding.rules.kinds import Strategy
 from lowering.errors import BadInput, Problem
 from lowering.ir.graph import Value
-from lowering.sharding.completion import Seeds
-from lowering.sharding.flow import Flow, Role, Step
-from lowering.sharding.mesh import Mesh
-from lowering.sharding.placements import Placement, Shard, describe
-from lowering.sharding.propagation import Strategies
-from lowering.sharding.rules.kinds import Strategy
 
 
 class Marks:

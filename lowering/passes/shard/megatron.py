@@ -10,13 +10,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lowering.analysis.sharding.extents import same
+from lowering.analysis.sharding.flow import Flow, Role, Step
+from lowering.analysis.sharding.placements import REPLICATED, Shard, split_of
+from lowering.analysis.sharding.propagation import Propagation, Stop, Strategies
+from lowering.analysis.sharding.rules.kinds import Pieces
 from lowering.ir.graph import Value
 from lowering.passes.shard.layers import Layer, Layers
-from lowering.sharding.extents import same
-from lowering.sharding.flow import Flow, Role, Step
-from lowering.sharding.placements import REPLICATED, Shard, split_of
-from lowering.sharding.propagation import Propagation, Stop, Strategies
-from lowering.sharding.rules.kinds import Pieces
 
 _MAX_TRIALS = 6  # for one layer
 _ATTENDS = re.compile("scaled_dot_product|softmax")

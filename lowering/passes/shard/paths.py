@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from lowering.analysis.structure.scopes import plain_path
 from lowering.errors import suggestion
 from lowering.ir import signature
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, Program
 from lowering.passes.shard.layers import Layers
-from lowering.structure.scopes import plain_path
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_module", "base_layer")
 _WILD = re.compile(r"[*?\[]")

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from lowering import userfiles
+from lowering.analysis.sharding.mesh import Mesh
 from lowering.errors import BadInput, TooNew, suggestion
-from lowering.sharding.mesh import Mesh
+from lowering.support import userfiles
 
 VERSION = 1
 _SECTIONS = ("plan", "placements", "modules", "weights", "inputs")  # tables that only tidy a file

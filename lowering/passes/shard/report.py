@@ -8,19 +8,28 @@ from itertools import groupby
 from math import prod
 from typing import Any, NamedTuple
 
+from lowering.analysis.sharding import record
+from lowering.analysis.sharding.completion import Completion
+from lowering.analysis.sharding.flow import Role, Step
+from lowering.analysis.sharding.mesh import Mesh
+from lowering.analysis.sharding.placements import (
+    PARTIAL,
+    REPLICATED,
+    Placements,
+    Rank,
+    Shard,
+    describe,
+    describe_all,
+    is_split,
+)
+from lowering.analysis.sharding.rules.table import tensors_in
+from lowering.analysis.sharding.transfers import Move, Traffic, Transfer, draws_of, is_summed_in_float32
+from lowering.analysis.structure.grouping import by_block
 from lowering.errors import Problem
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
 from lowering.passes.base import Changes
-from lowering.sections import Table, plural, size_text
-from lowering.sharding import record
-from lowering.sharding.completion import Completion
-from lowering.sharding.flow import Role, Step
-from lowering.sharding.mesh import Mesh
-from lowering.sharding.placements import PARTIAL, REPLICATED, Placements, Rank, Shard, describe, describe_all, is_split
-from lowering.sharding.rules.table import tensors_in
-from lowering.sharding.transfers import Move, Traffic, Transfer, draws_of, is_summed_in_float32
-from lowering.structure.grouping import by_block
+from lowering.support.sections import Table, plural, size_text
 
 
 class Collective(NamedTuple):

@@ -5,8 +5,15 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
+from lowering.analysis import liveness
+from lowering.analysis.sharding import record
+from lowering.analysis.sharding.completion import Completion
+from lowering.analysis.sharding.flow import Role, Step
+from lowering.analysis.sharding.mesh import Mesh
+from lowering.analysis.sharding.placements import Shard
+from lowering.analysis.sharding.propagation import Propagation, Stop
+from lowering.analysis.sharding.transfers import traffic_of
 from lowering.errors import BadInput, Problem
-from lowering.ir import liveness
 from lowering.ir.program import Program
 from lowering.passes.base import Changes
 from lowering.passes.shard import costs, markers, plan_file, report
@@ -14,14 +21,7 @@ from lowering.passes.shard.layers import Layers
 from lowering.passes.shard.marks import Marks
 from lowering.passes.shard.megatron import Megatron, split_batch
 from lowering.passes.shard.styles import Matches
-from lowering.sections import plural
-from lowering.sharding import record
-from lowering.sharding.completion import Completion
-from lowering.sharding.flow import Role, Step
-from lowering.sharding.mesh import Mesh
-from lowering.sharding.placements import Shard
-from lowering.sharding.propagation import Propagation, Stop
-from lowering.sharding.transfers import traffic_of
+from lowering.support.sections import plural
 
 _BATCH_AXES = ("dp", "data", "batch")
 _MODEL_AXES = ("tp", "model", "tensor")

@@ -4,6 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from lowering.analysis.sharding.completion import add_alias
+from lowering.analysis.sharding.flow import Flow
+from lowering.analysis.sharding.layouts import placements_of
+from lowering.analysis.sharding.placements import REPLICATED, Shard, split_of
+from lowering.analysis.sharding.propagation import Propagation
+from lowering.analysis.sharding.rules.kinds import Shape
 from lowering.errors import BadInput, Problem
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
@@ -12,12 +18,6 @@ from lowering.passes.shard.marks import Marks
 from lowering.passes.shard.megatron import Megatron
 from lowering.passes.shard.paths import Named, Paths
 from lowering.passes.shard.plan_file import Entry, Style
-from lowering.sharding.completion import add_alias
-from lowering.sharding.flow import Flow
-from lowering.sharding.layouts import placements_of
-from lowering.sharding.placements import REPLICATED, Shard, split_of
-from lowering.sharding.propagation import Propagation
-from lowering.sharding.rules.kinds import Shape
 
 
 class _Styled(NamedTuple):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from lowering.authoring.grids.config import geometry_of
+from lowering.authoring.grids.geometry import USUAL_MERGE, Grid, count_patches, read_grid, spell
 from lowering.errors import BadInput, CannotLower, Problem
-from lowering.folding.dependence import data_dependent_nodes
-from lowering.grids.config import geometry_of
-from lowering.grids.geometry import USUAL_MERGE, Grid, count_patches, read_grid, spell
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
 from lowering.passes.vision import record, roles
-from lowering.sections import Section, Table, plural
+from lowering.rewrite.folding.dependence import data_dependent_nodes
+from lowering.support.sections import Section, Table, plural
 
 _SMALL = 65536  # bytes of a constant that is never too large
 
@@ -59,9 +59,9 @@ class Vision(Pass):
         return {modality: read_grid(text) for modality, text in texts.items() if text is not None}
 
     def apply(self, program: Program) -> Changes:
-        from lowering.folding import folder
-        from lowering.folding.storing import Policy
         from lowering.passes.vision import attention, embedding, plan
+        from lowering.rewrite.folding import folder
+        from lowering.rewrite.folding.storing import Policy
 
         geometry = geometry_of(self.config, self.merge, self.window, self.patch, self.side)
         chosen = plan.make(program, plan.Request(self._grids(), geometry, self.inputs, self.bind, self.keep))

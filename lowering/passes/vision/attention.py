@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowering.bridge import core_aten, operators, strides
+from lowering.analysis.aliases import Aliases
+from lowering.bridge import core_aten, operators
 from lowering.bridge.recorder import constant
-from lowering.bridge.tracer import Tracer
-from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Graph, Node, Value, map_values
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import AUTOCAST
@@ -19,6 +18,8 @@ from lowering.ir.views import permutation_of
 from lowering.passes.vision import chains
 from lowering.passes.vision.chains import Chain
 from lowering.passes.vision.shapes import reshaped
+from lowering.rewrite import strides
+from lowering.rewrite.tracer import Tracer
 
 _CATS = ("aten.cat.default", "aten.concat.default", "aten.concatenate.default")
 _SPLITS = tuple(

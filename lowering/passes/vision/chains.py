@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lowering.bridge import operators
-from lowering.ir import effects
 from lowering.ir.graph import Node, Value, map_values
+from lowering.ir.ops import effects
 
 
 def _aten(names: str) -> frozenset[str]:

@@ -8,14 +8,14 @@ from math import prod
 
 import torch
 
-from lowering.bridge import strides
-from lowering.bridge.tracer import Tracer
+from lowering.analysis.aliases import Aliases
 from lowering.errors import Problem
-from lowering.ir.aliases import Aliases
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, Program
 from lowering.ir.types import TensorType
 from lowering.passes.vision.shapes import reshaped
+from lowering.rewrite import strides
+from lowering.rewrite.tracer import Tracer
 
 _CONVOLUTIONS = ("aten.conv1d", "aten.conv2d", "aten.conv3d", "aten.convolution")
 _RESHAPES = (

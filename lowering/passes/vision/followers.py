@@ -7,9 +7,9 @@ from os.path import commonprefix
 
 import torch
 
+from lowering.authoring.grids.geometry import Geometry, Grid, count_patches, read_grid
 from lowering.bridge import tensors
 from lowering.errors import BadInput
-from lowering.grids.geometry import Geometry, Grid, count_patches, read_grid
 from lowering.ir import samples
 from lowering.ir.graph import Value
 from lowering.ir.program import Data, Program

@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from lowering.authoring.grids import definitions
+from lowering.authoring.grids.geometry import Geometry, Grid, count_patches, read_grid, rows_of, spell
 from lowering.bridge import tensors
 from lowering.errors import BadInput, CannotLower, Problem
-from lowering.folding import binding
-from lowering.folding.dependence import data_dependent_nodes
-from lowering.grids import definitions
-from lowering.grids.geometry import Geometry, Grid, count_patches, read_grid, rows_of, spell
 from lowering.ir import naming
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Value
@@ -25,6 +23,8 @@ from lowering.ir.types import ScalarType
 from lowering.passes.vision import record, roles
 from lowering.passes.vision.followers import Survey, Tower
 from lowering.passes.vision.recipes import Recipes, find_family
+from lowering.rewrite.folding import binding
+from lowering.rewrite.folding.dependence import data_dependent_nodes
 
 _COUNTED = {"cu_seqlens": "segments", "cu_window_seqlens": "windows"}
 _AGAIN = "export the tower for this grid, as lowering.export_tower does"

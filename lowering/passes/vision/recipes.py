@@ -15,10 +15,10 @@ from math import isqrt
 import numpy as np
 import torch
 
+from lowering.authoring.grids import conventions, definitions
+from lowering.authoring.grids.definitions import Array, Family, Tensors
+from lowering.authoring.grids.geometry import MOST_PATCHES, Geometry, Grid, spell
 from lowering.errors import BadInput, CannotLower, Problem
-from lowering.grids import conventions, definitions
-from lowering.grids.definitions import Array, Family, Tensors
-from lowering.grids.geometry import MOST_PATCHES, Geometry, Grid, spell
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 

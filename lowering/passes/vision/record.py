@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from lowering.authoring.grids.geometry import Grid, read_grid
 from lowering.errors import BadInput
-from lowering.grids.geometry import Grid, read_grid
 from lowering.ir.program import Program
 
 _KEY = "vision"

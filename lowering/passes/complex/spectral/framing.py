@@ -11,13 +11,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lowering.bridge.tracer import Tracer
-from lowering.ir.aliases import Aliases
-from lowering.ir.effects import is_transform
+from lowering.analysis.aliases import Aliases
 from lowering.ir.graph import Node, values_in
+from lowering.ir.ops.effects import is_transform
 from lowering.ir.types import DType
 from lowering.passes.complex import regions
 from lowering.passes.complex.spectral.transform import fit
+from lowering.rewrite.tracer import Tracer
 
 
 def frames_of(x: Tensor, size: int, hop: int) -> Tensor:

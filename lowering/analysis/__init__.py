@@ -1,0 +1,1 @@
+"""Questions about a program: memory, liveness, structure and sharding. Private; imports no torch."""

@@ -1,0 +1,1 @@
+"""What users call before they export: sharding markers, vision towers and grids."""

@@ -1,0 +1,1 @@
+"""One run and a batch: recipes, planning, the pipeline and the report. Private."""

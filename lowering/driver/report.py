@@ -1,0 +1,132 @@
+"""The report of a run, and its JSON form."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import lowering
+from lowering.analysis.snapshot import PARTS, Change, Outline, changes
+from lowering.ir.program import Program
+from lowering.passes.base import Changes, Fidelity
+from lowering.support.failures import problem_json
+
+if TYPE_CHECKING:
+    from lowering.tools.diff.results import Diff
+    from lowering.tools.verification.results import Verification
+
+VERSION = 1
+
+
+class PassReport(NamedTuple):
+    name: str
+    spelling: str
+    model: str
+    fidelity: Fidelity
+    seconds: float
+    changes: Changes
+    diff: Diff | None = None  # if one was asked for; it covers all the models of an archive
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "pass": self.spelling,
+            "model": self.model,
+            "fidelity": str(self.fidelity),
+            "error_bound": self.changes.error_bound,
+            "seconds": round(self.seconds, 4),
+            "summary": self.changes.summary,
+            "counts": self.changes.counts,
+            "details": self.changes.data,
+            "left": [problem_json(problem) for problem in self.changes.left],
+            "warnings": self.changes.warnings,
+            "diff": None if self.diff is None else self.diff.to_json(),
+        }
+
+
+class ModuleChange(NamedTuple):
+    module: str
+    before: int  # nodes
+    after: int
+    ops: tuple[tuple[str, int, int], ...]  # each op whose count changed, with its counts
+
+    def to_json(self) -> dict[str, Any]:
+        ops = {op: after - before for op, before, after in self.ops}
+        return {"name": self.module, "before": self.before, "after": self.after, "ops": ops}
+
+
+def changed_ops(before: Counter[str], after: Counter[str]) -> tuple[tuple[str, int, int], ...]:
+    return tuple((op, before[op], after[op]) for op in sorted(before.keys() | after.keys()) if before[op] != after[op])
+
+
+@dataclass
+class Report:
+    input: str
+    output: str
+    before: Outline
+    after: Outline
+    passes: list[PassReport]
+    input_bytes: int
+    output_bytes: int = 0
+    is_size_estimated: bool = False  # a dry run counts the members, and not the zip around them
+    seconds: float = 0
+    verification: Verification | None = None
+    requirements: tuple[str, ...] = ()  # that were asked for, and hold
+    written: bool = False
+    files: list[str] = field(default_factory=list)  # the programs of a folder
+    dumps: list[str] = field(default_factory=list)
+    # For people: the rows of `modules` and of `changed("weights")`, with those that repeat in many blocks merged.
+    grouped_modules: list[ModuleChange] = field(default_factory=list)
+    grouped_weights: list[Change] = field(default_factory=list)
+
+    def changed(self, part: str) -> list[Change]:
+        """The inputs, outputs or weights that changed. A weight with new values may have its old type."""
+        before, after = getattr(self.before, part), getattr(self.after, part)
+        found = changes(before, after)
+        if part == "weights":
+            old, new = self.before.checksums, self.after.checksums
+            found += (
+                Change(it, kind, kind) for it, kind in before.items() if after.get(it) == kind and old[it] != new[it]
+            )
+        return found
+
+    @property
+    def modules(self) -> list[ModuleChange]:
+        before, after = self.before.modules, self.after.modules
+        none: Counter[str] = Counter()
+        pairs = ((name, before.get(name, none), after.get(name, none)) for name in before | after)
+        return [
+            ModuleChange(name, old.total(), new.total(), changed_ops(old, new))
+            for name, old, new in pairs
+            if old.items() != new.items()
+        ]
+
+    def group_by_block(self, program: Program) -> None:
+        from lowering.analysis.structure.grouping import by_block
+
+        modules, weights = self.modules, self.changed("weights")
+        # One call finds the blocks once. Rows of the two kinds differ in width, and so never merge.
+        rows = by_block(program, [*modules, *weights])
+        self.grouped_modules = [ModuleChange(*row) for row in rows if len(row) == len(ModuleChange._fields)]
+        self.grouped_weights = [Change(*row) for row in rows if len(row) == len(Change._fields)]
+
+    def to_json(self) -> dict[str, Any]:
+        def side(path: str, size: int, outline: Outline) -> dict[str, Any]:
+            counts = {"bytes": size, "nodes": outline.nodes, "weight_bytes": outline.weight_bytes}
+            return {"path": path or None, **counts, "ops": dict(sorted(outline.ops.items()))}
+
+        changed = {part: [it._asdict() for it in self.changed(part)] for part in PARTS}
+        return {
+            "version": VERSION,
+            "tool": lowering.__version__,
+            "input": side(self.input, self.input_bytes, self.before),
+            "output": side(self.output, self.output_bytes, self.after) | {"files": self.files},
+            "written": self.written,
+            "passes": [entry.to_json() for entry in self.passes],
+            "changed": changed | {"modules": [it.to_json() for it in self.modules]},
+            "requirements": list(self.requirements),
+            "verification": None if self.verification is None else self.verification.to_json(),
+            "dumps": self.dumps,
+            "seconds": round(self.seconds, 4),
+        }

@@ -1,0 +1,102 @@
+"""Hold the types that a file records against PyTorch's operators, which passes otherwise take on trust."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lowering.bridge import operators
+from lowering.errors import Problem
+from lowering.ir import subgraphs
+from lowering.ir.expressions import Sym, depends_on_data
+from lowering.ir.graph import Graph, Node, Opaque, Value
+from lowering.ir.leaves import leaves_of
+from lowering.ir.program import Program
+from lowering.ir.types import TensorType, expressions_in
+from lowering.rewrite.tracer import TraceError, Tracer
+
+_PASS_TYPES_ON = ("higher_order.cond", *subgraphs.WRAPPERS)
+# Not their subclasses, by which fake tensors say that they cannot tell.
+_REFUSALS = (RuntimeError, ValueError, IndexError)
+
+
+def first_fault(program: Program) -> Problem | None:
+    """The first node that no export can have written. Nodes that cannot be judged are passed over."""
+    return next(_faults(Tracer(program), program.graph), None)
+
+
+def _faults(tracer: Tracer, graph: Graph) -> Iterator[Problem]:
+    for node in graph.nodes():
+        if reason := _of_region(node) if node.op in _PASS_TYPES_ON else _of_call(tracer, node):
+            yield Problem(f"{node.site.op} {reason}", node.site)
+        for subgraph in node.subgraphs if node.op != subgraphs.AUTOCAST else ():  # which changes the dtypes of results
+            yield from _faults(tracer, subgraph)
+
+
+def _of_region(node: Node) -> str | None:
+    if node.op == "higher_order.cond":
+        flags = [kind for kind in _types(node.args[:1]) if isinstance(kind, TensorType)]
+        if any(_sampled(size) not in (1, None) for kind in flags for size in kind.shape):
+            return f"branches on {flags[0]}, which is not one value"
+        if len(node.subgraphs) != 2:
+            return "does not have two branches"
+    for subgraph in node.subgraphs:
+        if not _agree(_types(subgraphs.passed_by(node)), subgraph.inputs):
+            return "does not pass what its subgraph takes"
+        if not _agree(_types(subgraph.outputs), node.results):
+            return "does not give what its subgraph returns"
+    return None if node.subgraphs else "has no subgraph"
+
+
+def _of_call(tracer: Tracer, node: Node) -> str | None:
+    sizes = (size for value in (*node.operands, *node.results) for size in expressions_in(value.type))
+    if not node.op.startswith("aten.") or any(depends_on_data(name) for size in sizes for name in size.symbols):
+        return None
+    if missing := _missing_arguments(node):
+        return f"is not given its argument {missing[0]}"
+    try:
+        result = tracer.infer(operators.call, node.op, node.args, node.kwargs)
+    except TraceError as error:
+        return f"does not take its arguments: {error.message}" if type(error.__cause__) in _REFUSALS else None
+    except (TypeError, AssertionError) as error:  # from the kernels that are written in Python
+        return f"does not take its arguments: {error}"
+    kinds = [leaf for leaf in leaves_of(result) if leaf is not None]
+    if node.results and any(isinstance(kind, TensorType) for kind in kinds) and not _agree(kinds, node.results):
+        recorded = ", ".join(str(value.type) for value in node.results)
+        return f"gives {', '.join(map(str, kinds))}, but the file says {recorded}"
+    return None
+
+
+def _missing_arguments(node: Node) -> list[str]:
+    try:
+        formals = operators.schema_of(operators.resolve(node.op)).arguments
+    except operators.Unavailable:
+        return []
+    given = {argument.name: argument.value for argument in node.arguments}
+    absent = [it.name for it in formals if it.name not in given and not it.has_default_value()]
+    tensors = [it.name for it in formals if it.name in given and isinstance(it.type, torch.TensorType)]
+    return absent + [name for name in tensors if given[name] is None or type(given[name]) is Opaque]
+
+
+def _types(args: Sequence[Any]) -> list[Any]:
+    return [arg.type if type(arg) is Value else arg for arg in args if arg is not None]
+
+
+def _agree(kinds: Sequence[Any], values: Sequence[Value]) -> bool:
+    return len(kinds) == len(values) and all(map(_fits, kinds, values))
+
+
+def _fits(kind: Any, value: Value) -> bool:
+    if not isinstance(kind, TensorType) or not value.is_tensor:
+        return isinstance(kind, TensorType) == value.is_tensor
+    other = value.tensor
+    if (kind.dtype, kind.rank) != (other.dtype, other.rank):
+        return False
+    sizes = zip(map(_sampled, kind.shape), map(_sampled, other.shape), strict=True)
+    return all(a == b or None in (a, b) for a, b in sizes)
+
+
+def _sampled(size: Any) -> Any:
+    return size.hint if isinstance(size, Sym) else size

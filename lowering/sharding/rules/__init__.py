@@ -1,6 +1,0 @@
-"""One rule for each op. It says which splits of the operands and results go together, in either direction."""
-
-from lowering.sharding.rules import elementwise, indexing, products, quantized, reductions, views  # noqa: F401
-from lowering.sharding.rules.table import rule_of
-
-__all__ = ["rule_of"]

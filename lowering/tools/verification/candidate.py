@@ -1,0 +1,108 @@
+"""The program under test, which may have another signature than the original, or be a folder of programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowering.bridge import tensors
+from lowering.bridge.interpreter import Outcome, RunError
+from lowering.ir import bundle, storage
+from lowering.ir.bound import bound_inputs
+from lowering.ir.graph import Value
+from lowering.ir.program import Program
+from lowering.ir.types import DType
+from lowering.tools.verification import folders
+from lowering.tools.verification.inputs import Case, of_leaf
+from lowering.tools.verification.runner import Runner, copies_of, seeded
+from lowering.tools.verification.shapes import Inputs, misfit
+
+
+class Candidate:
+    """`program` is, for a folder, the first part, which carries the history and the bound inputs of the whole."""
+
+    def __init__(self, reference: Program, source: Program | Path) -> None:
+        self.folder = source if isinstance(source, Path) else None
+        if isinstance(source, Program):
+            self.program = source
+            self._dtypes = {it.name: it.tensor.dtype if it.is_tensor else None for it in source.user_inputs}
+        else:
+            self._manifest = bundle.read_manifest(source)
+            self.program = storage.load(source / self._manifest["files"][0])
+            self._dtypes = {it["name"]: DType.__members__.get(it["dtype"]) for it in self._manifest["inputs"]}
+        ours, theirs = bound_inputs(reference), bound_inputs(self.program)
+        # The inputs that one of the two takes, and a pass has fixed in the other.
+        self.bound = {it: of_leaf(theirs[it.name]) for it in reference.user_inputs if it.name in theirs}
+        self._restored = {name: of_leaf(ours[name]) for name in self._dtypes if name in ours}
+        self._ours = [value for value in reference.user_inputs if value not in self.bound]
+        self._theirs = [name for name in self._dtypes if name not in self._restored]
+        self.sources = self._sources(reference)  # the original's input, by the name of the candidate's
+
+    def _sources(self, reference: Program) -> dict[str, Value]:
+        """As a caller would pass them: positional arguments by position, and all else by name where names agree."""
+        sources = dict(zip(self._theirs, self._ours, strict=False))
+        if self.folder is None:
+            keys = _keys(reference), _keys(self.program)
+            by_key = {keys[0][value.name]: value for value in self._ours}
+            if by_key.keys() == {keys[1][name] for name in self._theirs}:
+                return {name: by_key[keys[1][name]] for name in self._theirs}
+            if reference.in_tree.children[0].size == self.program.in_tree.children[0].size:
+                return sources
+        by_name = {value.name: value for value in self._ours}
+        return {name: by_name[name] for name in self._theirs} if by_name.keys() == set(self._theirs) else sources
+
+    def programs(self) -> Iterator[Program]:
+        """What one call runs: every stage of a folder, or one of its ranks."""
+        return parts_of(self.folder) if self.folder and self._manifest["kind"] == "offload" else iter([self.program])
+
+    def translate(self, inputs: Inputs) -> dict[str, Any]:
+        """Some of the original's inputs, by the candidate's names and in its dtypes."""
+        names = (name for name, value in self.sources.items() if value in inputs)
+        return {name: _converted(inputs[self.sources[name]], self._dtypes[name]) for name in names}
+
+    def _arguments(self, inputs: Inputs) -> list[Any]:
+        restored = {name: _converted(item, self._dtypes[name]) for name, item in self._restored.items()}
+        by_name = restored | self.translate(inputs)
+        return [by_name[name] for name in self._dtypes]
+
+    def run(self, case: Case, runner: Runner) -> Outcome:
+        """Run on the original's inputs. Raises `RunError` if it does not take them."""
+        if len(self._ours) != len(self._theirs):
+            ours = ", ".join(value.name for value in self._ours)
+            raise RunError(f"it takes the inputs ({', '.join(self._theirs)}), not ({ours})")
+        items = self._arguments(case.inputs)
+        earlier = None if case.earlier is None else copies_of(self._arguments(case.earlier))
+        if self.folder is not None:
+            with seeded(runner.seed):
+                return folders.run(self.folder, self._manifest, copies_of(items), earlier)
+        if why := misfit(self.program, dict(zip(self.program.user_inputs, items, strict=True))):
+            raise RunError(why)
+        return runner.run(self.program, items, earlier)
+
+
+def parts_of(source: Program | Path) -> Iterator[Program]:
+    """The programs of a folder, or the one program."""
+    if isinstance(source, Program):
+        return iter([source])
+    return (storage.load(source / name) for name in bundle.read_manifest(source)["files"])
+
+
+def _keys(program: Program) -> dict[str, tuple[Any, ...]]:
+    """Where in a call each input is: (0, position, ...) or (1, keyword, ...)."""
+    return dict(zip((value.name for value in program.user_inputs), program.in_tree.paths(), strict=True))
+
+
+def _converted(item: Any, dtype: DType | None) -> Any:
+    """Follow what the `complex` pass does to an input, in either direction."""
+    if not isinstance(item, torch.Tensor) or dtype is None:
+        return item
+    wanted = tensors.to_torch(dtype)
+    if item.is_complex() and wanted.is_floating_point:
+        item = torch.view_as_real(item.resolve_conj())
+    elif wanted.is_complex and item.dtype in (torch.float32, torch.float64) and item.shape[-1:] == (2,):
+        item = torch.view_as_complex(item.clone(memory_format=torch.contiguous_format))
+    precisions = ({torch.float32, torch.float64}, {torch.complex64, torch.complex128})
+    return item.to(wanted) if {item.dtype, wanted} in precisions else item

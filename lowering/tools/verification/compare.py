@@ -1,0 +1,123 @@
+"""Run an original and a candidate on the same inputs, and compare all that they give or write."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lowering.bridge import tensor_files
+from lowering.driver.pipeline import Step
+from lowering.errors import BadInput, suggestion
+from lowering.ir import history
+from lowering.ir.naming import input_by_name
+from lowering.ir.program import Program
+from lowering.passes import registry
+from lowering.tools.verification.candidate import Candidate, parts_of
+from lowering.tools.verification.closeness import MOST_LOSS, Tolerance
+from lowering.tools.verification.results import Comparison, Verification
+from lowering.tools.verification.stages import StageChecker, of_steps
+from lowering.tools.verification.trial import Trial
+from lowering.tools.verification.verifier import Verifier
+
+
+def verify(
+    reference: Program,
+    candidate: Program | Path,
+    *,
+    inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    model: str | None = None,
+    timeout: float | None = None,
+    steps: Sequence[Step] = (),
+) -> Verification:
+    """Compare each model of two archives, or only `model`. Raises `CannotLower` if nothing can be told.
+
+    `steps` are what each pass made on the way to the candidate, if a run has just done so.
+    """
+    for name, number in (("atol", atol), ("rtol", rtol), ("timeout", timeout)):
+        if number is not None and not 0 <= number < math.inf:
+            raise BadInput(f"{name} must be a finite number that is not negative, not {number}")
+    deadline = None if timeout is None else time.monotonic() + timeout
+    given = tensor_files.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs or {}
+    if isinstance(inputs, str | os.PathLike) and not given:
+        raise BadInput(f"{inputs} holds no tensor")
+    pairs = _models(reference, candidate, model)
+    _check_names(given, [ours for ours, _ in pairs.values() if ours])
+    whole = Verification()
+    for name, (ours, theirs) in pairs.items():
+        if ours is None or theirs is None:
+            problem = "is missing" if theirs is None else "is not in the original"
+            whole.comparisons.append(Comparison("any inputs", f"the model {name}", False, problem=problem))
+            continue
+        bounds = history.error_bound(ours), history.error_bound(next(parts_of(theirs)))
+        bound = history.bound_left(max(bounds), min(bounds)) if math.isfinite(sum(bounds)) else 0
+        part = _verify_model(ours, theirs, Tolerance(atol, rtol, min(bound, MOST_LOSS)), given, deadline)
+        if part.ok and part.error_bound:
+            checker = StageChecker(part, ours, given, partial(_verify_model, deadline=deadline))
+            if own := [step for step in steps if step.result.name == ours.name]:
+                checker.check_run(of_steps(ours, own, theirs))
+            elif bounds[0] < bounds[1]:
+                checker.check_history(reference, ours, theirs, bound)
+            elif isinstance(theirs, Program) and isinstance(candidate, Program):
+                checker.check_history(candidate, theirs, ours, bound)
+        if len(pairs) == 1:
+            return part
+        whole.comparisons += (row._replace(name=f"{name}: {row.name}") for row in part.comparisons)
+        whole.stages += part.stages
+        whole.notes += (f"{name}: {note}" for note in part.notes)
+        whole.error_bound, whole.culprit = max(whole.error_bound, part.error_bound), whole.culprit or part.culprit
+    return whole
+
+
+def _verify_model(
+    reference: Program,
+    candidate: Program | Path,
+    tolerance: Tolerance,
+    given: Mapping[str, Any],
+    deadline: float | None,
+) -> Verification:
+    """If one of the two had a step such as folding Q/DQ nodes, without it they must agree, and with it both run."""
+
+    def run(ours: Program, theirs: Program | Path, tolerance: Tolerance = tolerance) -> Verification:
+        return Verifier(Trial(ours, Candidate(ours, theirs), tolerance, deadline)).verify(given)
+
+    if isinstance(candidate, Path) or not tolerance.is_default:
+        return run(reference, candidate)
+    for kind in registry.recorded_in(reference, candidate):
+        before, after = kind.undo(reference), kind.undo(candidate)
+        if (undone := before or after) and not (before and after):
+            result = run(undone[0], candidate) if before else run(reference, undone[0])
+            if not result and (plain := run(reference, candidate)):
+                return plain  # a folded program and the float model, say
+            rows = run(reference, candidate, tolerance._replace(atol=math.inf, rtol=0)).comparisons
+            result.comparisons += (row for row in rows if not row.ok and row not in result.comparisons)
+            drift = f"a relative error of {max((row.relative_error for row in rows), default=0):.2g}"
+            result.notes.append(f"compared {undone[1]}; as they are, the programs differ by {drift}")
+            return result
+    return run(reference, candidate)
+
+
+def _models(
+    reference: Program, candidate: Program | Path, wanted: str | None
+) -> dict[str, tuple[Program | None, Program | Path | None]]:
+    ours = {it.name: it for it in reference.models}
+    theirs: dict[str, Program | Path] = {wanted or reference.name: candidate}
+    if isinstance(candidate, Program) and (candidate.others or (reference.others and not wanted)):
+        theirs = {it.name: it for it in candidate.models}
+    if wanted is not None and wanted not in ours:
+        raise BadInput(f"{reference.label} has no model {wanted}", hint=f"its models are {', '.join(ours)}")
+    return {name: (ours.get(name), theirs.get(name)) for name in ([wanted] if wanted else {**ours, **theirs})}
+
+
+def _check_names(given: Mapping[str, Any], models: list[Program]) -> None:
+    known = [name for program in models for name in input_by_name(program)]
+    for name in sorted(given.keys() - known):
+        listed = ", ".join(dict.fromkeys(value.name for program in models for value in program.user_inputs))
+        hint = suggestion(name, known) or (f"its inputs are {listed}" if listed else "it takes no input")
+        raise BadInput(f"{models[0].label} has no input {name}", hint=hint)

@@ -1,0 +1,130 @@
+"""Imports point one way, and work that needs no tensor maths does not wait for torch."""
+
+import ast
+import os
+import re
+import sys
+from pathlib import Path
+from subprocess import run
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+# From the bottom up. A part imports only its own layer and those below; one that is not named is of the pipeline's.
+LAYERS = [
+    {"errors", "sections", "interrupts", "failures", "userfiles", "plugins", "__version__"},
+    {"archive"},
+    {"ir"},
+    {"history", "bundle", "snapshot", "structure", "weights", "sharding"},
+    {"bridge"},
+    {"folding", "grids", "requirements", "marker"},
+    {"passes", "custom"},
+    {"pipeline"},
+    {"lower_model_cli"},
+]
+WITHOUT_TORCH = set().union(*LAYERS[:4], LAYERS[-1])
+SHARED_BY_PASSES = {"base", "options", "registry"}
+PRIVATE_TO_TORCH = re.compile(r"torch(\.\w+)*\._[a-zA-Z]")
+
+
+@pytest.fixture(scope="module")
+def modules():
+    found = {}
+    for folder, package in (("lowering", "lowering"), ("cli", "lower_model_cli")):
+        for path in sorted((ROOT / folder).rglob("*.py")):
+            name = ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts])
+            found[name] = list(ast.walk(ast.parse(path.read_text())))
+    return found
+
+
+@pytest.fixture(scope="module")
+def imports(modules):
+    """(importer, imported) for every import, be it inside a function or only for the type checker."""
+    found = []
+    for name, nodes in modules.items():
+        for node in nodes:
+            if isinstance(node, ast.Import):
+                found += [(name, it.name) for it in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                parents = [*(name.split(".")[: -node.level] if node.level else ()), *filter(None, [node.module])]
+                found += [(name, ".".join([*parents, it.name])) for it in node.names]
+    assert ("lowering.driver.pipeline", "lowering.passes.registry") in found
+    return found
+
+
+def part(module):
+    return module.removeprefix("lowering.").partition(".")[0]
+
+
+def layer(module):
+    return next((level for level, parts in enumerate(LAYERS) if part(module) in parts), LAYERS.index({"pipeline"}))
+
+
+def test_imports_point_down(imports):
+    ours = [(name, used) for name, used in imports if used.startswith(("lowering.", "lower_model_cli"))]
+    assert [(name, used) for name, used in ours if layer(used) > layer(name)] == []
+
+
+def test_a_pass_imports_nothing_of_another(imports):
+    among = [pair for pair in imports if all(it.startswith("lowering.passes.") for it in pair)]
+    assert [(a, b) for a, b in among if b.split(".")[2] not in {a.split(".")[2], *SHARED_BY_PASSES}] == []
+
+
+def test_the_lower_layers_and_the_command_line_never_import_torch(imports):
+    assert [name for name, used in imports if used.partition(".")[0] == "torch" and part(name) in WITHOUT_TORCH] == []
+
+
+def test_only_the_bridge_uses_what_is_private_to_torch(modules, imports):
+    attributes = [
+        (name, ast.unparse(node))
+        for name, nodes in modules.items()
+        for node in nodes
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_")
+    ]
+    # An op whose name starts with an underscore is part of the file format.
+    uses = [it for it in imports + attributes if PRIVATE_TO_TORCH.match(it[1]) and not it[1].startswith("torch.ops.")]
+    assert uses and [(name, used) for name, used in uses if part(name) != "bridge"] == []
+
+
+def test_only_the_command_line_prints(modules, imports):
+    printers = {name for name, nodes in modules.items() for it in nodes if getattr(it, "id", None) == "print"}
+    printers |= {name for name, used in imports if used.partition(".")[0] in ("rich", "typer")}
+    assert set(map(part, printers)) == {"lower_model_cli"}
+
+
+def imported_by(line, status=0, **environment):
+    words = [sys.executable, "-X", "importtime", "-m", "lower_model_cli", *line.split()]
+    result = run(words, capture_output=True, text=True, env=os.environ | environment)
+    assert result.returncode == status, result.stderr[-2000:]
+    found = set(re.findall(r"^import time:.*\| +(\S+)$", result.stderr, re.MULTILINE))
+    assert "lowering.errors" in found
+    return found
+
+
+@pytest.mark.parametrize("line", ["--help", "run --help", "--version"])
+def test_help_imports_nothing_slow(line):
+    assert not imported_by(line) & {"torch", "numpy", "rich", "pydantic", "msgspec", "lowering.ir"}
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("passes", 0),
+        ("inspect mel.pt2 --graph", 0),
+        ("inspect llama.pt2 --blocks", 0),
+        ("diff llama.pt2 mel.pt2", 1),
+        ("weights llama.pt2 -o llama.safetensors", 0),
+        ("run . --out-dir out -p prune --diff --report report.md", 0),
+        ("run llama.pt2 -o out -p shard:mesh=tp2,plan=auto -p partition", 0),
+        ("run llama.pt2 -o out -p offload", 0),
+        ("run mel.pt2 -o out -p complex -p decompose -p offload -p vision", 2),
+    ],
+)
+def test_work_on_metadata_needs_no_torch(folder, line, status):
+    assert not imported_by(line, status) & {"torch", "sympy"}
+
+
+def test_completion_needs_no_torch():
+    asked = {"COMP_WORDS": "lower-model run -p complex:", "COMP_CWORD": "3"}
+    found = imported_by("", _LOWER_MODEL_COMPLETE="complete_bash", **asked)
+    assert "lowering.passes.options" in found and "torch" not in found
