@@ -1,8 +1,12 @@
 import os
+import shutil
 import sys
+import sysconfig
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import fixtures
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")  # ranks stay on loopback
@@ -23,3 +27,39 @@ def unwrapped(monkeypatch):
     """Importing readline, as pytest does, sets COLUMNS for child processes behind the back of `os.environ`."""
     monkeypatch.delenv("COLUMNS", raising=False)
     os.unsetenv("COLUMNS")
+
+
+@pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("NO_COLOR", "FORCE_COLOR", "MAKEFLAGS", "MAKELEVEL"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path
+
+
+@pytest.fixture
+def folder(empty_folder):
+    """The current folder, with small programs: `mel.pt2` is complex, and `llama.pt2` has blocks and dead weights."""
+    shutil.copy(fixtures.path("mmaudio_mel"), "mel.pt2")
+    shutil.copy(fixtures.path("q_llama_static"), "llama.pt2")
+    return empty_folder
+
+
+@pytest.fixture
+def on_path(monkeypatch):
+    """A shell finds this environment's `lower-model` and `python`, even if it was not activated."""
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The tokens of a sentence, and the eager model's logits."""
+    import torch
+    import transformers
+
+    from fixtures.pretrained import TEXT, Logits
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    with torch.no_grad():
+        return ids, Logits(name).eval()(ids)

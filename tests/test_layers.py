@@ -9,21 +9,14 @@ from subprocess import run
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-# From the bottom up. A part imports only its own layer and those below; one that is not named is of the pipeline's.
+ROOT = Path(__file__).parents[1]
+# From the bottom up. A folder imports only itself and those below it.
 LAYERS = [
-    {"errors", "sections", "interrupts", "failures", "userfiles", "plugins", "__version__"},
-    {"archive"},
-    {"ir"},
-    {"history", "bundle", "snapshot", "structure", "weights", "sharding"},
-    {"bridge"},
-    {"folding", "grids", "requirements", "marker"},
-    {"passes", "custom"},
-    {"pipeline"},
-    {"lower_model_cli"},
-]
-WITHOUT_TORCH = set().union(*LAYERS[:4], LAYERS[-1])
-SHARED_BY_PASSES = {"base", "options", "registry"}
+    "__version__", "errors", "support", "archive", "ir", "analysis", "bridge", "rewrite", "authoring", "targets",
+    "passes", "runtime", "tools", "driver", "api", "__init__", "lower_model_cli",
+]  # fmt: skip
+WITHOUT_TORCH = {*LAYERS[: LAYERS.index("bridge")], "driver", "lower_model_cli"}
+SHARED_BY_PASSES = {"base", "options", "registry", "custom"}
 PRIVATE_TO_TORCH = re.compile(r"torch(\.\w+)*\._[a-zA-Z]")
 
 
@@ -57,7 +50,7 @@ def part(module):
 
 
 def layer(module):
-    return next((level for level, parts in enumerate(LAYERS) if part(module) in parts), LAYERS.index({"pipeline"}))
+    return LAYERS.index(part(module))
 
 
 def test_imports_point_down(imports):

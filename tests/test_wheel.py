@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import typer
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 def test_a_built_wheel_gives_a_working_command_outside_the_checkout(folder):

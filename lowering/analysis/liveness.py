@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.ir.expressions import parse, symbols_of
 from lowering.ir.graph import Node, Value, values_in
 from lowering.ir.ops import effects
@@ -19,7 +19,7 @@ def dead_nodes(program: Program, may_go: Callable[[Node], bool] | None = None) -
     An in-place op stays while its memory is read or belongs to an input.
     """
     nodes = list(program.graph.walk())
-    aliases = Aliases(program.graph)
+    aliases = Memory.of(program)
     live: set[Node] = set()
     seen: set[Value] = set()
     pending = [program.graph.sink, *(node for node in nodes if _is_root(node) or (may_go and not may_go(node)))]

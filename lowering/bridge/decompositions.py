@@ -13,11 +13,11 @@ from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowering.bridge import operators, recurrent
-from lowering.bridge.core_aten import is_core
 from lowering.bridge.operators import Overload
 from lowering.bridge.recorder import trusted
 from lowering.errors import CannotLower
-from lowering.ir.leaves import leaves_of, map_leaves
+from lowering.ir.leaves import map_leaves
+from lowering.ir.ops import is_core
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Decomposition = Callable[..., Any]
@@ -159,21 +159,6 @@ def expanded(op: str, level: str, args: Any, kwargs: Any, layout_stays: bool) ->
     if expansion.reads_layout and not layout_stays:
         return expanded(op, level, map_leaves(args, _dense_copy), kwargs, True)
     return result
-
-
-def expanded_into_new_memory(op: str, level: str, args: Any, kwargs: Any, layout_stays: bool) -> Any:
-    """`expanded`, for an op whose results are its own. A decomposition that has nothing to do may return an operand."""
-    taken = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-
-    def copy_if_shared(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        if any(torch._C._is_alias_of(leaf, other) for other in taken):  # type: ignore[attr-defined]
-            return leaf.clone()
-        taken.append(leaf)
-        return leaf
-
-    return map_leaves(expanded(op, level, args, kwargs, layout_stays), copy_if_shared)
 
 
 def _dense_copy(leaf: Any) -> Any:

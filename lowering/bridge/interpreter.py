@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.archive.blobs import Blob
 from lowering.bridge import batching, higher_order, operators, tensors
 from lowering.errors import CannotLower, Problem, first_line
@@ -73,8 +73,7 @@ class Interpreter:
         """`inputs` has one entry for each of `program.user_inputs`. They are written to if the program does so."""
         values = Values(program)
         values.update(zip(program.user_inputs, inputs, strict=True))
-        aliases = Aliases(program.graph, trust_custom_ops=True)  # a tied weight is told of under the name written to
-        written = [value for value in program.graph.inputs if value.is_tensor and aliases.is_mutated(value)]
+        written = [value for value in Memory.declared(program).inputs_written_in_place if value.is_tensor]
         for weight in filter(None, map(program.weight_of, written)):
             values.memory[weight.blob] = weight.blob.map()
         mutated = {program.inputs[value].target or value.name: values[value] for value in written}

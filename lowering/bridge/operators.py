@@ -7,6 +7,7 @@ import importlib
 import logging
 import math
 import operator
+import traceback
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -75,6 +76,13 @@ def _import_quietly(module: str) -> None:
             importlib.import_module(module)
     finally:
         logging.disable(level)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether an error is how PyTorch's kernels refuse their operands, and not a slip in the code that called them."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_from_torch = frame.f_globals.get("__name__", "").startswith(("torch.", "torchao.", "lowering.bridge."))
+    return isinstance(error, RuntimeError) or (isinstance(error, ValueError | IndexError) and is_from_torch)
 
 
 def schema_of(op: OpOverload) -> Any:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -19,10 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lowering.bridge import tensors
 from lowering.bridge.fakes import SYMBOLIC, Fakes
-from lowering.ir.graph import Argument
+from lowering.bridge.shapes import FRESH_FROM
+from lowering.ir.graph import Argument, Graph, Node, Value
 from lowering.ir.leaves import leaves_of, map_leaves
 from lowering.ir.program import Data
-from lowering.ir.types import Type
+from lowering.ir.types import Type, expressions_in
 
 aten = torch.ops.aten
 _QUERIES = frozenset(["prim", "profiler"])
@@ -30,25 +32,26 @@ _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storag
 _DEFINE_SIZES = ("aten.item.", "aten._local_scalar_dense.", "aten.nonzero.")  # used by symbol, not by slot
 
 
+_FRESH = re.compile(rf"(u|zuf)\d{{{len(str(FRESH_FROM))},}}")
+
+
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """A template's value: one of its operands, a constant, or a result of one of its steps."""
+    """Stands for an operand in the arguments of a rule."""
 
     index: int
     type: Type
 
 
-class Step(NamedTuple):
-    op: str
-    arguments: tuple[Argument, ...]  # with a Slot or a Sym in place of each value
-    returns: tuple[Any, ...]  # for each return: a Slot, a tuple of them, or None
-    is_pure: bool
+@dataclass(eq=False)
+class Template:
+    """What a rule does. In the nodes' arguments, a `Sym` stands for a dynamic size."""
 
-
-class Template(NamedTuple):
-    constants: list[tuple[Slot, str, Data]]
-    steps: list[Step]
-    result: Any
+    graph: Graph  # its inputs are the operands
+    constants: dict[Value, tuple[str, Data]]
+    impure: set[Node]
+    result: Any = None
+    fresh: frozenset[str] = frozenset()  # the symbols of the sizes that it takes from data
 
 
 _active: ContextVar[Recorder] = ContextVar("recorder")
@@ -94,10 +97,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.fakes = fakes
         self._tables = tables
-        self._slots: dict[int, tuple[Slot, Any]] = {}  # by id; holding the fake keeps its id taken
-        self._count = 0
-        self._constants: list[tuple[Slot, str, Data]] = []
-        self._steps: list[Step] = []
+        self._values: dict[int, tuple[Value, Any]] = {}  # by id; holding the fake keeps its id taken
+        self._template = Template(Graph(), {}, set())
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -106,12 +107,14 @@ class Recorder(TorchDispatchMode):
     def record(self, function: Callable[..., Any], operands: Sequence[Slot], args: Any, kwargs: Any) -> Template:
         """`args` and `kwargs` hold the slots of `operands`, and literals of the IR."""
         fakes = self.fakes
-        fakes.accelerator, self._count = None, len(operands)
+        fakes.accelerator = None
         token = _active.set(self)
         try:
             with torch.inference_mode(), fakes.mode, enable_python_dispatcher(), _quiet():
                 given = [fakes.of_type(slot.type) for slot in operands]
-                self._slots = {id(fake): (slot, fake) for slot, fake in zip(operands, given, strict=True)}
+                graph = self._template.graph
+                graph.inputs = [graph.new_value("operand", slot.type) for slot in operands]
+                self._values = {id(fake): (value, fake) for value, fake in zip(graph.inputs, given, strict=True)}
                 args, kwargs = map_leaves(
                     (args, kwargs), lambda leaf: given[leaf.index] if type(leaf) is Slot else fakes.of_literal(leaf)
                 )
@@ -121,7 +124,7 @@ class Recorder(TorchDispatchMode):
         finally:
             _active.reset(token)
             fakes.shapes.pending_fresh_unbacked_symbols.clear()
-        return self._pruned(result)
+        return self._finish(result)
 
     def constant(self, name: str, make: Callable[..., Any], args: tuple[Any, ...], device: torch.device) -> Any:
         with _disable_current_modes():
@@ -133,21 +136,15 @@ class Recorder(TorchDispatchMode):
         kind = data.type.dense(data.type.dtype, data.type.shape, self.fakes.device_of(device))
         with _disable_current_modes(), self.fakes.mode:
             fake = self.fakes.of_type(kind)
-        self._constants.append((self._define(fake), name, Data(kind, data.blob)))
+        value = self._template.graph.new_value(name, self.fakes.type_of(fake))
+        self._values[id(fake)] = value, fake
+        self._template.constants[value] = name, Data(kind, data.blob)
         return fake
-
-    def _define(self, fake: Any) -> Any:
-        if fake is None:
-            return None
-        slot = Slot(self._count, self.fakes.type_of(fake))
-        self._count += 1
-        self._slots[id(fake)] = slot, fake
-        return slot
 
     def _describe(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) or type(leaf) in SYMBOLIC:
-            if id(leaf) in self._slots:
-                return self._slots[id(leaf)][0]
+            if id(leaf) in self._values:
+                return self._values[id(leaf)][0]
             if isinstance(leaf, torch.Tensor):  # made from Python numbers, as by `torch.tensor`
                 return self._describe(self._lift(leaf))
         return self.fakes.literal_of(leaf)
@@ -161,7 +158,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is aten.lift_fresh.default and id(args[0]) not in self._slots:
+        if func is aten.lift_fresh.default and id(args[0]) not in self._values:
             return self._lift(args[0])
         with self.fakes.shapes.trusted():
             result = func(*args, **kwargs)
@@ -177,20 +174,22 @@ class Recorder(TorchDispatchMode):
         arguments = [Argument(formal.name, frozen(arg)) for formal, arg in zip(schema.arguments, args, strict=False)]
         arguments += (Argument(name, frozen(arg), keyword=True) for name, arg in kwargs.items())
         returns = result if len(schema.returns) > 1 else (result,)[: len(schema.returns)]
-        slots = tuple(
-            tuple(map(self._define, it)) if isinstance(it, list | tuple) else self._define(it) for it in returns
-        )
-        is_pure = bool(slots) and not schema.is_mutable and torch.Tag.nondeterministic_seeded not in func.tags
-        self._steps.append(Step(str(func), tuple(arguments), slots, is_pure))
+        types = map_leaves(tuple(returns), lambda fake: None if fake is None else self.fakes.type_of(fake))
+        node = self._template.graph.add(str(func), arguments, types)
+        made = [fake for fake in leaves_of(tuple(returns)) if fake is not None]
+        self._values.update((id(fake), (value, fake)) for value, fake in zip(node.results, made, strict=True))
+        if not types or schema.is_mutable or torch.Tag.nondeterministic_seeded in func.tags:
+            self._template.impure.add(node)
         return result
 
-    def _pruned(self, result: Any) -> Template:
-        """Drop the steps whose results are never read."""
-        needed = {leaf for leaf in leaves_of(result) if type(leaf) is Slot}
-        steps = []
-        for step in reversed(self._steps):
-            made = [slot for slot in leaves_of(step.returns) if slot]
-            if not step.is_pure or step.op.startswith(_DEFINE_SIZES) or not needed.isdisjoint(made):
-                steps.append(step)
-                needed.update(leaf for it in step.arguments for leaf in leaves_of(it.value) if type(leaf) is Slot)
-        return Template([entry for entry in self._constants if entry[0] in needed], steps[::-1], result)
+    def _finish(self, result: Any) -> Template:
+        """Drop the nodes whose results are never read."""
+        template, returned = self._template, {leaf for leaf in leaves_of(result) if type(leaf) is Value}
+        for node in reversed(template.graph.nodes()):
+            is_read = any(value.uses or value in returned for value in node.results)
+            if not (is_read or node in template.impure or node.op.startswith(_DEFINE_SIZES)):
+                template.graph.remove(node)
+        constants = {value: entry for value, entry in template.constants.items() if value.uses or value in returned}
+        sizes = (size for node in template.graph for value in node.results for size in expressions_in(value.type))
+        fresh = frozenset(symbol for size in sizes for symbol in size.symbols if _FRESH.fullmatch(symbol))
+        return replace(template, constants=constants, result=result, fresh=fresh)

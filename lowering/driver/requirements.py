@@ -52,7 +52,7 @@ def _dynamic(program: Program) -> Iterator[Problem]:
 
 
 def _not_core(program: Program) -> Iterator[Problem]:
-    from lowering.bridge.core_aten import is_core
+    from lowering.ir.ops import is_core
 
     nodes = (node for node in program.graph.walk() if not is_core(node.op))
     return (Problem(f"{node.site.op} is not in Core ATen", node.site) for node in nodes)

@@ -7,11 +7,11 @@ from typing import Any
 
 from lowering.ir import signature
 from lowering.ir.call_text import range_text
-from lowering.ir.expressions import Number, Sym, evaluate, parse, symbols_of
+from lowering.ir.expressions import Dim, Number, Sym, depends_on_data, evaluate, parse, symbols_of
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 from lowering.ir.sizes import bind_sizes
-from lowering.ir.types import LiteralType, ScalarType, TensorType
+from lowering.ir.types import LiteralType, ScalarType, TensorType, map_expressions
 
 
 def sizes_of(given: Mapping[Value, Any]) -> dict[str, int]:
@@ -51,6 +51,37 @@ def out_of_range(program: Program, sizes: Mapping[str, int]) -> Iterator[tuple[s
             # Export writes 2 as the least of any dynamic size, and accepts 0 and 1 all the same.
             if (low is not None and low > 2 and size < low) or (high is not None and size > high):
                 yield key, size
+
+
+def can_be_equal(program: Program, first: Dim, second: Dim) -> bool:
+    """False if two sizes differ at the sample's sizes, or at each of some others that the program accepts.
+
+    They are not compared as expressions, since two spellings may be equal only under the program's guards.
+    """
+    if first == second or type(first) is type(second) is int:
+        return first == second
+    symbols = [size.symbols if isinstance(size, Sym) else frozenset() for size in (first, second)]
+    if any(map(depends_on_data, symbols[0] ^ symbols[1])):  # nothing says how such a size relates to the others
+        return True
+
+    def agree(sizes: Mapping[str, int]) -> bool:
+        return len({size.evaluate(sizes) if isinstance(size, Sym) else size for size in (first, second)}) == 1
+
+    def is_accepted(sizes: Mapping[str, int]) -> bool:
+        tensors = (value for value in program.user_inputs if value.is_tensor)
+        given = {value: map_expressions(value.type, lambda size: size.substitute(sizes)) for value in tensors}
+        return not any(out_of_range(program, sizes)) and not signature.failed_guards(program, given)
+
+    sample = bind_sizes((value.type, None) for value in program.graph.inputs)
+    unsampled = {name: max(program.ranges.get(name, (0,))[0] or 0, 2) for name in symbols[0] | symbols[1]}
+    if unsampled.keys() <= sample.keys() and not agree(sample):
+        return False
+    start = unsampled | sample
+    # Each symbol moves by a step of its own. The larger steps keep remainders, which guards often fix.
+    steps = (1, 2, 4, 8, 16, 48, 720)
+    moved = ({name: size + step * at for at, (name, size) in enumerate(start.items(), 1)} for step in steps)
+    others = [sizes for sizes in moved if is_accepted(sizes)]
+    return not others or any(map(agree, others))
 
 
 def misfit(program: Program, given: Mapping[Value, Any]) -> str:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from lowering.errors import CannotLower, Site
-from lowering.ir import origins
+from lowering.errors import CannotLower, Problem, Site
+from lowering.ir import ops, origins
 from lowering.ir.types import TensorType, Type
 
 # A Value, a Graph, a Python number, str or None, a DType, Layout, MemoryFormat or Device,
@@ -224,13 +224,33 @@ class Node:
         return [argument.value for argument in self._arguments if type(argument.value) is Graph]
 
     def arg(self, key: str | int, default: Arg = _REQUIRED) -> Arg:
-        """An argument by its schema name or position. The file leaves out those that the caller did."""
+        """An argument by its schema name or position.
+
+        The file leaves out those that the caller did. Then it is `default` if one is given, or for a name the schema's.
+        """
         for position, argument in enumerate(self._arguments):
             if key in (argument.name, position):
                 return argument.value
-        if default is _REQUIRED:
+        if default is not _REQUIRED:
+            return default
+        schema = ops.schema(self.op)
+        parameter = schema.parameters.get(key) if schema and isinstance(key, str) else None
+        # An argument that has no name may be the very one that is asked for.
+        if parameter is None or not parameter.has_default or not all(argument.name for argument in self._arguments):
             raise KeyError(f"{self.op} has no argument {key}")
-        return default
+        return parameter.default
+
+    def all_arguments(self) -> dict[str, Arg]:
+        """The arguments by name, in the schema's order, with its defaults for those that the file leaves out."""
+        schema = ops.schema(self.op)
+        defaults = {name: formal.default for name, formal in schema.parameters.items()} if schema else {}
+        return defaults | {argument.name or str(at): argument.value for at, argument in enumerate(self._arguments)}
+
+    def has_default(self, name: str) -> bool:
+        """Whether an argument is what it would be if the call left it out."""
+        schema = ops.schema(self.op)
+        formal = schema.parameters.get(name) if schema else None
+        return formal is not None and formal.has_default and self.arg(name, formal.default) == formal.default
 
     def set_arg(self, key: str | int, value: Arg) -> None:
         """Change an argument; one that is absent is added by keyword."""
@@ -288,6 +308,10 @@ class Node:
     def site(self) -> Site:
         line, code = origins.source_line(self.metadata.get("stack_trace", ""))
         return Site(self.name, self.op.removesuffix(".default"), self.module, line, code)
+
+    def problem(self, reason: str) -> Problem:
+        """A reason that is about this node."""
+        return Problem(f"{self.site.op}: {reason}", self.site)
 
     def inherited_metadata(self) -> Mapping[str, str]:
         """What a node that stands in for this one takes over: module path, source line, the user's tags."""

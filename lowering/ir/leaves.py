@@ -19,6 +19,15 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     return kind(*items) if hasattr(kind, "_fields") else items if kind is list else tuple(items)
 
 
+def strict_key(tree: Any) -> Any:
+    """Hashable, and telling apart what Python takes for equal: 1, 1.0 and True; 0.0 and -0.0."""
+    if isinstance(tree, dict):
+        return dict, strict_key(tuple(tree.items()))
+    if isinstance(tree, tuple | list):
+        return type(tree), *map(strict_key, tree)
+    return (type(tree), repr(tree)) if isinstance(tree, bool | float | complex) else tree
+
+
 def leaves_of(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(tree, leaves.append)

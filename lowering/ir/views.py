@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering.ir.graph import Node
+from lowering.ir.ops import families
 
 # These fail unless their operand lies in memory as it did at export, and no other op does their work.
 NEED_DENSE = ("aten.view_as_complex.default", "aten.view.dtype")
+RESHAPING = families.functional_overloads(families.with_copies(families.RESHAPES)) - families.BITCASTS
 _AS_RESHAPE = {
     "aten.view.default": ("aten.reshape.default", "shape"),
     "aten._unsafe_view.default": ("aten.reshape.default", "shape"),
@@ -20,6 +22,16 @@ def loosen(node: Node) -> None:
     if node.op in _AS_RESHAPE:
         op, name = _AS_RESHAPE[node.op]
         node.retarget(op, [node.arguments[0], node.arguments[1]._replace(name=name)])
+
+
+def is_relabelling(node: Node) -> bool:
+    """Whether the result has the operand's elements, in the same order, and no annotation needs it."""
+    if node.annotations or len(node.results) != 1 or node.result.mentions:
+        return False
+    if node.packet == "aten.to":
+        was, now = node.operands[0].tensor, node.result.tensor
+        return (was.dtype, was.device) == (now.dtype, now.device)
+    return node.op in RESHAPING
 
 
 def permutation_of(node: Node) -> tuple[int, ...] | None:

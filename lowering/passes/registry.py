@@ -15,7 +15,7 @@ from lowering.passes.base import Pass
 if TYPE_CHECKING:
     from lowering.ir.program import Program
 
-_NOT_PASSES = ("base", "options", "registry")
+_NOT_PASSES = ("base", "options", "registry", "custom")
 
 
 @cache

@@ -11,10 +11,9 @@ from lowering.bridge import operators
 from lowering.errors import BadInput, CannotLower, Problem
 from lowering.ir.graph import values_in
 from lowering.ir.program import Program
-from lowering.rewrite import strides
+from lowering.rewrite.editor import Editor
 from lowering.rewrite.fx_reader import Reader
 from lowering.rewrite.fx_writer import Writer
-from lowering.rewrite.tracer import Tracer
 
 
 class Edits(NamedTuple):
@@ -32,22 +31,22 @@ def apply_function(program: Program, function: Callable[[fx.GraphModule], Any]) 
     function, method or submodule, or read a tensor attribute; they become ATen ops and constants, and the
     types of all that follows are inferred again. The inputs and the number of outputs must stay.
     """
-    tracer = Tracer(program)
-    writer = Writer(tracer.fakes)
-    module = writer.write(program.graph)
-    with tracer.fakes.shapes.trusted():
-        result = function(module)
-    result = getattr(result, "graph_module", result)
-    if not isinstance(result, fx.GraphModule | bool | int | None):
-        raise BadInput(f"the function returned a {type(result).__name__}, where a GraphModule or None is expected")
-    reader = Reader(writer, tracer)
-    reader.read(result if isinstance(result, fx.GraphModule) else module, program.graph)
-    strides.settle(tracer)
+    with Editor(program) as editor:
+        editor.may_go = None  # what is dead is for the function to say
+        writer = Writer(editor.tracer.fakes)
+        module = writer.write(program.graph)
+        with editor.tracer.fakes.shapes.trusted():
+            result = function(module)
+        result = getattr(result, "graph_module", result)
+        if not isinstance(result, fx.GraphModule | bool | int | None):
+            raise BadInput(f"the function returned a {type(result).__name__}, where a GraphModule or None is expected")
+        reader = Reader(writer, editor)
+        reader.read(result if isinstance(result, fx.GraphModule) else module, program.graph)
     _check_annotations(program)
-    schemas = (operators.schema_of(operators.resolve(it.op)) for it in tracer.added if it.op.startswith("aten."))
+    schemas = (operators.schema_of(operators.resolve(it.op)) for it in editor.added if it.op.startswith("aten."))
     if program.is_functional and any(schema.is_mutable for schema in schemas):
         program.fields = {**program.fields, "verifiers": ["TRAINING"]}
-    return Edits(len(tracer.added), len(reader.removed))
+    return Edits(len(editor.added), len(reader.removed))
 
 
 def _check_annotations(program: Program) -> None:

@@ -15,14 +15,14 @@ from lowering.ir.graph import Arg, Graph, Node, Value, values_in
 from lowering.ir.leaves import leaves_of
 from lowering.ir.subgraphs import capture
 from lowering.ir.types import Device, TensorType
+from lowering.rewrite.editor import Editor, nodes_between
 from lowering.rewrite.fx_writer import ORIGIN, Writer, call_of, custom_of, returned_by
-from lowering.rewrite.tracer import Tracer
 
 
 class Reader:
-    def __init__(self, writer: Writer, tracer: Tracer) -> None:
+    def __init__(self, writer: Writer, editor: Editor) -> None:
         self.removed: list[Node] = []
-        self._writer, self._tracer = writer, tracer
+        self._writer, self._editor = writer, editor
 
     def read(self, module: fx.GraphModule, graph: Graph) -> None:
         """Nodes move to the end of `graph` in their new order; those that stay behind are the removed ones."""
@@ -58,16 +58,17 @@ class Reader:
             else:
                 last = graph.sink.previous
                 env[node] = self._trace(module, node, args, kwargs, graph, like)
-                added = _after(last)
+                added = nodes_between(last, graph.sink)
                 if old and added:
                     successors.setdefault(old, (added[-1], env[node]))
             if "custom" in node.meta or old:
                 _tag(added, node.meta.get("custom"))
-        graph.remove(*left)
+        graph.remove(*(old for old in left if old not in successors))
         self.removed += left
         for old in left:
-            if old in successors:
-                _succeed(old, *successors[old])
+            if old in successors:  # the function may have changed its types, and has seen to its users
+                heir, result = successors[old]
+                self._editor.replace(old, values_in(result), heir=heir, is_checked=False)
 
     def _source(self, node: fx.Node, graph: Graph) -> Node | Value | None:
         """What a node came from. `fx.Transformer` builds a new graph, which has only names to tell that by."""
@@ -87,7 +88,7 @@ class Reader:
     def _attribute(self, item: Any, name: str, graph: Graph) -> Any:
         if not isinstance(item, torch.Tensor):
             return item
-        return capture(graph, self._tracer.constant(name.replace(".", "_"), tensors.to_data(item)))
+        return capture(graph, self._editor.constant(name.replace(".", "_"), tensors.to_data(item)))
 
     def _convert(self, arg: Any, env: dict[fx.Node, Any], graph: Graph) -> Any:
         if isinstance(arg, fx.Node):
@@ -124,8 +125,8 @@ class Reader:
         if node.target is not self._writer.target(old.op) or not same(call_of(old), (args, kwargs)):
             return False
         for was, now in changes.items():
-            if was.is_tensor and not was.tensor.lies_like(now.tensor):
-                self._tracer.restrided.setdefault(now, was.tensor)
+            if was.is_tensor:
+                self._editor.note_strides(now, was.tensor)
         old.substitute({was: now for was, now in changes.items() if was is not now})
         for body in bodies:
             self.read(*body)
@@ -140,7 +141,7 @@ class Reader:
         try:
             if any(isinstance(leaf, fx.GraphModule) for leaf in leaves_of(args)):
                 raise CannotLower("a higher-order op cannot be added, nor given operands of other types")
-            return self._tracer.call(rule, *args, kwargs=kwargs, before=graph.sink, like=like)
+            return self._editor.call(rule, *args, kwargs=kwargs, before=graph.sink, like=like)
         except (CannotLower, TypeError, AttributeError) as error:
             site = like.site._replace(node=node.name, op=getattr(node.target, "__name__", str(node.target)))
             problem = Problem(error.message if isinstance(error, CannotLower) else str(error), site)
@@ -152,9 +153,9 @@ class Reader:
             pairs = [pair for pair in zip(before, outputs, strict=False) if type(pair[0]) is Value]
             if not all(type(now) is Value and _alike(was, now) for was, now in pairs):
                 raise CannotLower("the function changed the type of a subgraph's output")
-            self._tracer.restrided.update(
-                (now, was.tensor) for was, now in pairs if was.is_tensor and not was.tensor.lies_like(now.tensor)
-            )
+            for was, now in pairs:
+                if was.is_tensor:
+                    self._editor.note_strides(now, was.tensor)
         if len(outputs) != len(before) or any(type(output) in (tuple, dict) for output in outputs):
             raise CannotLower(f"the function must leave the graph a flat tuple of {len(before)} outputs")
         if outputs != before:
@@ -172,13 +173,6 @@ def _alike(was: Value, now: Value) -> bool:
     return a == b
 
 
-def _after(last: Node) -> list[Node]:
-    nodes, graph = [], last.graph
-    while graph and (last := last.next) is not graph.sink:
-        nodes.append(last)
-    return nodes
-
-
 def _tag(nodes: list[Node], custom: Any) -> None:
     for node in nodes:
         if custom != custom_of(node):
@@ -187,11 +181,3 @@ def _tag(nodes: list[Node], custom: Any) -> None:
                 node.metadata = {**node.metadata, "custom": json.dumps(custom)} if custom else node.metadata
             except (TypeError, ValueError) as error:
                 raise CannotLower(f'the meta["custom"] of {node.name} is not JSON: {error}') from error
-
-
-def _succeed(old: Node, new: Node, result: Any) -> None:
-    """Annotations on an edited node, and those that refer to its results, go to what it became."""
-    for key, data in old.annotations.items():
-        new.annotate(key, data)
-    for was, now in zip(old.results, values_in(result), strict=False):
-        was.replace_uses(now)

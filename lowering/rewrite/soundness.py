@@ -12,7 +12,6 @@ from lowering.errors import Problem
 from lowering.ir import subgraphs
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Graph, Node, Opaque, Value
-from lowering.ir.leaves import leaves_of
 from lowering.ir.program import Program
 from lowering.ir.types import TensorType, expressions_in
 from lowering.rewrite.tracer import TraceError, Tracer
@@ -57,12 +56,12 @@ def _of_call(tracer: Tracer, node: Node) -> str | None:
     if missing := _missing_arguments(node):
         return f"is not given its argument {missing[0]}"
     try:
-        result = tracer.infer(operators.call, node.op, node.args, node.kwargs)
+        result = tracer.infer(node)
     except TraceError as error:
         return f"does not take its arguments: {error.message}" if type(error.__cause__) in _REFUSALS else None
     except (TypeError, AssertionError) as error:  # from the kernels that are written in Python
         return f"does not take its arguments: {error}"
-    kinds = [leaf for leaf in leaves_of(result) if leaf is not None]
+    kinds = [leaf for leaf in result if leaf is not None]
     if node.results and any(isinstance(kind, TensorType) for kind in kinds) and not _agree(kinds, node.results):
         recorded = ", ".join(str(value.type) for value in node.results)
         return f"gives {', '.join(map(str, kinds))}, but the file says {recorded}"

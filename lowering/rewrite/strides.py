@@ -6,15 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from lowering.analysis.aliases import Aliases
-from lowering.bridge import operators
+from lowering.analysis.memory import Memory
 from lowering.errors import CannotLower
 from lowering.ir import views
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.leaves import leaves_of
 from lowering.ir.ops import effects
 from lowering.ir.types import TensorType
-from lowering.rewrite.tracer import Tracer
+from lowering.rewrite.editor import Editor
 
 
 def laid_out(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
@@ -24,25 +23,23 @@ def laid_out(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     return x.permute(order).clone(memory_format=torch.contiguous_format).permute(views.inverse(order))
 
 
-def settle(tracer: Tracer) -> None:
-    """Make the program right for the values in `tracer.restrided`, and the types downstream true again.
+def settle(editor: Editor) -> None:
+    """Make the program right for the values in `editor.restrided`, and the types downstream true again.
 
     Strides are inferred anew and `view` becomes `reshape`. Where meaning depends on the layout (memory
     that is written in place, `as_strided`, subgraphs, custom ops), a copy restores the old one instead.
     """
-    if tracer.restrided:
-        _Settler(tracer).settle(tracer.program.graph)
-        tracer.restrided.clear()
+    _Settler(editor).settle(editor.program.graph)
 
 
 class _Settler:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._was = tracer, tracer.restrided
-        self._aliases = Aliases.of(tracer.program, trust_custom_ops=True)
+    def __init__(self, editor: Editor) -> None:
+        self._editor, self._was = editor, editor.restrided
+        self._aliases = Memory.declared(editor.program)
 
     def settle(self, graph: Graph) -> None:
         for value in graph.inputs:
-            if value in self._was and self._aliases.is_pinned(value) and not self._aliases.is_mutated(value):
+            if value in self._was and self._aliases.is_pinned(value) and not self._aliases.is_written(value):
                 self._restore(value, graph.first, list(value.uses))
         for node in graph.nodes():
             if any(value in self._was for value in node.operands) and not self._infer(node):
@@ -67,7 +64,7 @@ class _Settler:
         if not any(value.is_tensor for value in node.results):
             return True
         try:
-            inferred = leaves_of(self._tracer.infer(operators.call, node.op, node.args, node.kwargs))
+            inferred = self._editor.tracer.infer(node)
         except CannotLower:
             return False
         for value, kind in zip(leaves_of(node.outputs), inferred, strict=False):
@@ -78,12 +75,12 @@ class _Settler:
 
     def _restore_operands(self, node: Node) -> None:
         for value in dict.fromkeys(node.operands):
-            if value in self._was and not self._aliases.is_mutated(value):
+            if value in self._was and not self._aliases.is_written(value):
                 self._restore(value, node, [node])
 
     def _restore(self, value: Value, before: Node, users: list[Node]) -> None:
         if value.tensor.lies_like(was := self._was[value]):
             return
-        copy = self._tracer.call(laid_out, value, was.axis_order, before=before, like=value.producer)
+        copy = self._editor.call(laid_out, value, was.axis_order, before=before, like=value.producer)
         for user in users:
             user.replace_operand(value, copy)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lowering.analysis.sharding.flow import Flow, Role, Step
-from lowering.analysis.sharding.memory import Memory
+from lowering.analysis.sharding.memory import FragileMemory
 from lowering.analysis.sharding.mesh import Mesh
 from lowering.analysis.sharding.placements import REPLICATED, Placements
 from lowering.analysis.sharding.propagation import Propagation, Stop, Strategies
@@ -43,12 +43,12 @@ class Completion:
     def __init__(self, program: Program, mesh: Mesh, optional: Sequence[Node] = ()) -> None:
         self.mesh = mesh
         self.flow = Flow(program)
-        self.memory = Memory(self.flow)
+        self.memory = FragileMemory(self.flow)
         # A root of written memory is resharded once, here, and not for each of its users.
         self._gates = [add_alias(value) for value in self.memory.roots()]
         if self._gates:
             self.flow = Flow(program)
-            self.memory = Memory(self.flow)
+            self.memory = FragileMemory(self.flow)
         self._optional = [*optional, *self._gates]
         self.axes: list[Strategies] = []
         self.stops: list[list[Stop]] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.analysis.sharding.flow import Flow, Role, Step
 from lowering.ir.graph import Node, Value
 from lowering.ir.ops import effects
@@ -17,12 +17,12 @@ _BY_STRIDES = frozenset(
 ) | {"aten.view_as_complex"}
 
 
-class Memory:
+class FragileMemory:
     """A group is a set of values that may share memory. It is fragile if more than one can see a write."""
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self._aliases = Aliases(flow.program.graph)
+        self._aliases = Memory.of(flow.program)
         self._writes: dict[Value, list[int]] = {}
         self._is_sole: dict[Value, bool] = {}
         self.links: dict[Value, list[tuple[Step, int]]] = {}  # by fragile group: operands that must not be copied

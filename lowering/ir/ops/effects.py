@@ -1,73 +1,47 @@
-"""What an op does besides computing its results, told from its name so that no torch is needed.
+"""What an op does besides computing its results. Schemas tell most of it; the lists here hold what they do not say.
 
-A test holds these tables against PyTorch's registry. Where in doubt, an op has the effect.
+An op that the table lacks is judged by its name. Where in doubt, it has the effect.
 """
 
 from __future__ import annotations
 
 from functools import cache
 
-from lowering.ir.graph import Node, Value, values_in
+from lowering.ir.graph import Argument, Node, Value, values_in
+from lowering.ir.ops import families, schemas
+from lowering.ir.ops.families import aten
 
 METADATA_ASSERT = "aten._assert_tensor_metadata.default"
 
-KNOWN = ("aten.", "prims.", "_operator.", "math.", "torch.sym_", "torch._sym_", "quantized_decomposed.", "torchao.")
+KNOWN = ("aten.", "prims.", *families.NUMBER_PREFIXES, *families.QUANTIZING_PREFIXES)
 
-
-def _aten(names: str) -> frozenset[str]:
-    return frozenset(f"aten.{name}" for name in names.split())
-
-
-VIEWS = _aten("""
-    _conj _fw_primal _indices _make_dual _neg_view _reshape_alias _sparse_broadcast_to _unsafe_view _values adjoint
-    alias as_strided broadcast_to ccol_indices chunk col_indices conj crow_indices data detach diagonal dsplit expand
-    expand_as hsplit imag indices lift lift_fresh linalg_diagonal mH mT matrix_H moveaxis movedim narrow numpy_T
-    permute positive real row_indices select slice slice_inverse split split_with_sizes squeeze swapaxes swapdims t
-    tensor_split transpose unbind unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze values
-    view view_as view_as_complex view_as_real vsplit atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid
-    unflatten_dense_tensors
+# These return their operand, or a view of it, when they can, and else a copy. No schema can say that.
+MAYBE_VIEWS = families.DROPOUTS | aten("""
+    _autocast_to_full_precision _autocast_to_reduced_precision _unpack_dual align_as align_to cartesian_prod coalesce
+    conj_physical contiguous cpu cuda einsum flatten pin_memory ravel refine_names rename reshape reshape_as
+    resolve_conj resolve_neg sum_to_size to to_dense type_as _nested_get_values _nested_view_from_buffer
+    _nested_view_from_jagged _cast_Byte _cast_Char _cast_Double _cast_Float _cast_Half _cast_Int _cast_Long _cast_Short
+    _saturate_weight_to_fp16 _to_cpu flatten_dense_tensors to_dense_backward to_mkldnn_backward dequantize
 """)
-# These return their operand, or a view of it, when they can.
-MAYBE_VIEWS = _aten("""
-    _autocast_to_full_precision _autocast_to_reduced_precision _unpack_dual align_as align_to alpha_dropout
-    cartesian_prod coalesce conj_physical contiguous cpu cuda dropout einsum feature_alpha_dropout feature_dropout
-    flatten pin_memory ravel refine_names rename reshape reshape_as resolve_conj resolve_neg sum_to_size to to_dense
-    type_as _nested_get_values _nested_view_from_buffer _nested_view_from_jagged _cast_Byte _cast_Char _cast_Double
-    _cast_Float _cast_Half _cast_Int _cast_Long _cast_Short _saturate_weight_to_fp16 _to_cpu flatten_dense_tensors
-    to_dense_backward to_mkldnn_backward dequantize
+_COPY_IF_RETYPED = ("aten.to.", "aten.type_as.", "aten.dequantize.self")
+_UNDECLARED_VIEWS = families.UNSAFE_SPLITS | aten("""
+    _unsafe_view atleast_1d atleast_2d atleast_3d broadcast_tensors data lift meshgrid unflatten_dense_tensors
 """)
-_CASTS = ("aten.to.", "aten.type_as.", "aten.dequantize.self")
-_READS_LAYOUT = _aten("""
+VIEWS = (schemas.packets_that_view("aten.") - MAYBE_VIEWS) | _UNDECLARED_VIEWS
+_READS_LAYOUT = aten("""
     as_strided as_strided_ as_strided_copy as_strided_scatter _reshape_alias set set_ resize resize_ resize_as
     resize_as_ sym_stride sym_storage_offset stride storage_offset is_contiguous sym_is_contiguous
 """)
-_RANDOM = _aten("""
-    _fused_dropout _sample_dirichlet _standard_gamma bernoulli binomial cauchy exponential geometric log_normal
-    multinomial normal normal_functional poisson rand rand_like randint randint_like randn randn_like random randperm
-    uniform _cudnn_init_dropout_state _fill_mem_eff_dropout_mask _nested_tensor_softmax_with_shape
-""")
 _RANDOM_PRIMS = ("prims.normal", "prims.uniform", "prims.inductor_seed", "prims.inductor_rand")
-_RANDOM_IN_TRAINING = _aten("""
-    alpha_dropout dropout feature_alpha_dropout feature_dropout native_dropout rrelu rrelu_with_noise
-    rrelu_with_noise_functional gru lstm rnn_relu rnn_tanh _cudnn_rnn _lstm_mps miopen_rnn
-""")
-_TRANSFORMS = ("aten.stft.", "aten.istft.", "aten.fft_", "aten._fft_")
-_NOT_WRITING = ("higher_order.", "transformers.grouped_mm_fallback.")
-_STATISTICS = ("running_mean", "running_var", "running_min", "running_max", "noise")
-_READ_ONLY_KEYWORDS = frozenset(
-    """weight bias attn_mask window sorter prepend append correction fweights aweights spacing atol rtol grad_scale
-    found_inf lr seqused_k alibi_slopes""".split()
+_RANDOM_IN_TRAINING = (
+    families.DROPOUTS
+    | families.RECURRENT
+    | aten("native_dropout rrelu rrelu_with_noise rrelu_with_noise_functional _cudnn_rnn _lstm_mps miopen_rnn")
 )
-# These write to operands that their names do not tell of, so they are taken to write to all.
-_WRITE_ANY = _aten("""
-    _amp_foreach_non_finite_check_and_unscale_ _amp_update_scale_ _cummax_helper _cummin_helper
-    _flash_attention_forward_no_dropout_inplace _fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_ record_stream
-    retain_grad set_data
-""") | {"prims.copy_to", "prims.resize"}
-_OUT_WRITES_ANY = _aten("""
-    _amp_foreach_non_finite_check_and_unscale _amp_update_scale _fused_adagrad _fused_adam _fused_adamw _fused_sgd
-    fbgemm_linear_fp16_weight fbgemm_linear_fp16_weight_fp32_activation
-""")
+_TRANSFORM_PREFIXES = ("aten.stft.", "aten.istft.", "aten.fft_", "aten._fft_")
+_NOT_WRITING = ("higher_order.", "transformers.grouped_mm_fallback.")
+# Norms and observers update these in training, though most of their schemas do not say so.
+_STATISTICS = frozenset(["running_mean", "running_var", "running_min", "running_max", "noise"])
 
 
 def is_known(node: Node) -> bool:
@@ -90,20 +64,45 @@ def is_in_place(node: Node) -> bool:
 def written_by(node: Node) -> list[Value]:
     """The operands that a node may write to. For a higher-order op, ask `Aliases`."""
     if not is_known(node):
-        return [] if node.op.startswith(_NOT_WRITING) else [it for it in node.operands if it.is_tensor]
-    if node.packet in _WRITE_ANY or (node.packet in _OUT_WRITES_ANY and node.op.endswith("out")):
-        return [it for it in node.operands if it.is_tensor]
+        return [] if node.op.startswith(_NOT_WRITING) else _tensors_of(node)
+    if node.packet == "aten.set_data":  # the two share memory from here on, and no result shows it
+        return _tensors_of(node)
+    if node.op == "prims.as_strided.default":  # a view, whose schema is mistaken
+        return []
     written: list[Value] = []
-    if _is_in_place(node.packet) and node.arguments:
-        written += values_in(node.arguments[0].value)
-    for argument in node.arguments:
-        if argument.keyword and not node.op.endswith(".default") and argument.name not in _READ_ONLY_KEYWORDS:
-            written += [value for value in values_in(argument.value) if value.is_tensor]  # an `out=` overload
-        elif argument.name in _STATISTICS and _updates_statistics(node):
-            written += values_in(argument.value)
+    read_only = _read_only_parameters(node.op)
+    for position, argument in enumerate(node.arguments):
+        if argument.name not in read_only and _is_written(node, position, argument):
+            written += [value for value in values_in(argument.value) if value.is_tensor]
     if "moving_avg_obs" in node.op and "functional" not in node.op:
-        written += [node.arg("scale"), node.arg("zero_point")]
+        written += [value for value in (node.arg("scale"), node.arg("zero_point")) if value not in written]
     return written
+
+
+def _tensors_of(node: Node) -> list[Value]:
+    return [value for value in node.operands if value.is_tensor]
+
+
+@cache
+def _read_only_parameters(op: str) -> frozenset[str]:
+    """Nearly every argument is one of these, and needs no closer look."""
+    schema = schemas.schema(op)
+    if schema is None:
+        return frozenset()
+    return frozenset(name for name, parameter in schema.parameters.items() if not parameter.is_written) - _STATISTICS
+
+
+def _is_written(node: Node, position: int, argument: Argument) -> bool:
+    if argument.name in _STATISTICS and _updates_statistics(node):
+        return True
+    schema = schemas.schema(node.op)
+    if schema is not None and argument.name in schema.parameters:
+        return argument.name not in _STATISTICS and schema.parameters[argument.name].is_written
+    if schema is not None and not argument.keyword and position < len(schema.parameters):  # it has no name
+        return list(schema.parameters.values())[position].is_written
+    if position == 0 and is_in_place(node):
+        return True
+    return bool(argument.keyword) and not node.op.endswith(".default")  # it may be an `out=`
 
 
 def _updates_statistics(node: Node) -> bool:
@@ -115,14 +114,15 @@ def _updates_statistics(node: Node) -> bool:
 def aliased_by(node: Node) -> list[Value]:
     """The operands whose memory the node's results may share."""
     packet = node.packet
-    if node.op.startswith(_CASTS) and node.operands[0].tensor.dtype is not node.result.tensor.dtype:
+    if node.op.startswith(_COPY_IF_RETYPED) and node.operands[0].tensor.dtype is not node.result.tensor.dtype:
         return []
+    if packet in ("aten.einsum", "aten.cartesian_prod"):
+        operands = values_in(node.arg("tensors"))
+        return operands if len(operands) == 1 else []
     if packet in VIEWS or packet in MAYBE_VIEWS:
-        many = packet in ("aten.einsum", "aten.cartesian_prod")
-        operands = values_in(node.arg("tensors") if many else node.arguments[0].value if node.arguments else ())
-        return operands[:1] if many and len(operands) == 1 else [] if many else operands
+        return values_in(node.arguments[0].value) if node.arguments else []
     if packet in ("aten.set_", "aten.set") or (node.op.startswith("prims.") and node.results):
-        return [value for value in node.operands if value.is_tensor]
+        return _tensors_of(node)
     return written_by(node)
 
 
@@ -138,17 +138,24 @@ def is_random(node: Node) -> bool:
         return node.arg("train", node.arg("training", False)) is not False and chance != 0
     if "attention" in packet or "_sdp_" in packet:
         return bool(node.arg("dropout_p", 0) != 0)
-    return packet in _RANDOM or packet.startswith(_RANDOM_PRIMS)
+    return _draws_numbers(packet)
+
+
+@cache
+def _draws_numbers(packet: str) -> bool:
+    """One tagged overload speaks for all, in place or not: PyTorch leaves the tag off some."""
+    forms = (*schemas.overloads(packet), *schemas.overloads(f"{packet}_"))
+    return packet.startswith(_RANDOM_PRIMS) or any("random" in schema.tags for schema in forms)
 
 
 def is_pure(node: Node) -> bool:
     """Whether the node only computes results, the same ones from the same operands."""
     if node.op.startswith("higher_order.") and node.subgraphs:
-        inner = (it for subgraph in node.subgraphs for it in subgraph)
-        return all(is_pure(it) or it.op == METADATA_ASSERT for it in inner)
+        inside = (inner for subgraph in node.subgraphs for inner in subgraph)
+        return all(is_pure(inner) or inner.op == METADATA_ASSERT for inner in inside)
     return is_known(node) and bool(node.results) and not written_by(node) and not is_random(node)
 
 
 def is_transform(node: Node) -> bool:
     """A Fourier transform works in complex numbers, even where every operand and result is real."""
-    return node.op.startswith(_TRANSFORMS) and not node.packet.endswith(("shift", "freq"))
+    return node.op.startswith(_TRANSFORM_PREFIXES) and not node.packet.endswith(("shift", "freq"))

@@ -75,15 +75,16 @@ class Cast(Pass):
         """The relative error of each tensor that was narrowed. The others are given a reason."""
         from lowering.passes.cast.conversion import OutOfRange
         from lowering.passes.cast.narrowing import narrow, narrowed_bytes
+        from lowering.rewrite.editor import Editor
 
-        errors, storage = {}, DType[self.storage]
+        errors, storage, editor = {}, DType[self.storage], Editor(program)
         for tie in ties:
             channels = tie.channels if self.is_scaled else None
             if narrowed_bytes(program, tie.values[0], storage, channels) >= tie.values[0].tensor.nbytes:
                 tie.reason = "would be no smaller"
                 continue
             try:
-                errors[tie] = narrow(program, tie.values, storage, channels)
+                errors[tie] = narrow(editor, tie.values, storage, channels)
             except OutOfRange as error:
                 tie.reason, tie.is_obstacle = str(error), True
         return errors

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from lowering.analysis.aliases import Aliases
-from lowering.analysis.state import written_inputs
+from lowering.analysis.memory import Memory
 from lowering.analysis.structure import kinds
 from lowering.analysis.structure.scopes import QUANTIZING, Scope
 from lowering.analysis.structure.selection import Match
@@ -42,8 +41,8 @@ class Layers:
         self._skip = Match(program, self._structure, skip, "skip")
         self._named = [it for it in only if it.lower() == "@norm" or not it.startswith("@") and not it.endswith("*")]
         self._default_skip = default_skip
-        self._aliases = Aliases(program.graph, trust_custom_ops=True)
-        self._written = written_inputs(program, self._aliases.is_mutated)
+        self._aliases = Memory.declared(program)
+        self._written = self._aliases.written_inputs()
         self._owners = {value: scope for scope in self._structure.scopes.root.walk() for value in scope.weights}
 
     def name(self, value: Value) -> str:

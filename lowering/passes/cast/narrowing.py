@@ -12,6 +12,7 @@ from lowering.ir.types import DType, TensorType
 from lowering.ir.views import inverse
 from lowering.passes.cast import upcasts
 from lowering.passes.cast.conversion import convert
+from lowering.rewrite.editor import Editor
 
 Channels = tuple[int, ...] | None  # the axes, in memory order, along which the scale varies; None for no scale
 
@@ -22,8 +23,9 @@ def narrowed_bytes(program: Program, value: Value, storage: DType, channels: Cha
     return kind.numel * storage.itemsize + scales * kind.dtype.itemsize
 
 
-def narrow(program: Program, values: Sequence[Value], storage: DType, channels: Channels) -> float:
+def narrow(editor: Editor, values: Sequence[Value], storage: DType, channels: Channels) -> float:
     """Return the relative error. The order of the axes in memory is kept, since later views may depend on it."""
+    program = editor.program
     kind, blob = program.data_of(values[0])
     source = kind.permuted(kind.axis_order)
     converted = convert(Data(source, blob), storage, channels)
@@ -37,5 +39,5 @@ def narrow(program: Program, values: Sequence[Value], storage: DType, channels: 
             name = f"{program.inputs[value].target}_scale"
             scale = program.add_weight(name, Data(scales.permuted(back), converted.scales), InputKind.BUFFER)
         program.set_weight(value, Data(replace(narrowed.permuted(back), unknown=kind.unknown), converted.blob))
-        upcasts.insert(value, scale, kind.dtype)
+        upcasts.insert(editor, value, scale, kind.dtype)
     return converted.error

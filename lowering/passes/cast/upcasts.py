@@ -8,12 +8,13 @@ from lowering.ir.graph import Argument, Node, Value
 from lowering.ir.ops import effects
 from lowering.ir.subgraphs import AUTOCAST, bindings, capture
 from lowering.ir.types import DType, TensorType
+from lowering.rewrite.editor import Editor
 
 # These pass their operands on as they are, to subgraphs that no other node shares.
 _ENTERED = (AUTOCAST, "higher_order.wrap_with_set_grad_enabled", "higher_order.cond")
 
 
-def insert(weight: Value, scale: Value | None, compute: DType) -> None:
+def insert(editor: Editor, weight: Value, scale: Value | None, compute: DType) -> None:
     """Cast up right before each use, so that the wide copy lives no longer than the layer runs."""
     pending = [weight]
     for value in pending:
@@ -25,12 +26,12 @@ def insert(weight: Value, scale: Value | None, compute: DType) -> None:
                     inner.type = value.type
                     pending.append(inner)
             elif node.op == "aten.embedding.default" and node.arg("weight") is value:
-                _gather_first(node, scale and capture(value.graph, scale), compute)
+                _gather_first(editor, node, scale and capture(value.graph, scale), compute)
             else:
                 node.replace_operand(value, _widened(value, scale and capture(value.graph, scale), compute, node))
 
 
-def _gather_first(node: Node, scale: Value | None, compute: DType) -> None:
+def _gather_first(editor: Editor, node: Node, scale: Value | None, compute: DType) -> None:
     """An embedding casts only the rows that it gathered."""
     graph, result = node.graph, node.result
     assert graph is not None
@@ -46,8 +47,8 @@ def _gather_first(node: Node, scale: Value | None, compute: DType) -> None:
     if scale is not None and scale.tensor.rank > kind.rank:  # one index gives one row
         row = TensorType.dense(compute, scale.tensor.shape[1:], kind.device)
         scale = graph.add("aten.select.int", {"self": scale, "dim": 0, "index": 0}, row, before=node, like=node).result
-    result.replace_uses(_widened(rows, scale, compute, node))
-    graph.remove(node)
+    wide = _widened(rows, scale, compute, node)
+    editor.replace(node, wide, heir=wide.producer, is_checked=False)
 
 
 def _widened(value: Value, scale: Value | None, compute: DType, before: Node) -> Value:

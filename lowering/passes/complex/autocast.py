@@ -13,7 +13,7 @@ from lowering.ir.ops import effects
 from lowering.ir.regions import enclose
 from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.types import DType
-from lowering.rewrite.tracer import Tracer
+from lowering.rewrite.editor import Editor
 
 _ONLY_PROMOTE = ("aten.cat", "aten.stack", "aten.index_copy")
 
@@ -38,12 +38,12 @@ def _single(x: torch.Tensor) -> torch.Tensor:
     return x.float()
 
 
-def widen_operands(tracer: Tracer, nodes: Container[Node]) -> None:
+def widen_operands(editor: Editor, nodes: Container[Node]) -> None:
     """Autocast gives float32 to `polar`, `view_as_complex` and the transforms. Spell that out before they go."""
-    for node, _, _ in _affected(tracer.program.graph, {}):
+    for node, _, _ in _affected(editor.program.graph, {}):
         if node in nodes and not any(value.is_complex for value in node.operands):
             halves = [it for it in node.operands if it.is_tensor and it.tensor.dtype in (DType.float16, DType.bfloat16)]
-            node.substitute({it: tracer.call(_single, it, before=node) for it in dict.fromkeys(halves)})
+            node.substitute({it: editor.call(_single, it, before=node) for it in dict.fromkeys(halves)})
 
 
 def shield(graph: Graph, added: Container[Node]) -> None:

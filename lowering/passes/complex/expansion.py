@@ -13,8 +13,7 @@ from lowering.ir.graph import Node
 from lowering.ir.leaves import leaves_of
 from lowering.ir.ops import effects
 from lowering.passes.complex import regions, table
-from lowering.passes.complex.sharing import Sharing
-from lowering.rewrite.tracer import Tracer
+from lowering.rewrite.editor import Editor
 
 NO_REAL_FORM = "no real form"
 _QUERIES = (torch.ops.aten.sym_size, torch.ops.aten.sym_stride, torch.ops.aten.sym_storage_offset)
@@ -37,9 +36,10 @@ def _expanded(op: str, args: Any, kwargs: Any) -> Any:
     return expansion.expand(_must_expand, operators.resolve(op), args, kwargs)
 
 
-def expand(tracer: Tracer, nodes: Iterable[Node]) -> dict[Node, str]:
+def expand(editor: Editor, nodes: Iterable[Node]) -> dict[Node, str]:
     """Replace the nodes that have no rule. Returns those that could not be, with the reason."""
-    failed, sharing = {}, Sharing(tracer)
+    failed = {}
+    editor.forget_memory()
     for node in nodes:
         if node.op == "aten.sym_size.int" or node.op.startswith("higher_order."):
             continue
@@ -50,7 +50,7 @@ def expand(tracer: Tracer, nodes: Iterable[Node]) -> dict[Node, str]:
                 raise CannotLower(NO_REAL_FORM)
             if _reshapes_an_input(node):
                 raise CannotLower("it changes the shape of an input or a weight in place")
-            sharing.replace(node, _expanded, node.op, node.args, node.kwargs)
+            editor.expand(node, _expanded, node.op, node.args, node.kwargs)
         except CannotLower as error:
             failed[node] = error.message
     return failed

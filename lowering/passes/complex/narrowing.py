@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from lowering.analysis.aliases import Aliases
-from lowering.analysis.state import written_inputs
+from lowering.analysis.memory import Memory
 from lowering.archive.blobs import Blob
 from lowering.bridge import tensors
 from lowering.errors import CannotLower, Problem
@@ -18,8 +17,7 @@ from lowering.ir.ops import effects
 from lowering.ir.program import Data, Program
 from lowering.ir.types import DType, TensorType
 from lowering.passes.complex.regions import connected
-from lowering.passes.complex.sharing import Sharing
-from lowering.rewrite.tracer import Tracer
+from lowering.rewrite.editor import Editor
 
 _SINGLE = {DType.float64: DType.float32, DType.complex128: DType.complex64}
 _DOUBLE = {single: double for double, single in _SINGLE.items()}
@@ -29,23 +27,23 @@ def _cast(x: torch.Tensor, dtype: Any) -> torch.Tensor:
     return x.to(dtype)
 
 
-def narrow(tracer: Tracer, *, keep_signature: bool) -> int:
+def narrow(editor: Editor, *, keep_signature: bool) -> int:
     """Returns how many values were narrowed. A real input keeps its dtype, and is cast as it comes in."""
-    groups = connected(tracer.program.graph, lambda value: value.is_tensor and value.tensor.dtype in _SINGLE)
+    groups = connected(editor.program.graph, lambda value: value.is_tensor and value.tensor.dtype in _SINGLE)
     values = [value for group in groups if any(it.is_complex for it in group) for value in group]
     nodes = {node: None for value in values for node in (value.producer, *value.uses) if node}
-    with Sharing(tracer).retyping(nodes):
+    with editor.sharing.retyping(nodes):
         for node in nodes:
             _narrow_arguments(node)
-        _narrow_values(tracer, values, keep_signature)
+        _narrow_values(editor, values, keep_signature)
     if keep_signature:
-        _widen_outputs(tracer, tracer.program, {value.latest for value in values})
+        _widen_outputs(editor, editor.program, {value.latest for value in values})
     return len(values)
 
 
-def _narrow_values(tracer: Tracer, values: list[Value], keep_signature: bool) -> None:
-    program, graph = tracer.program, tracer.program.graph
-    written, given = written_inputs(program, Aliases(graph).is_mutated), set(program.user_inputs)
+def _narrow_values(editor: Editor, values: list[Value], keep_signature: bool) -> None:
+    program, graph = editor.program, editor.program.graph
+    written, given = Memory.of(program).written_inputs(), set(program.user_inputs)
     _check_ties(program, written, set(values))
     stored = samples.read(program) if given.intersection(values) else {}
     changed: dict[Value, Any] = {}
@@ -55,7 +53,7 @@ def _narrow_values(tracer: Tracer, values: list[Value], keep_signature: bool) ->
         if value in given and (keep_signature or not value.is_complex):
             if value in written:
                 raise CannotLower(f"cannot truncate {value.name}: the program writes to this input")
-            cast = tracer.call(_cast, value, kind.dtype, before=graph.first)
+            cast = editor.call(_cast, value, kind.dtype, before=graph.first)
             value.replace_uses(cast, keep=[cast.producer])
             value.replacement = None
         elif program.weight_of(value):
@@ -100,10 +98,10 @@ def _single(data: Data, name: str) -> Data:
     return Data(replace(data.type, dtype=dense.dtype, strides=dense.strides, offset=0), blob)
 
 
-def _widen_outputs(tracer: Tracer, program: Program, narrowed: set[Value]) -> None:
+def _widen_outputs(editor: Editor, program: Program, narrowed: set[Value]) -> None:
     graph = program.graph
     graph.outputs = [
-        tracer.call(_cast, it, _DOUBLE[it.tensor.dtype], before=graph.sink, like=it.producer)
+        editor.call(_cast, it, _DOUBLE[it.tensor.dtype], before=graph.sink, like=it.producer)
         if type(it) is Value and it in narrowed and it.tensor.dtype in _DOUBLE and not spec.target
         else it
         for it, spec in zip(graph.outputs, program.outputs, strict=True)

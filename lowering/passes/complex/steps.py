@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from lowering.analysis import liveness
@@ -15,10 +14,8 @@ from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
 from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, singularity, table, vmaps
 from lowering.passes.complex.rewriter import Rewriter
-from lowering.passes.complex.sharing import aliased_at_sample
 from lowering.passes.complex.spectral import framing
-from lowering.rewrite import strides
-from lowering.rewrite.tracer import Tracer
+from lowering.rewrite.editor import Editor
 
 assert rules  # imported for its entries in the table
 
@@ -35,24 +32,37 @@ def needs_lowering(node: Node) -> bool:
 
 
 def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: bool, truncate: bool) -> Outcome:
-    graph, tracer = program.graph, Tracer(program)
-    copy_where_resolved(graph, partial(aliased_at_sample, tracer))
-    _remove_vmaps(program, chosen)
+    with Editor(program) as editor:  # an editor of its own, so that the later steps take its nodes for the program's
+        editor.may_go = None
+        copy_where_resolved(program.graph, editor.sharing.sources)
+        vmaps.remove(editor, lambda node: regions.is_complex(node) and chosen(node))
     dead_before = set(liveness.dead_nodes(program))
-    narrowed = narrowing.narrow(tracer, keep_signature=keep_signature) if truncate else 0
-    framing.prepare(tracer, chosen)
-    prepared = set(tracer.added)
+    with Editor(program) as editor:
+        editor.may_go = lambda node: node not in dead_before
+        narrowed = narrowing.narrow(editor, keep_signature=keep_signature) if truncate else 0
+        refused, skipped, notes = _lower_nodes(editor, chosen, keep_signature)
+    autocast.shield(program.graph, editor.added)
+    return Outcome(refused, skipped, notes, narrowed)
+
+
+def _lower_nodes(
+    editor: Editor, chosen: Callable[[Node], bool], keep_signature: bool
+) -> tuple[list[Problem], list[Problem], list[Problem]]:
+    """Return the nodes that were refused, those that were not selected, and the rules' notes."""
+    program, graph = editor.program, editor.program.graph
+    framing.prepare(editor, chosen)
+    prepared = set(editor.added)
     nodes = [node for node in graph.walk() if needs_lowering(node)]
     picked = {node for node in nodes if node in prepared or chosen(node)}
     checks = singularity.checks(program, picked)
-    autocast.widen_operands(tracer, picked)
-    failed = expansion.expand(tracer, [node for node in nodes if node in picked])
-    expanded = set(tracer.added)
+    autocast.widen_operands(editor, picked)
+    failed = expansion.expand(editor, [node for node in nodes if node in picked])
+    expanded = set(editor.added)
     nodes = [node for node in graph.walk() if needs_lowering(node)]
     # The strides of a value that was expanded may have changed, and the rewriter reads them.
-    strides.settle(tracer)
-    nodes += (node for node in tracer.added - expanded if needs_lowering(node))
-    rewriter = Rewriter(tracer, set(nodes), lambda node: node in picked or node in tracer.added, failed)
+    editor.settle()
+    nodes += (node for node in editor.added - expanded if needs_lowering(node))
+    rewriter = Rewriter(editor, set(nodes), lambda node: node in picked or node in editor.added, failed)
     _take_inputs(rewriter, program, keep_signature)
     written_to_weights = {position for position, spec in enumerate(program.outputs) if spec.target in program.weights}
     rewriter.rewrite(graph, complex_outputs=lambda position: keep_signature and position not in written_to_weights)
@@ -62,18 +72,7 @@ def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: b
     ]
     singularity.remove(program, [check for check, solver in checks.items() if solver not in failed])
     rewriter.remove_replaced()
-    strides.settle(tracer)
-    liveness.remove_dead_nodes(program, lambda node: node not in dead_before or node in tracer.added)
-    autocast.shield(graph, tracer.added)
-    program.remove_weights(value for value in tracer.constants if not value.is_used)
-    return Outcome(refused, skipped, rewriter.notes, narrowed)
-
-
-def _remove_vmaps(program: Program, chosen: Callable[[Node], bool]) -> None:
-    """With a tracer of its own, so that the later steps take its nodes for the program's."""
-    tracer = Tracer(program)
-    vmaps.remove(tracer, lambda node: regions.is_complex(node) and chosen(node))
-    strides.settle(tracer)
+    return refused, skipped, rewriter.notes
 
 
 def _reason(node: Node, why: str) -> str:

@@ -17,17 +17,17 @@ from lowering.ir import subgraphs, targets
 from lowering.ir.graph import Arg, Graph, Node, Value, map_values
 from lowering.ir.leaves import leaves_of, map_leaves
 from lowering.ir.ops import effects
-from lowering.ir.types import FLOATING, DType, TensorType
-from lowering.rewrite.tracer import Tracer, at
+from lowering.ir.types import FLOATING, DType
+from lowering.rewrite.editor import Editor
 
 
-def remove(tracer: Tracer, is_wanted: Callable[[Node], bool]) -> None:
-    """Remove each outermost `vmap` that holds a wanted node. Call `strides.settle` afterwards."""
-    for graph in tracer.program.graph.graphs():
+def remove(editor: Editor, is_wanted: Callable[[Node], bool]) -> None:
+    """Remove each outermost `vmap` that holds a wanted node."""
+    for graph in editor.program.graph.graphs():
         for nodes in list(_outermost(graph)):
             inner = (node for owner in nodes for subgraph in owner.subgraphs for node in subgraph.walk())
             if any(map(is_wanted, (*nodes, *inner))):
-                _Unbatcher(tracer).rewrite(nodes)
+                _Unbatcher(editor).rewrite(nodes)
 
 
 def _outermost(graph: Graph) -> Iterator[list[Node]]:
@@ -44,8 +44,8 @@ def _outermost(graph: Graph) -> Iterator[list[Node]]:
 
 
 class _Unbatcher:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
         self._levels: list[Level] = []
         self._batches: dict[Value, Batch] = {}
 
@@ -56,7 +56,7 @@ class _Unbatcher:
             except CannotLower as error:
                 raise CannotLower(
                     "cannot lower a torch.vmap over complex values",
-                    problems=error.problems or [at(node, error)],
+                    problems=error.problems or [node.problem(error.message)],
                     hint="call run_decompositions() on the program before saving it, which removes vmap",
                 ) from error
             if is_replaced:
@@ -84,22 +84,22 @@ class _Unbatcher:
         assert graph is not None
         levels = map_leaves(self._levels, lambda leaf: subgraphs.capture(graph, leaf) if type(leaf) is Value else leaf)
         given = map_values((node.args, node.kwargs), lambda value: self._batches.get(value, value))
-        inferred = self._tracer.infer(call_batched, levels, node.op, *given)
-        for old, (kind, _) in zip(node.results[:1], inferred, strict=False):
-            if isinstance(kind, TensorType) and kind.dtype is not old.tensor.dtype:  # autocast is on
+        template, _ = self._editor.tracer.trace(call_batched, (levels, node.op, *given), {})
+        for old, (new, _) in zip(node.results[:1], template.result, strict=False):
+            if old.is_tensor and new.tensor.dtype is not old.tensor.dtype:  # autocast is on
                 given = map_leaves(given, partial(self._cast, dtype=old.tensor.dtype, before=node))
-        made = self._tracer.call(call_batched, levels, node.op, *given, before=node)
+        made = self._editor.call(call_batched, levels, node.op, *given, before=node)
         for old, (new, dims) in zip(node.results, made, strict=True):
             if old.is_tensor and old.tensor.dtype is not new.tensor.dtype:
                 raise CannotLower("autocast chooses its dtype")
             if any(dim is not None for dim in dims):
                 self._batches[old] = Batch(new, dims)
             else:
-                self._tracer.substitute(old, new)
+                self._editor.substitute(old, new)
 
     def _cast(self, leaf: Arg, dtype: DType, before: Node) -> Arg:
         if type(leaf) is Value and leaf.is_tensor and leaf.tensor.dtype in FLOATING:
-            return self._tracer.call(Tensor.to, leaf, dtype, before=before)
+            return self._editor.call(Tensor.to, leaf, dtype, before=before)
         return leaf
 
     def _enter(self, node: Node) -> None:

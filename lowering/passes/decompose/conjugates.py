@@ -6,23 +6,22 @@ import torch
 
 from lowering.analysis.conjugates import CONJUGATE
 from lowering.ir.ops import effects
-from lowering.passes.decompose.splice import splice
-from lowering.rewrite.tracer import Tracer
+from lowering.rewrite.editor import Editor
 
 _MAY_RETURN_LAZY = ("aten.fft_i", "aten.linalg_", "aten.svd", "higher_order.")
 
 
-def resolve_before_viewing(tracer: Tracer) -> bool:
+def resolve_before_viewing(editor: Editor) -> bool:
     """`view_as_real`, which `real` and `imag` decompose to, fails on a lazy conjugate. No write may be left.
 
     Returns whether any node was replaced.
     """
-    graph, changed = tracer.program.graph, False
+    graph, changed = editor.program.graph, False
     lazy = {value for inner in graph.graphs() if inner.owner is not None for value in inner.inputs}
     for node in graph.walk():
         if node.packet == "aten.view_as_real":
             if node.operands[0] in lazy:
-                splice(tracer, node, _resolved_pairs, node.operands[0], keep_layout=False)
+                editor.expand(node, _resolved_pairs, node.operands[0])
                 changed = True
         elif (
             node.packet in CONJUGATE

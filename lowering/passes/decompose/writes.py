@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NoReturn
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.bridge import operators
 from lowering.errors import CannotLower, Problem
 from lowering.ir.graph import Arg, Argument, Graph, Node, Operator, Value, values_in
 from lowering.ir.leaves import leaves_of
 from lowering.ir.ops import effects
-from lowering.ir.program import InputKind, OutputSpec
+from lowering.ir.program import InputKind, OutputSpec, Program
 from lowering.ir.types import TensorType
 from lowering.passes.decompose import counterparts, inverses, overlap
-from lowering.passes.decompose.splice import hand_over
+from lowering.rewrite.editor import Editor, hand_over
 from lowering.rewrite.strides import laid_out
-from lowering.rewrite.tracer import TraceError, Tracer
+from lowering.rewrite.tracer import TraceError
 
 _MUTATION = {
     InputKind.USER: "user_input_mutation",
@@ -37,12 +37,13 @@ def written_names(node: Node) -> tuple[str, ...]:
         return ()
 
 
-def remove_writes(tracer: Tracer) -> int:
+def remove_writes(editor: Editor) -> int:
     """Returns how many nodes wrote in place."""
     count = 0
-    for graph in tracer.program.graph.graphs():
+    for graph in editor.program.graph.graphs():
         if writes := sum(bool(written_names(node)) for node in graph):
-            _Memory(tracer, graph).rewrite()
+            _Places(editor, graph).rewrite()
+            editor.forget_memory()
             count += writes
     return count
 
@@ -51,17 +52,17 @@ def _refuse(node: Node, reason: str) -> NoReturn:
     raise CannotLower("cannot make the program functional", problems=[Problem(f"{node.site.op}: {reason}", node.site)])
 
 
-class _Memory:
+class _Places:
     """Values of the original graph name places in memory; `read` gives what a place holds by now."""
 
-    def __init__(self, tracer: Tracer, graph: Graph) -> None:
-        self._tracer, self._graph = tracer, graph
+    def __init__(self, editor: Editor, graph: Graph) -> None:
+        self._editor, self._graph = editor, graph
         self._parent: dict[Value, Value] = {}  # of a view
         self._base: dict[Value, Value] = {}  # of a view
         self._held: dict[Value, Value] = {}  # what a written base holds, or a view when it was last taken
         self._taken_from: dict[Value, Value] = {}  # what a view's base held then
         self._writer: dict[Value, Node] = {}  # of a base
-        self._passed_through = _find_passed_through(graph)
+        self._passed_through = _find_passed_through(editor.program, graph)
         self._maybe_shared: dict[Value, Node] = {}  # a base, and the control flow that may have given it a second name
 
     def rewrite(self) -> None:
@@ -145,7 +146,7 @@ class _Memory:
             parent = self._parent[view]
             mapping: dict[Value, Arg] = {value: value for value in view.producer.operands}
             mapping[view.producer.operands[0]] = self._held.get(parent, parent)
-            self._tracer.added.add(self._graph.copy_node(view.producer, mapping, before))
+            self._editor.added.add(self._graph.copy_node(view.producer, mapping, before))
             for result in view.producer.results:
                 self._held[result], self._taken_from[result] = mapping[result], current
         return self._held.get(place, place)
@@ -180,7 +181,7 @@ class _Memory:
                 if name:
                     self._follow(was, now, node)
                 else:
-                    self._tracer.substitute(was, now)
+                    self._editor.substitute(was, now)
         self._graph.remove(node)
 
     def _follow(self, result: Value, place: Value, node: Node) -> None:
@@ -195,7 +196,7 @@ class _Memory:
             return self._wrap_custom_op(node, given)
         if node.packet == "aten.copy_" and self._can_take(places[0], given["src"]):
             return [], [given["src"]]
-        own, contents = self._tracer.call(counterparts.purely, node.op, given, before=node)
+        own, contents = self._editor.call(counterparts.purely, node.op, given, before=node)
         return own, contents
 
     def _can_take(self, place: Value, source: Arg) -> bool:
@@ -218,7 +219,7 @@ class _Memory:
         return list(outputs[: len(own)]), list(outputs[len(own) :])
 
     def _write(self, place: Value, new: Value, node: Node) -> None:
-        call, base = self._tracer.call, self._base.get(place, place)
+        call, base = self._editor.call, self._base.get(place, place)
         if str(new.tensor) != str(place.tensor) and place.tensor.is_static:
             _refuse(node, "it resizes the tensor that it writes to")
         if base in self._maybe_shared:
@@ -237,12 +238,11 @@ class _Memory:
             new = call(inverses.written_at, self._read(base, node), new, order, kind.strides, kind.offset, before=node)
         if not new.tensor.lies_like(base.tensor):
             new = call(laid_out, new, base.tensor.axis_order, before=node)
-        if not new.tensor.lies_like(base.tensor):
-            self._tracer.restrided.setdefault(new, base.tensor)
+        self._editor.note_strides(new, base.tensor)
         self._held[base], self._writer[base] = new, node
 
     def _return_mutations(self) -> None:
-        program, graph = self._tracer.program, self._graph
+        program, graph = self._editor.program, self._graph
         mutated = [value for value in graph.inputs if value in self._writer]
         if not mutated:
             return
@@ -265,7 +265,7 @@ class _Memory:
         graph.sink.arguments = outputs
 
 
-def _find_passed_through(graph: Graph) -> dict[Node, list[int]]:
+def _find_passed_through(program: Program, graph: Graph) -> dict[Node, list[int]]:
     """For each node of control flow, which of its operands and results share memory if it takes a certain path.
 
     They are told by position, since rewriting a write replaces operands.
@@ -273,7 +273,7 @@ def _find_passed_through(graph: Graph) -> dict[Node, list[int]]:
     owners = [node for node in graph if node.op.startswith("higher_order.") and node.subgraphs]
     if not owners:
         return {}
-    aliases, found = Aliases(graph, trust_custom_ops=True), {}
+    aliases, found = Memory.declared(program), {}
     for node in owners:
         groups = [aliases.group(value) for value in (*node.operands, *node.results)]
         sharers = Counter(groups)

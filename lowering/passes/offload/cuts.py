@@ -53,7 +53,7 @@ class Cutter:
 
         for node in self._graph:
             if node.operands and all(
-                is_fixed(it) and not self._holdings.aliases.is_mutated(it) for it in node.operands
+                is_fixed(it) and not self._holdings.aliases.is_written(it) for it in node.operands
             ):
                 if node.op == effects.METADATA_ASSERT:  # it held at export, and would tie the weight to this place
                     self._graph.remove(node)

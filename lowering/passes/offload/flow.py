@@ -107,7 +107,7 @@ class Flow:
     def _repeat(self, value: Value, nodes: list[Node]) -> Sequence[Value]:
         """A `.pt2` file can take integers, but no float or bool. So the stage computes such a number again."""
         node = value.producer
-        if node is None or not effects.is_pure(node) or any(map(self._holdings.aliases.is_mutated, node.operands)):
+        if node is None or not effects.is_pure(node) or any(map(self._holdings.aliases.is_written, node.operands)):
             site = node.site if node else None
             problem = Problem("it cannot be computed again, and only tensors and integers pass", site)
             raise CannotLower(f"the number {value.name} is needed in a later stage", problems=[problem])

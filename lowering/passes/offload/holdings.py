@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from lowering.analysis.aliases import Aliases
-from lowering.analysis.state import written_inputs
+from lowering.analysis.memory import Memory
 from lowering.archive.blobs import Blob
 from lowering.ir.elements import trimmed
 from lowering.ir.graph import Node, Value, values_in
@@ -17,16 +16,16 @@ from lowering.ir.program import Data, InputKind, Program, Weight
 class Holdings:
     def __init__(self, program: Program) -> None:
         # A custom op may well update a buffer, such as a cache. One that wrote to parameters would be training.
-        self.aliases = Aliases(program.graph, trust_custom_ops=True)
-        wary = Aliases(program.graph)
+        self.aliases = Memory.declared(program)
+        wary = Memory.of(program)
 
         def is_written(value: Value) -> bool:
             spec = program.inputs[value]
             aliases = self.aliases if spec.kind is InputKind.PARAMETER else wary
-            return spec.kind is InputKind.OBJECT or aliases.is_mutated(value)
+            return spec.kind is InputKind.OBJECT or aliases.is_written(value)
 
         stored = {value: program.weights[program.inputs[value].target] for value in program.weight_inputs}
-        written = written_inputs(program, is_written)
+        written = self.aliases.written_inputs(also=is_written)
         # By the memory that they share. Such weights are stored once, and passed on to later stages.
         self.state: dict[Blob, list[Value]] = {}
         self.written_inputs = [value for value in program.user_inputs if value.is_tensor and value in written]

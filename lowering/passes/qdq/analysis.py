@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from lowering.analysis.state import written_inputs
 from lowering.errors import Problem
 from lowering.ir import subgraphs
 from lowering.ir.graph import Arg, Graph, Node, Value
@@ -93,7 +92,7 @@ class Analysis:
         self._first_quantize: dict[Value, Params] = {}
         self._exact: dict[Value, Params] = {}  # codes, and floats that a round trip leaves as they are
         self._reached: dict[Value, Edge] = {}  # how the result of each node of a tree comes from the source
-        self.weights.update(set(program.weight_inputs) - written_inputs(program, self.timeline.is_written))
+        self.weights.update(set(program.weight_inputs) - self.timeline.aliases.written_inputs())
         self.constants.update(self.weights)
         self._visit(program.graph, {})
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from bisect import bisect_right
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.program import Program
 
 
 class Timeline:
     def __init__(self, program: Program) -> None:
-        self.aliases = Aliases.of(program, trust_custom_ops=True)
+        self.aliases = Memory.declared(program)
         self._times: dict[Node, int] = {}
         self._writes: dict[Value, list[int]] = {}
         self._number(program.graph)
@@ -33,7 +33,7 @@ class Timeline:
 
     def is_written(self, value: Value, *, after: Node | None = None, before: Node | None = None) -> bool:
         """Whether the value's memory may be written strictly between two nodes."""
-        if not self.aliases.is_mutated(value):
+        if not self.aliases.is_written(value):
             return False
         times = self._times_written(value)
         first = bisect_right(times, self._times[after]) if after else 0

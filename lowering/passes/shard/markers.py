@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.analysis.sharding.completion import ALIAS
 from lowering.analysis.sharding.flow import Flow, Role
 from lowering.analysis.sharding.layouts import placements_of
@@ -68,7 +68,7 @@ def disarm(program: Program, markers: list[Marker]) -> list[Node]:
         return []
     for marker in markers:
         marker.node.retarget(ALIAS, [Argument("self", marker.node.operands[0])])
-    aliases, graphs = Aliases(program.graph), program.graph.graphs()
+    aliases, graphs = Memory.of(program), program.graph.graphs()
     given = {aliases.group(value) for graph in graphs for value in graph.inputs}
     returned = {aliases.group(value) for graph in graphs for value in graph.sink.operands}
     for node in (marker.node for marker in markers):

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowering.analysis.aliases import Aliases
-from lowering.bridge import core_aten, operators
+from lowering.bridge import operators
 from lowering.bridge.recorder import constant
 from lowering.ir.graph import Graph, Node, Value, map_values
+from lowering.ir.ops import is_core
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.views import permutation_of
 from lowering.passes.vision import chains
 from lowering.passes.vision.chains import Chain
 from lowering.passes.vision.shapes import reshaped
-from lowering.rewrite import strides
-from lowering.rewrite.tracer import Tracer
+from lowering.rewrite.editor import Editor
 
 _CATS = ("aten.cat.default", "aten.concat.default", "aten.concatenate.default")
 _SPLITS = tuple(
@@ -46,17 +45,16 @@ def batch_segments(program: Program) -> Calls:
     cats = [node for node in program.graph.walk() if node.op in _CATS and len(node.operands) > 1]
     if not cats:
         return Calls(0, 0)
-    batcher = _Batcher(program)
-    counts = [batcher.rewrite(cat) for cat in cats]
-    strides.settle(batcher.tracer)
+    with Editor(program) as editor:
+        editor.may_go = None
+        batcher = _Batcher(editor)
+        counts = [batcher.rewrite(cat) for cat in cats]
     return Calls(sum(it.before for it in counts), sum(it.after for it in counts))
 
 
 class _Batcher:
-    def __init__(self, program: Program) -> None:
-        self.tracer = Tracer(program)
-        self._aliases = Aliases.of(program)
-        self._position = {node: at for at, node in enumerate(program.graph.walk())}
+    def __init__(self, editor: Editor) -> None:
+        self.editor, self._memory = editor, editor.memory
         self._segments: dict[Value, _Segment] = {}
 
     def rewrite(self, cat: Node) -> Calls:
@@ -70,19 +68,19 @@ class _Batcher:
         if len(groups) == len(found) or self._is_disturbed(found, cat):
             return Calls(0, 0)
         dim = cat.arg("dim", 0) % cat.result.tensor.rank
-        core = self.tracer.program.is_functional and all(core_aten.is_core(it.op) for c in found for it in c.nodes)
+        core = self.editor.program.is_functional and all(is_core(it.op) for c in found for it in c.nodes)
         pieces = [self._batched([found[at] for at in group], cat, dim, core) for group in groups.values()]
         lengths = [part.tensor.sizes[dim] for part in cat.operands]
         order = [at for group in groups.values() for at in group]
         starts = dict(zip(order, accumulate((lengths[at] for at in order), initial=0), strict=False))
         runs = _merged([(starts[at], length) for at, length in enumerate(lengths)])
-        self.tracer.replace(cat, _assembled, pieces, dim, runs)
+        self.editor.expand(cat, _assembled, pieces, dim, runs)
         after = sum(found[group[0]].attention_calls for group in groups.values())
         return Calls(sum(chain.attention_calls for chain in found), after)
 
     def _is_plain(self, cat: Node) -> bool:
         kind, graph = cat.result.tensor, cat.result.graph
-        if cat.annotations or not kind.is_static or self._aliases.is_pinned(cat.result) or _is_under_autocast(graph):
+        if cat.annotations or not kind.is_static or self._memory.is_pinned(cat.result) or _is_under_autocast(graph):
             return False
         alike = all((it.tensor.dtype, it.tensor.rank) == (kind.dtype, kind.rank) for it in cat.operands)
         return alike and len(set(cat.operands)) == len(cat.operands) and all(it.tensor.is_static for it in cat.operands)
@@ -91,9 +89,12 @@ class _Batcher:
         """Whether memory that the chains read is written while they run. Batched, they all run at their end."""
         nodes = [node for chain in found for node in chain.nodes]
         nodes += (leaf.producer for chain in found for leaf in chain.leaves if leaf.producer and self._segment(leaf))
-        first, last = min(self._position.get(node, 0) for node in nodes), self._position[cat]
-        groups = {self._aliases.group(value) for node in set(nodes) for value in (*node.operands, *node.results)}
-        return any(first <= self._position[it] <= last for group in groups for it in self._aliases.writers(group))
+        values = {value for node in nodes for value in (*node.operands, *node.results)}
+        memory = self._memory
+        return any(
+            len({memory.version(value, node) for node in (*nodes, cat)}) > 1
+            for value in filter(memory.is_written, values)
+        )
 
     def _batched(self, group: list[Chain], cat: Node, dim: int, core: bool) -> Value:
         """The group's results, joined along `dim`."""
@@ -107,16 +108,16 @@ class _Batcher:
         }
         for node in model.nodes:
             stacked[node.result] = self._replay(node, stacked, count, cat, core)
-        result: Value = self.tracer.call(_joined, stacked[model.result], count, dim, core, before=cat)
+        result: Value = self.editor.call(_joined, stacked[model.result], count, dim, core, before=cat)
         return result
 
     def _stacked(self, parts: list[Value], cat: Node, like: Node, core: bool) -> Any:
         segments = [segment for part in parts if (segment := self._segment(part))]
         if len(segments) < len(parts) or len({segment[:2] for segment in segments}) > 1:
-            return parts[0] if len(parts) == 1 else self.tracer.call(_cat, parts, before=cat, like=like)
+            return parts[0] if len(parts) == 1 else self.editor.call(_cat, parts, before=cat, like=like)
         source, dim, _ = segments[0]
         runs = _merged([(segment.start, parts[0].tensor.sizes[dim]) for segment in segments])
-        return self.tracer.call(_gathered, source, dim, runs, len(parts), core, before=cat, like=like)
+        return self.editor.call(_gathered, source, dim, runs, len(parts), core, before=cat, like=like)
 
     def _segment(self, value: Value) -> _Segment | None:
         """Where a value lies in the tensor that it was cut from."""
@@ -146,11 +147,11 @@ class _Batcher:
             if x.tensor.shape == shape:
                 return x
             rule: Any = reshaped if node.packet in chains.RESHAPES else _expanded
-            return self.tracer.call(rule, x, shape, core, before=cat, like=node)
+            return self.editor.call(rule, x, shape, core, before=cat, like=node)
         if node.packet in chains.PERMUTATIONS:
-            return self.tracer.call(_permuted, x, permutation_of(node), count, core, before=cat, like=node)
+            return self.editor.call(_permuted, x, permutation_of(node), count, core, before=cat, like=node)
         args, kwargs = map_values((node.args, node.kwargs), lambda it: stacked[it] if it in operands else it)
-        return self.tracer.call(operators.call, node.op, args, kwargs, before=cat, like=node)
+        return self.editor.call(operators.call, node.op, args, kwargs, before=cat, like=node)
 
 
 def _is_under_autocast(graph: Graph) -> bool:

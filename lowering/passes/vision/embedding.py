@@ -2,43 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
 import torch
+from torch import Tensor
 
-from lowering.analysis.aliases import Aliases
 from lowering.errors import Problem
-from lowering.ir.graph import Node, Value
+from lowering.ir import views
+from lowering.ir.graph import Node
+from lowering.ir.ops import families
 from lowering.ir.program import Data, Program
-from lowering.ir.types import TensorType
 from lowering.passes.vision.shapes import reshaped
-from lowering.rewrite import strides
-from lowering.rewrite.tracer import Tracer
+from lowering.rewrite.driver import Driver
+from lowering.rewrite.editor import Editor
+from lowering.rewrite.patterns import any_of, relabelled
+from lowering.rewrite.rules import Rules, require
 
-_CONVOLUTIONS = ("aten.conv1d", "aten.conv2d", "aten.conv3d", "aten.convolution")
-_RESHAPES = (
-    "aten.view.default", "aten.reshape.default", "aten._unsafe_view.default", "aten.view_copy.default",
-    "aten.flatten.using_ints", "aten.unflatten.int",
-)  # fmt: skip
+_CORE = families.aten("convolution")  # a program that has this is in Core ATen, and stays so
+_PLAIN = families.CONVOLUTIONS - _CORE
+_rules = Rules()
+
+
+# The reshapes around the convolution go too, so that no tensor of five axes is left.
+@_rules.pattern(
+    lambda x, weight, bias: any_of(views.RESHAPING, any_of(_PLAIN, relabelled(x), weight, bias, ...), ...),
+    lambda x, weight, bias: any_of(_PLAIN, relabelled(x), weight, bias, ...),
+)
+def as_linear(x: Tensor, weight: Tensor, bias: Tensor | None, result_shape: tuple[int, ...]) -> Tensor:
+    return _fitted(torch.nn.functional.linear(*_as_rows(x, weight, core=False), bias), result_shape, core=False)
+
+
+@_rules.pattern(
+    lambda x, weight, bias: any_of(views.RESHAPING, any_of(_CORE, relabelled(x), weight, bias, ...), ...),
+    lambda x, weight, bias: any_of(_CORE, relabelled(x), weight, bias, ...),
+)
+def as_product(x: Tensor, weight: Tensor, bias: Tensor | None, result_shape: tuple[int, ...]) -> Tensor:
+    x, weight = _as_rows(x, weight, core=True)
+    rows = torch.mm(x, weight.permute(1, 0)) if bias is None else torch.addmm(bias, x, weight.permute(1, 0))
+    return _fitted(rows, result_shape, core=True)
+
+
+def _as_rows(x: Tensor, weight: Tensor, *, core: bool) -> tuple[Tensor, Tensor]:
+    width = prod(weight.shape[1:])
+    x, weight = (part if part.shape[1:] == (width,) else reshaped(part, (-1, width), core) for part in (x, weight))
+    return x, weight
+
+
+def _fitted(rows: Tensor, shape: tuple[int, ...], *, core: bool) -> Tensor:
+    """The shape is the convolution's, or that of a reshape which flattens it. Any other reshape stays."""
+    require(len(shape) > 1 and shape[1] == rows.shape[1] and set(shape[2:]) <= {1}, "it is not flattened")
+    return reshaped(rows, (-1, *shape[1:]), core) if shape[2:] else rows
 
 
 def linearise(program: Program) -> tuple[int, list[Problem]]:
     """Return how many were rewritten, and those that were left."""
-    found = [node for node in program.graph.walk() if node.packet in _CONVOLUTIONS and _covers_input(node)]
-    if not found:
-        return 0, []
-    tracer, aliases, left = Tracer(program), Aliases.of(program), []
-    for node in found:
+    left, chosen = [], set()
+    for node in program.graph.walk():
+        if node.packet not in families.CONVOLUTIONS or not _covers_input(node):
+            continue
         if node.annotations or node.result.mentions:
             left.append(Problem("the patch embedding is annotated, and so stays a convolution", node.site))
         elif any(value.is_tensor and value.tensor.dtype != node.result.tensor.dtype for value in node.operands):
             left.append(Problem("the patch embedding is under autocast, and so stays a convolution", node.site))
         else:
-            _rewrite(node, tracer, aliases)
-    strides.settle(tracer)
-    return len(found) - len(left), left
+            chosen.add(node)
+    if not chosen:
+        return 0, left
+    with Editor(program) as editor:
+        driver = Driver(editor, _rules, lambda node: node not in chosen)
+        driver.sweep()
+        for node in filter(views.is_relabelling, list(editor.added)):
+            _store_reshaped(editor, node)
+    left += (node.problem(reason or "it stays a convolution") for node, reason in driver.refused.items())
+    return len(chosen) - len(driver.refused), left
 
 
 def _covers_input(node: Node) -> bool:
@@ -49,51 +86,15 @@ def _covers_input(node: Node) -> bool:
     return bool(is_plain and is_unpadded and weight.is_static and x.shape[1:] == weight.shape[1:])
 
 
-def _is_relabelling(node: Node) -> bool:
-    """Whether the result has the operand's elements, in the same order."""
-    if node.annotations or len(node.results) != 1 or node.result.mentions:
-        return False
-    if node.packet == "aten.to":
-        was, now = node.operands[0].tensor, node.result.tensor
-        return (was.dtype, was.device) == (now.dtype, now.device)
-    return node.op in _RESHAPES
-
-
-def _rewrite(node: Node, tracer: Tracer, aliases: Aliases) -> None:
-    """The reshapes around the convolution go too, so that no tensor of five axes is left."""
-    x, weight, bias = node.arg(0), node.arg(1), node.arg("bias", None)
-    while x.producer is not None and _is_relabelling(x.producer) and not aliases.is_mutated(x.producer.operands[0]):
-        x = x.producer.operands[0]
-    core = node.packet == "aten.convolution"
-    outputs, inputs = weight.tensor.shape[0], prod(weight.tensor.sizes[1:])
-    _flatten_stored(tracer.program, weight, (outputs, inputs), aliases)
-    result = tracer.call(_linear, x, weight, bias, inputs, core, before=node)
-    for user in list(_flatteners(node.result, result.tensor)):
-        tracer.substitute(user.result, result)
-        user.result.graph.remove(user)
-    if node.result.is_used:
-        shape = (-1, *node.result.tensor.shape[1:])
-        tracer.substitute(node.result, tracer.call(reshaped, result, shape, core, before=node))
-    node.result.graph.remove(node)
-
-
-def _flatteners(value: Value, flat: TensorType) -> Iterator[Node]:
-    views = (user for user in value.uses if user.op in _RESHAPES and _is_relabelling(user))
-    return (view for view in views if str(view.result.tensor) == str(flat))
-
-
-def _flatten_stored(program: Program, weight: Value, shape: tuple[int, int], aliases: Aliases) -> None:
+def _store_reshaped(editor: Editor, reshape: Node) -> None:
     """Back ends pack a linear layer's weight only if it is stored as a matrix. The bytes stay as they are."""
-    stored = program.weight_of(weight)
+    weight = reshape.operands[0]
+    stored = editor.program.weight_of(weight)
     if stored is None or stored.type is None or stored.is_pickled or not stored.type.is_contiguous:
         return
-    if len(weight.uses) == 1 and not weight.mentions and not aliases.is_mutated(weight):
-        flat = replace(stored.type, shape=shape, strides=(shape[1], 1))
-        program.set_weight(weight, Data(flat, stored.blob))
-
-
-def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, width: int, core: bool) -> torch.Tensor:
-    x, weight = (it if it.shape[1:] == (width,) else reshaped(it, (-1, width), core) for it in (x, weight))
-    if not core:
-        return torch.nn.functional.linear(x, weight, bias)
-    return torch.mm(x, weight.permute(1, 0)) if bias is None else torch.addmm(bias, x, weight.permute(1, 0))
+    if len(weight.uses) == 1 and not weight.mentions and not editor.memory.is_written(weight):
+        flat = reshape.result.tensor
+        editor.program.set_weight(
+            weight, Data(replace(stored.type, shape=flat.shape, strides=flat.strides), stored.blob)
+        )
+        editor.replace(reshape, weight, heir=None, is_checked=False)

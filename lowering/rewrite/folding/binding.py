@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from lowering.analysis.aliases import Aliases
-from lowering.analysis.state import written_inputs
+from lowering.analysis.memory import Memory
 from lowering.bridge import tensor_files, tensors
 from lowering.errors import CannotLower, Problem
 from lowering.ir import acceptance, naming, samples, signature
@@ -33,7 +32,7 @@ def bind(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[str, int
     _check_unwritten(program, leaves)
     if sizes:
         _specialise(program, leaves, sizes)
-    exposed = Aliases(program.graph, trust_custom_ops=program.is_functional)
+    exposed = Memory.of(program)
     constants = set()
     for value, leaf in leaves.items():
         if not value.is_used:
@@ -44,7 +43,7 @@ def bind(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[str, int
             constant = program.add_weight(f"bound_{value.name}", data)
             constants.add(constant)
             # A custom op might write to it, and the constant must be the same for the next call.
-            value.replace_uses(_copy(program.graph, constant) if exposed.is_mutated(value) else constant)
+            value.replace_uses(_copy(program.graph, constant) if exposed.is_written(value) else constant)
         else:
             _bind_number(program.graph, value, leaf)
     signature.remove_inputs(program, leaves)
@@ -88,8 +87,8 @@ def _check_ranges(program: Program, sizes: Mapping[str, int]) -> None:
 
 
 def _check_unwritten(program: Program, leaves: Mapping[Value, Leaf]) -> None:
-    aliases = Aliases(program.graph, trust_custom_ops=True)
-    written = written_inputs(program, aliases.is_mutated)
+    aliases = Memory.declared(program)
+    written = aliases.written_inputs()
     for value in filter(written.__contains__, leaves):
         raise CannotLower(
             f"cannot bind {value.name}: the program writes to it, and the caller would no longer see that",

@@ -7,22 +7,22 @@ from collections.abc import Mapping
 from lowering.ir import subgraphs
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.regions import inline
+from lowering.rewrite.editor import Editor
 from lowering.rewrite.folding import eligibility
 from lowering.rewrite.folding.symbols import Symbols, data_symbols
-from lowering.rewrite.tracer import Tracer
 
 
-def take_branches(decided: Mapping[Node, Graph], tracer: Tracer) -> None:
+def take_branches(decided: Mapping[Node, Graph], editor: Editor) -> None:
     """Replace each `cond` by the nodes of one of its branches."""
-    symbols = Symbols(tracer.program)
+    symbols = Symbols(editor.program)
     for node, branch in decided.items():
         given = set().union(*(data_symbols(value.type) for value in node.operands))
         for old, new in inline(branch).results:
             if type(new) is Value:  # where the branches' sizes differ, the result has a symbol of its own
                 symbols.learn(old.type, new.type, data_symbols(old.type) - data_symbols(new.type) - given)
                 symbols.resolve(old)
-                if old.is_tensor and not old.tensor.lies_like(new.tensor):
-                    tracer.restrided.setdefault(new, old.tensor)
+                if old.is_tensor:
+                    editor.note_strides(new, old.tensor)
     symbols.apply()
 
 

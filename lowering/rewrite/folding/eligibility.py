@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from lowering.analysis.aliases import Aliases
-from lowering.analysis.state import written_inputs
+from lowering.analysis.memory import Memory
 from lowering.bridge import operators
 from lowering.ir import subgraphs
 from lowering.ir.graph import Node, Opaque, Value
@@ -22,13 +21,13 @@ def readable_weights(program: Program) -> list[Value]:
     return [it for it in program.weight_inputs if (weight := program.weight_of(it)) and weight.data and _is_plain(it)]
 
 
-def unpredictable_memory(program: Program, aliases: Aliases) -> set[Value]:
+def unpredictable_memory(program: Program, aliases: Memory) -> set[Value]:
     """The groups of aliases whose contents can differ from call to call: state, and the weights tied to it."""
     groups = set()
     if not program.is_functional:  # nothing says what such an op does to its operands
         opaque = (node for node in program.graph.walk() if node.op.startswith("higher_order.") and not node.subgraphs)
         groups = {aliases.group(value) for node in opaque for value in node.operands if value.is_tensor}
-    written = written_inputs(program, lambda value: aliases.is_mutated(value) or aliases.group(value) in groups)
+    written = aliases.written_inputs(also=lambda value: aliases.group(value) in groups)
     return groups | {aliases.group(value) for value in written if program.weight_of(value)}
 
 

@@ -10,11 +10,10 @@ from lowering.errors import Problem
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 from lowering.ir.samples import Leaf
-from lowering.rewrite import strides
+from lowering.rewrite.editor import Editor
 from lowering.rewrite.folding import binding, control
 from lowering.rewrite.folding.knowledge import Knowledge
 from lowering.rewrite.folding.storing import Policy, Store
-from lowering.rewrite.tracer import Tracer
 
 
 class Folded(NamedTuple):
@@ -30,18 +29,17 @@ def fold(
     nodes, symbols = program.graph.node_count, liveness.symbols_in(program)
     old, idle = set(program.weight_inputs), set(liveness.unused_weights(program))
     bound = binding.bind(program, leaves, sizes)
-    tracer = Tracer(program)
     asserts = branches = 0
-    while True:
-        knowledge = Knowledge(program, tracer).gather()
-        asserts, branches = asserts + knowledge.asserts, branches + len(knowledge.decided)
-        if not knowledge.decided:
-            break
-        control.take_branches(knowledge.decided, tracer)
-    store = Store(knowledge, policy, bound)
-    store.apply()
-    sweep(program)
-    strides.settle(tracer)
+    with Editor(program) as editor:
+        while True:
+            knowledge = Knowledge(program, editor).gather()
+            asserts, branches = asserts + knowledge.asserts, branches + len(knowledge.decided)
+            if not knowledge.decided:
+                break
+            control.take_branches(knowledge.decided, editor)
+        store = Store(knowledge, policy, bound)
+        store.apply()
+        sweep(program)
     program.remove_weights(value for value in liveness.unused_weights(program) if value not in idle)
     added = [value.tensor for value in program.weight_inputs if value not in old]
     counts = {

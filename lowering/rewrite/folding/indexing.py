@@ -10,15 +10,15 @@ import torch
 from lowering.bridge import tensors
 from lowering.ir.graph import Argument, Node, Value
 from lowering.ir.subgraphs import capture
+from lowering.rewrite.editor import Editor
 from lowering.rewrite.folding.dependence import is_mask
-from lowering.rewrite.tracer import Tracer
 
 Contents = Callable[[Value], torch.Tensor | None]
 
 _INDEXED = ("aten.index.Tensor", "aten.index_put.default", "aten.index_put_.default")
 
 
-def make_static(node: Node, contents: Contents, tracer: Tracer) -> bool:
+def make_static(node: Node, contents: Contents, editor: Editor) -> bool:
     """Rewrite the node in place, if it is such an op and `contents` knows its selector. Its results stay."""
     if node.annotations or not node.operands or not node.operands[0].is_tensor:
         return False
@@ -26,7 +26,7 @@ def make_static(node: Node, contents: Contents, tracer: Tracer) -> bool:
     def constant(indices: torch.Tensor) -> Value:
         assert node.graph is not None
         data = tensors.to_data(indices, node.operands[0].tensor.device)
-        return capture(node.graph, tracer.constant(f"indices_{node.name}", data))
+        return capture(node.graph, editor.constant(f"indices_{node.name}", data))
 
     if node.op in _INDEXED:
         return _replace_masks(node, contents, constant)

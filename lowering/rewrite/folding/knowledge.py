@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from lowering.analysis.aliases import Aliases
-from lowering.bridge import operators, tensors
+from lowering.analysis.memory import Memory
+from lowering.bridge import tensors
 from lowering.bridge.interpreter import RunError
 from lowering.errors import CannotLower, Problem
 from lowering.ir import subgraphs
@@ -24,12 +24,12 @@ from lowering.ir.leaves import leaves_of
 from lowering.ir.ops import effects
 from lowering.ir.program import Program
 from lowering.ir.types import ScalarType, TensorType, Type
+from lowering.rewrite.editor import Editor
 from lowering.rewrite.folding import eligibility, indexing
 from lowering.rewrite.folding.contents import Contents
 from lowering.rewrite.folding.dependence import is_data_dependent
 from lowering.rewrite.folding.symbols import Symbols, data_symbols
 from lowering.rewrite.folding.turns import TooManyTurns
-from lowering.rewrite.tracer import Tracer
 
 # The factors of what each op says about a tensor.
 _QUERIES: dict[str, Callable[..., Sequence[Any]]] = {
@@ -41,9 +41,9 @@ _QUERIES: dict[str, Callable[..., Sequence[Any]]] = {
 
 
 class Knowledge:
-    def __init__(self, program: Program, tracer: Tracer) -> None:
-        self.program, self.tracer = program, tracer
-        self.aliases = Aliases(program.graph, trust_custom_ops=program.is_functional)
+    def __init__(self, program: Program, editor: Editor) -> None:
+        self.program, self.editor = program, editor
+        self.aliases = Memory.of(program)
         self.contents = Contents(program)
         self.position: dict[Node, int] = {}  # of every node that was visited, sinks too
         self.known: set[Value] = set()
@@ -92,7 +92,7 @@ class Knowledge:
         self.position[graph.sink] = len(self.position)
 
     def _written_by(self, node: Node) -> Iterator[Value]:
-        return (value for value in effects.written_by(node) if self.aliases.is_mutated(value))
+        return (value for value in effects.written_by(node) if self.aliases.is_written(value))
 
     def _answer_size(self, node: Node) -> bool:
         if node.op not in _QUERIES:
@@ -119,7 +119,7 @@ class Knowledge:
             node.graph.remove(node)
             return
         is_sized = all(value.is_tensor and value.tensor.is_static for value in node.results)
-        is_written = any(map(self.aliases.is_mutated, (*node.operands, *node.results)))
+        is_written = any(map(self.aliases.is_written, (*node.operands, *node.results)))
         is_open = any(data_symbols(value.type) for value in node.results) or is_data_dependent(node)
         if now or is_written or is_open or not is_sized:
             self.contents.run(node)
@@ -130,7 +130,7 @@ class Knowledge:
         for value in node.results:
             if not value.is_tensor:
                 self._inline(value)
-        if is_data_dependent(node) and len(node.results) == 1 and self.aliases.is_mutated(node.result):
+        if is_data_dependent(node) and len(node.results) == 1 and self.aliases.is_written(node.result):
             self._start_from_constant(node)
 
     def _record(self, value: Value, node: Node) -> None:
@@ -162,26 +162,25 @@ class Knowledge:
         """Memory that is written later may have to be made anew on each run, but never by a data-dependent op."""
         assert node.graph is not None
         was = node.result.tensor
-        constant = self.tracer.constant(f"folded_{node.name}", tensors.to_data(self.contents[node.result], was.device))
+        constant = self.editor.constant(f"folded_{node.name}", tensors.to_data(self.contents[node.result], was.device))
         inner = subgraphs.capture(node.graph, constant)
         self.known.update((constant, inner))
         if inner is not constant:
             self.contents.links[inner] = constant
         node.retarget("aten.clone.default", [Argument("self", inner)])
         node.result.type = constant.type
-        if not was.lies_like(constant.tensor):
-            self.tracer.restrided[node.result] = was
+        self.editor.note_strides(node.result, was)
 
     def _settle_sizes(self, node: Node, *, certain: bool) -> None:
         """A node that cannot be computed may still have sizes that follow from what is now known."""
-        rewritten = certain and indexing.make_static(node, self._tensor, self.tracer)
+        rewritten = certain and indexing.make_static(node, self._tensor, self.editor)
         fresh = set().union(*(data_symbols(value.type) for value in node.results)) - self._open
         if not (fresh or rewritten) or not effects.is_known(node) or is_data_dependent(node):
             return
         if any(data_symbols(value.type) for value in node.operands if not value.is_tensor):
             return
         try:
-            inferred = leaves_of(self.tracer.infer(operators.call, node.op, node.args, node.kwargs))
+            inferred = self.editor.tracer.infer(node)
         except CannotLower as error:
             if certain and not any(data_symbols(value.type) for value in node.operands):
                 problem = Problem(error.message, node.site)
@@ -196,7 +195,7 @@ class Knowledge:
         if node.op == "higher_order.cond" and (type(flag := node.arg(0)) is not Value or self._is_known(flag)):
             self.decided[node] = node.subgraphs[0 if (self.contents[flag] if type(flag) is Value else flag) else 1]
         if node in self.decided or not eligibility.can_enter(node):
-            self.spoilt.update(self.aliases.group(it) for it in node.operands if self.aliases.is_mutated(it))
+            self.spoilt.update(self.aliases.group(it) for it in node.operands if self.aliases.is_written(it))
             return
         is_wrapper = node.op in subgraphs.WRAPPERS
         autocast = autocast or (node.op == subgraphs.AUTOCAST and bool(node.args[2]))
@@ -206,7 +205,7 @@ class Knowledge:
             for value in graph.inputs:
                 self._symbols.resolve(value)
             for inner, outer in list(zip(graph.inputs, passed, strict=False))[start:]:
-                if type(outer) is Value and (is_wrapper or not self.aliases.is_mutated(outer)):
+                if type(outer) is Value and (is_wrapper or not self.aliases.is_written(outer)):
                     self._link(inner, outer)
             self._walk(graph, certain=certain and is_wrapper, autocast=autocast)
         if is_wrapper:

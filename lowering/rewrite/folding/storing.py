@@ -196,7 +196,7 @@ class Store:
         if key not in self._constants:
             self._constants[key] = self._program.add_weight(f"folded_{value.name}", data)
             if not is_alike:
-                self._knowledge.tracer.restrided[self._constants[key]] = was
+                self._knowledge.editor.restrided[self._constants[key]] = was
         return self._constants[key]
 
     def _operand(self, constant: Value, value: Value, reader: Node) -> Value:
@@ -204,7 +204,7 @@ class Store:
         graph = reader.graph
         assert graph is not None
         operand = subgraphs.capture(graph, constant)
-        restrided = self._knowledge.tracer.restrided
+        restrided = self._knowledge.editor.restrided
         passes_on = reader is graph.sink or reader.subgraphs or value in values_in(effects.aliased_by(reader))
         if passes_on and self._aliases.group(value) in self._returned:
             like = value.producer or (graph.first if len(graph) else None)

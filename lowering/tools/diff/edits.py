@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.ops import effects
 from lowering.tools.diff.alignment import Alignment
@@ -169,8 +169,8 @@ class Edits:
         return Counter(value for pair in pairs for value in pair)
 
     @cached_property
-    def _aliases(self) -> tuple[Aliases, Aliases]:
-        return Aliases.of(self._alignment.old), Aliases.of(self._alignment.new)
+    def _aliases(self) -> tuple[Memory, Memory]:
+        return Memory.of(self._alignment.old), Memory.of(self._alignment.new)
 
     def _moved(self, olds: list[Node], news: list[Node]) -> set[Node]:
         """The nodes, of both sides, whose other place in the order can change a result.
@@ -188,7 +188,7 @@ class Edits:
                     epoch += 1
                 elif node in partners and _has_effect(node):
                     epochs[node] = -1
-                elif node in partners and any(map(aliases.is_mutated, node.operands)):
+                elif node in partners and any(map(aliases.is_written, node.operands)):
                     epochs[node] = epoch
         moved = {node for node, epoch in epochs.items() if epoch < 0 or epoch != epochs.get(partners[node], epoch)}
         return moved | {partners[node] for node in moved}

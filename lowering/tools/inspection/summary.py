@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.ir import history
 from lowering.ir.call_text import call_text, input_names, output_names, path_text, range_text, tree_text
 from lowering.ir.expressions import depends_on_data, parse, symbols_of
@@ -78,8 +78,8 @@ def _written(program: Program) -> dict[str, Type]:
     targets = {spec.target for spec in program.outputs if spec.kind.endswith("_mutation")}
     one_of_each = {node.op: node for node in program.graph.walk()}.values()
     if any(effects.written_by(node) or "norm" in node.op for node in one_of_each):  # a norm writes only in training
-        aliases = Aliases(program.graph, trust_custom_ops=True)
-        targets.update(name for value, name in names.items() if value.is_tensor and aliases.is_mutated(value))
+        aliases = Memory.declared(program)
+        targets.update(name for value, name in names.items() if value.is_tensor and aliases.is_written(value))
     return {name: value.type for value, name in names.items() if name in targets}
 
 

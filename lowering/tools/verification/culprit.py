@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.ir import subgraphs
 from lowering.ir.graph import Node, Value, values_in
 from lowering.ir.origins import Module
@@ -81,7 +81,7 @@ class Search:
 
     def _suspects(self, outputs: Iterable[Value]) -> set[Value]:
         """What the outputs depend on, through values that differ or cannot be compared."""
-        aliases = Aliases.of(self._new, trust_custom_ops=True)
+        aliases = Memory.declared(self._new)
         found, groups, pending = set[Value](), set[Value](), list(outputs)
         while pending:
             if (value := pending.pop()) in found:
@@ -95,7 +95,7 @@ class Search:
                 continue
             partner = self._matching.nodes.get(node)
             agreeing = {b for a, b in operand_pairs(partner, node) if self._error_of(a, b) == 0} if partner else set()
-            pending += (it for it in node.operands if it not in agreeing or aliases.is_mutated(it))
+            pending += (it for it in node.operands if it not in agreeing or aliases.is_written(it))
             pending += values_in([graph.outputs for graph in node.subgraphs])
         return found
 

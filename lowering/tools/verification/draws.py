@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from lowering.analysis.aliases import Aliases
+from lowering.analysis.memory import Memory
 from lowering.bridge.interpreter import RunError
 from lowering.ir.graph import Node, Value
 from lowering.ir.ops import effects
@@ -98,7 +98,7 @@ def _drew_alike(reference: Program, ours: Trace, theirs: Trace) -> bool:
 
 def _reached_by_draws(program: Program) -> set[Node]:
     """The nodes whose results may depend on a random number."""
-    aliases = Aliases.of(program)
+    aliases = Memory.of(program)
     nodes = list(program.graph.walk())
     readers: dict[Value, list[Node]] = {}
     for node in nodes:

@@ -23,7 +23,7 @@ from torch.utils import _pytree as pytree
 import lowering
 
 SAMPLES = 8
-PAGE = Path(__file__).parents[2] / "docs" / "complex-coverage.md"
+PAGE = Path(__file__).parents[3] / "docs" / "complex-coverage.md"
 LOWERED, REFUSED, WRONG, NOT_EXPORTED = "lowered", "refused", "wrong", "not exported"
 
 

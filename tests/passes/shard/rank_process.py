@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch.utils import _pytree as pytree
 
-Checker = runpy.run_path(str(Path(__file__).parent.parent / "stock_process.py"))["Checker"]
+Checker = runpy.run_path(str(Path(__file__).parents[2] / "stock_process.py"))["Checker"]
 
 
 def copied(tree):

@@ -11,13 +11,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lowering.analysis.aliases import Aliases
 from lowering.ir.graph import Node, values_in
 from lowering.ir.ops.effects import is_transform
 from lowering.ir.types import DType
 from lowering.passes.complex import regions
 from lowering.passes.complex.spectral.transform import fit
-from lowering.rewrite.tracer import Tracer
+from lowering.rewrite.editor import Editor
 
 
 def frames_of(x: Tensor, size: int, hop: int) -> Tensor:
@@ -39,20 +38,19 @@ def _widened(index: Tensor) -> Tensor:
     return index.long()
 
 
-def prepare(tracer: Tracer, chosen: Callable[[Node], bool]) -> None:
-    """Real ops are changed only in a program with a transform. Call `strides.settle` afterwards."""
-    graph = tracer.program.graph
+def prepare(editor: Editor, chosen: Callable[[Node], bool]) -> None:
+    """Real ops are changed only in a program with a transform."""
+    graph = editor.program.graph
     nodes = [node for node in graph.walk() if node.op in ("aten.unfold.default", "aten.index_put.default")]
     if nodes and not any(map(is_transform, graph.walk())):
         nodes = list(filter(regions.is_complex, nodes))
     if not nodes:
         return
-    aliases = Aliases.of(tracer.program)
     for node in nodes:
         if not chosen(node):
             continue
         if node.packet == "aten.index_put":  # ONNX scatters by int64 only
             narrow = [it for it in values_in(node.arg("indices")) if it.tensor.dtype is DType.int32]
-            node.substitute({index: tracer.call(_widened, index, before=node) for index in narrow})
-        elif node.operands[0].tensor.rank and node.arg("size") and not aliases.is_pinned(node.result):
-            tracer.replace(node, _gathered, *map(node.arg, ("self", "dimension", "size", "step")))
+            node.substitute({index: editor.call(_widened, index, before=node) for index in narrow})
+        elif node.operands[0].tensor.rank and node.arg("size") and not editor.memory.is_pinned(node.result):
+            editor.expand(node, _gathered, *map(node.arg, ("self", "dimension", "size", "step")))
