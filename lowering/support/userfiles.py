@@ -1,8 +1,8 @@
-"""Read recipes, plans and configs as people save them: with a BOM, CRLF, or in UTF-16."""
+"""Read recipes, plans and configs, and find the line of a key in them."""
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
 import os
 import re
@@ -12,13 +12,6 @@ from lowering.errors import BadInput
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TOML_PLACE = re.compile(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", re.DOTALL)
 # tomllib needs memory for the square of a key's parts, so they are counted first, outside comments and strings.
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?)"""
@@ -26,16 +19,6 @@ _NEXT_PART = rf"(?:[ \t]*+\.[ \t]*+{_KEY_PART})"
 _LONG_STRINGS = (r'"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}', r"'{3}(?:[^']|'(?!''))*+'{0,5}")
 _TOML_TOKEN = "|".join(["#.*", *_LONG_STRINGS, rf"{_KEY_PART}{_NEXT_PART}{{0,{MAX_DEPTH - 1}}}(?P<over>{_NEXT_PART})?"])
 _TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels of tables, lists and dotted keys"
-# What a line that does not parse may hold, and what to do about it.
-_SLIPS = (
-    (r"^\s*```", "remove the lines of the Markdown fence"),
-    (r"^\s*(//|/\*)", "JSON has no comments, and those of TOML start with #"),
-    (r"[\u2018\u2019\u201c\u201d]", 'use straight quotes ("), not curly ones'),
-    (r"[\u00a0\u200b\u2009\u202f\u3000\ufeff]", "the line holds an invisible or no-break space: type it again"),
-    (r'"[^"]*\\', "write / in paths, or double each backslash"),
-    (r"=\s*(True|False|TRUE|FALSE)\b|:\s*(True|False)\b", "write true and false in lower case"),
-    (r"=\s*(?!true\b|false\b)[\w.@*/+-]*[A-Za-z]", "put text in quotes"),
-)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -48,27 +31,13 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise BadInput(f"{path}: {cause}") from error
     if len(data) > MAX_BYTES:
         raise BadInput(f"{path}: is over {MAX_BYTES >> 20} MiB, too long for a recipe, plan or config")
-    encoding = _encoding_of(data)
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        if encoding == "utf-8" and b"\0" in data:
-            raise BadInput(f"{path}: is not a text file") from error
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise BadInput(f"{path}:{line}: is not valid {encoding.upper()}", hint="save the file as UTF-8") from error
-    if "\0" in text:
-        raise BadInput(f"{path}: is not a text file")
-    return re.sub(r"\r+\n?", lambda ends: "\n" * (1 if ends[0][-1] == "\n" else len(ends[0])), text.lstrip("\ufeff"))
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows in the first character, which is ASCII in both TOML and JSON.
-    if len(data) > 1 and bool(data[0]) != bool(data[1]):
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8"
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise BadInput(
+            f"{path}:{line}: is not valid {error.encoding.upper()}", hint="save the file as UTF-8"
+        ) from error
 
 
 def read_table(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -121,9 +90,7 @@ def _parse_json(path: str | os.PathLike[str], text: str) -> Any:
         return json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        if text[: error.pos].rstrip().endswith(",") and text[error.pos : error.pos + 1] in ("]", "}"):
-            cause = "JSON allows no comma before a closing bracket"
-        raise _syntax_error(path, text, error.lineno, "JSON", cause if text.strip() else "it is empty") from error
+        raise _syntax_error(path, error.lineno, "JSON", cause) from error
 
 
 def _parse_toml(path: str | os.PathLike[str], text: str) -> Any:
@@ -137,11 +104,8 @@ def _parse_toml(path: str | os.PathLike[str], text: str) -> Any:
     except tomllib.TOMLDecodeError as error:
         place = _TOML_PLACE.fullmatch(str(error))
         line = int(place[2]) if place and place[2] else text.rstrip().count("\n") + 1
-        raise _syntax_error(path, text, line, "TOML", place[1] if place else str(error)) from error
+        raise _syntax_error(path, line, "TOML", place[1] if place else str(error)) from error
 
 
-def _syntax_error(path: str | os.PathLike[str], text: str, line: int, language: str, cause: str) -> BadInput:
-    code = "".join(text.split("\n")[line - 1 : line])[:200]
-    hint = next((advice for pattern, advice in _SLIPS if re.search(pattern, code)), "")
-    cause = cause if cause.startswith("JSON") else cause[:1].lower() + cause[1:]
-    return BadInput(f"{path}:{line}: not valid {language}: {cause}", hint=hint)
+def _syntax_error(path: str | os.PathLike[str], line: int, language: str, cause: str) -> BadInput:
+    return BadInput(f"{path}:{line}: not valid {language}: {cause[:1].lower()}{cause[1:]}")

@@ -20,16 +20,16 @@ def test_every_way_to_save_a_file_reads_the_same(tmp_path, name, encoding, end):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.toml", "a = 1\r\nb = \u201cx\u201d".encode(), r"(?s)a.toml:2: not valid TOML.*straight quotes"),
-        ("a.toml", b'\nplan = "plans\\my.toml"', r"(?s)a.toml:2: .*write / in paths"),
-        ("a.toml", b"mesh = tp2", r"(?s)a.toml:1: .*put text in quotes"),
+        ("a.toml", "a = 1\r\nb = \u201cx\u201d".encode(), "a.toml:2: not valid TOML: invalid value"),
+        ("a.toml", b'\nplan = "plans\\my.toml"', "a.toml:2: not valid TOML: unescaped"),
         ("a.toml", b"a = [1,\n2,\n", r"a.toml:2: not valid TOML"),
         ("a.toml", "a = 1\n# é".encode("cp1252"), r"a.toml:2: is not valid UTF-8"),
-        ("a.toml", b"PK\x03\x04\0\0\xff", "is not a text file"),
-        ("a.json", b'{"a": 1,\n}', r"a.json:\d: .*comma"),
+        ("a.toml", "a = 1\nb = 2".encode("utf-16")[:-1], "a.toml:2: is not valid UTF-16"),
+        ("a.toml", b"PK\x03\x04\0\0\xff", "a.toml:1: is not valid UTF-8"),
+        ("a.json", b'{"a": 1,\n}', r"a.json:\d: not valid JSON: "),
         ("a.json", b'{"a": 1,\n"a": 2}', r"a.json:2: 'a' is given twice"),
         ("a.json", b"[1]", "expected a JSON object"),
-        ("a.json", b"", "it is empty"),
+        ("a.json", b"", "a.json:1: not valid JSON: expecting value"),
         pytest.param("a.json", b"[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
