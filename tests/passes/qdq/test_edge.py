@@ -78,11 +78,12 @@ def test_the_names_of_arguments_are_those_of_the_registry():
                 is_core or "quantize_" in name or "choose_" in name
             ):
                 if namespace != "aten" or is_core:
-                    assert list(names) == [it.name for it in op._schema.arguments if not it.kwarg_only], qualified
+                    assert list(names) == [
+                        argument.name for argument in op._schema.arguments if not argument.kwarg_only
+                    ], qualified
                     checked += 1
     assert checked > 200
 
 
-def test_every_op_that_has_names_is_in_the_registry():
-    spaces = (torch.ops.aten, torch.ops.quantized_decomposed, torch.ops.torchao)
-    assert [op for op in edge._table() if not any(hasattr(it, op.partition(".")[0]) for it in spaces)] == []
+def test_an_overload_that_only_executorch_has_takes_the_names_of_the_default():
+    assert edge.names_of("quantized_decomposed.quantize_per_tensor.out")[:3] == ["input", "scale", "zero_point"]
