@@ -45,7 +45,8 @@ def main():
         run = (*measure.LOWER_MODEL, "run", "-p", "complex")
         sample = names[1::EVERY]
         costs = [measure.process(*run, models / name, "-o", separate / name) for name in sample]
-        seconds, cpu_seconds = EVERY * sum(it.seconds for it in costs), EVERY * sum(it.cpu_seconds for it in costs)
+        seconds = EVERY * sum(cost.seconds for cost in costs)
+        cpu_seconds = EVERY * sum(cost.cpu_seconds for cost in costs)
         rows = [(f"{MODELS} runs", seconds, cpu_seconds, 1.0)]
         for workers in (1, 2):
             out = Path(scratch, f"batch{workers}")

@@ -46,7 +46,8 @@ def on_smollm2(scratch):
     for number, step in enumerate(CASTS):
         paths[f"`{step}`"] = path = scratch / f"{number}.pt2"
         measure.process(*measure.LOWER_MODEL, "run", source, "-o", path, "-p", step)
-    calls = [lambda it=it: Interpreter().run(it, [ids]).outputs[0] for it in map(storage.load, paths.values())]
+    programs = map(storage.load, paths.values())
+    calls = [lambda program=program: Interpreter().run(program, [ids]).outputs[0] for program in programs]
     with torch.no_grad():
         logits, seconds = [call() for call in calls], measure.interleaved(*calls, rounds=2)
     rows = [

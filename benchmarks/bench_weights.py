@@ -23,10 +23,10 @@ def rows(gigabytes, rounds):
         source, output = Path(folder, "in.pt2"), Path(folder, "out.pt2")
         large.write(source, gigabytes * BLOCKS_PER_GB, WIDTH)
         commands = {"`cp` and `sync`": (*COPY, source)}
-        commands |= {f"`-p {it}`": (*LOWER_MODEL, "run", source, "-p", it, "-o") for it in ("prune", "complex")}
+        commands |= {f"`-p {name}`": (*LOWER_MODEL, "run", source, "-p", name, "-o") for name in ("prune", "complex")}
         turns = [[fresh(output, *command) for command in commands.values()] for _ in range(rounds)]
         costs, size = list(map(min, zip(*turns, strict=True))), source.stat().st_size / 1e9
-    return [(size, name, *it, it.seconds / costs[0].seconds) for name, it in zip(commands, costs, strict=True)]
+    return [(size, name, *cost, cost.seconds / costs[0].seconds) for name, cost in zip(commands, costs, strict=True)]
 
 
 if __name__ == "__main__":

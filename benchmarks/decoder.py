@@ -32,8 +32,8 @@ class Attention(nn.Module):
             pairs = torch.view_as_complex(heads.unflatten(-1, (-1, 2)))
             return torch.view_as_real(pairs * turns[:, None]).flatten(3)
 
-        q, k, v = (it(x).unflatten(-1, (-1, HEAD)) for it in (self.q_proj, self.k_proj, self.v_proj))
-        heads = (it.transpose(1, 2) for it in (rotate(q), rotate(k), v))
+        q, k, v = (projection(x).unflatten(-1, (-1, HEAD)) for projection in (self.q_proj, self.k_proj, self.v_proj))
+        heads = (part.transpose(1, 2) for part in (rotate(q), rotate(k), v))
         mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
         return self.o_proj(mixed.transpose(1, 2).reshape(x.shape[0], LENGTH, -1))
 
@@ -86,7 +86,7 @@ class TowerBlock(nn.Module):
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x, lengths):
-        parts = (it[None].split(lengths, 1) for it in self.qkv(self.input_norm(x)).chunk(3, -1))
+        parts = (part[None].split(lengths, 1) for part in self.qkv(self.input_norm(x)).chunk(3, -1))
         mixed = [(q @ k.transpose(1, 2)).softmax(-1) @ v for q, k, v in zip(*parts, strict=True)]
         x = x + self.proj(torch.cat(mixed, 1).reshape(x.shape))
         return x + self.mlp(self.post_norm(x))

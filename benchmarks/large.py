@@ -15,7 +15,7 @@ _RECIPE = ("large.py", "decoder.py")
 
 def path(blocks, width, kind="plain"):
     """A decoder with a complex rotary embedding, a complex weight in each block, and a dynamic batch."""
-    stamp = hashlib.sha256(b"".join(Path(__file__).with_name(it).read_bytes() for it in _RECIPE)).hexdigest()[:8]
+    stamp = hashlib.sha256(b"".join(Path(__file__).with_name(file).read_bytes() for file in _RECIPE)).hexdigest()[:8]
     file = FOLDER / f"{kind}-{blocks}x{width}-{stamp}.pt2"
     if not file.exists():
         for stale in FOLDER.glob(f"{kind}-{blocks}x{width}-*.pt2"):
@@ -37,7 +37,9 @@ def _repeat(program, blocks):
     graph = program.graph
     inside = [node for node in graph if node.module.startswith(_FIRST)]
     weights = [value for value in program.weight_inputs if program.inputs[value].target.startswith(_FIRST)]
-    entry = next(it for node in inside for it in node.operands if it.producer and it.producer.module == "embed")
+    entry = next(
+        value for node in inside for value in node.operands if value.producer and value.producer.module == "embed"
+    )
     result = previous = inside[-1].result
     users, after = list(result.uses), inside[-1].next
     added = []

@@ -46,7 +46,7 @@ def passes(incomplete: str) -> list[str]:
         return pass_names(incomplete)
     head = incomplete[: max(incomplete.rfind(","), len(name)) + 1]
     known = options.options_of(registry.find(name)).values()
-    offers = (f"{head}{it.name}={choice}" for it in known for choice in it.choices or [""])
+    offers = (f"{head}{option.name}={choice}" for option in known for choice in option.choices or [""])
     return [offer for offer in offers if offer.startswith(incomplete)]
 
 

@@ -48,7 +48,7 @@ def _root(
     pass
 
 
-def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+def _guard_closed_pipe(command: Callable[..., None]) -> Callable[..., None]:
     """Typer would give a closed pipe status 1, which here means that two programs differ."""
 
     @functools.wraps(command)
@@ -69,17 +69,17 @@ def build(only: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    app.callback(**usage.texts(_HELP))(_root)
+    app.callback(**usage.split_help(_HELP))(_root)
     for name in [only] if only in _COMMANDS else _COMMANDS:
         command = importlib.import_module(f"{__package__}.commands.{name}").command
-        app.command(name, cls=usage.Command, **usage.texts(command.__doc__ or ""))(_guarded(command))
+        app.command(name, cls=usage.Command, **usage.split_help(command.__doc__ or ""))(_guard_closed_pipe(command))
     return app
 
 
 def execute(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    flags, debug = [it for it in arguments[:end] if it != "--debug"], "--debug" in arguments[:end]
+    flags, debug = [word for word in arguments[:end] if word != "--debug"], "--debug" in arguments[:end]
     if flags[:1] == ["help"]:
         flags = [*flags[1:2], "--help"]
     process.prepare(debug=debug)
@@ -92,7 +92,7 @@ def execute(arguments: Sequence[str]) -> int:
             sys.stdout.flush()
             return int(status or 0) if arguments else BadInput.status
         except typer.TyperException as error:
-            raise mistakes.explained(error, PROGRAM, _COMMANDS) from error
+            raise mistakes.explain(error, PROGRAM, _COMMANDS) from error
         except typer.Abort as error:  # Typer takes any EOFError for the user's Ctrl-D
             raise error.__cause__ or error from None
         except OSError as error:

@@ -13,7 +13,7 @@ from lowering.errors import BadInput, suggestion
 _UNKNOWN = re.compile(r"no such (command|option):? '?([^' ]+)'?")
 
 
-def explained(error: typer.TyperException, program: str, commands: Sequence[str]) -> BadInput:
+def explain(error: typer.TyperException, program: str, commands: Sequence[str]) -> BadInput:
     message = getattr(error, "format_message", error.__str__)().rstrip(".")
     message = message[:1].lower() + message[1:]
     context = getattr(error, "ctx", None)
@@ -23,10 +23,11 @@ def explained(error: typer.TyperException, program: str, commands: Sequence[str]
         kind, word = found.groups()
         message = f"there is no {kind} {word}"
         if kind == "command":
-            hint = _for_command(word, program, commands)
+            hint = _suggest_command(word, program, commands)
         elif context:
-            flags = [flag for it in context.command.get_params(context) for flag in (*it.opts, *it.secondary_opts)]
-            hint = _for_option(word, flags, is_before_command=context.parent is None)
+            options = context.command.get_params(context)
+            flags = [flag for option in options for flag in (*option.opts, *option.secondary_opts)]
+            hint = _suggest_option(word, flags, is_before_command=context.parent is None)
     return BadInput(message, hint=hint or f"`{path} --help` shows the usage")
 
 
@@ -36,7 +37,7 @@ def _is_pass(word: str) -> bool:
     return re.split("[:=]", word)[0] in registry.names()
 
 
-def _for_command(word: str, program: str, commands: Sequence[str]) -> str:
+def _suggest_command(word: str, program: str, commands: Sequence[str]) -> str:
     if _is_pass(word):
         return f"it is a pass: {program} run IN.pt2 -o OUT.pt2 -p {word}"
     if word.lower().endswith(".pt2") or os.path.isfile(word):
@@ -44,10 +45,10 @@ def _for_command(word: str, program: str, commands: Sequence[str]) -> str:
     return suggestion(word, commands)
 
 
-def _for_option(word: str, flags: Sequence[str], *, is_before_command: bool) -> str:
+def _suggest_option(word: str, flags: Sequence[str], *, is_before_command: bool) -> str:
     name = word.lstrip("-")
     if "--pass" in flags and _is_pass(name):
         return f"a pass is given with -p: -p {name}"
     # The dashes would make any two short options look alike.
-    close = suggestion(name, [it[2:] for it in flags if it.startswith("--")])
+    close = suggestion(name, [flag[2:] for flag in flags if flag.startswith("--")])
     return re.sub(r"(mean|or) ", r"\1 --", close) or ("options go after the command" if is_before_command else "")

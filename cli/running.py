@@ -33,18 +33,20 @@ def carry_out(request: Request) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         reads = [*plugins.import_modules(request.imports), *(request.recipes or ())]
         jobs = _plan(request, reads)
-        needs = {it.destination: [it.source, *reads, *planning.settings_files(it)] for it in jobs if it.destination}
+        needs = {
+            job.destination: [job.source, *reads, *planning.settings_files(job)] for job in jobs if job.destination
+        }
         if request.depfile:
             depfile.text(needs)  # a name that make cannot spell is an error before any work
         outcomes = _run_batch(request, jobs) if request.is_batch else [_run_one(request, jobs[0])]
     # The rules of inputs that failed stay in, since their earlier outputs do.
-    if request.depfile and any(it.report and it.report.written for it in outcomes):
+    if request.depfile and any(outcome.report and outcome.report.written for outcome in outcomes):
         write_text(request.depfile, depfile.text(needs))
-    _tell(request, outcomes, time.perf_counter() - start)
+    _write_reports(request, outcomes, time.perf_counter() - start)
     return highest_status(outcomes)
 
 
-def _template(request: Request) -> Job:
+def _make_template(request: Request) -> Job:
     """The command line adds to the recipe's passes and requirements, and overrides the rest."""
     base = recipe.read(request.recipes[0]) if request.recipes else recipe.Recipe()
     settings = {name: value for name in ("inputs", "atol", "rtol") if (value := getattr(request, name)) is not None}
@@ -71,7 +73,7 @@ def _template(request: Request) -> Job:
 
 
 def _plan(request: Request, reads: list[Path]) -> list[Job]:
-    jobs = [_template(request)]
+    jobs = [_make_template(request)]
     if request.output and request.output.endswith(os.sep) and not jobs[0].writes_folder:
         raise BadInput(f"cannot write {request.output}: it names a folder", hint="--out-dir takes a folder")
     if request.is_batch:
@@ -112,7 +114,7 @@ def _prepare_worker(imports: list[str] | None, *, debug: bool) -> None:
     plugins.import_modules(imports)
 
 
-def _tell(request: Request, outcomes: list[Outcome], seconds: float) -> None:
+def _write_reports(request: Request, outcomes: list[Outcome], seconds: float) -> None:
     """Files come first, since the reader of the standard output may go away."""
     first, is_batch, dry_run = outcomes[0], request.is_batch, request.dry_run
 

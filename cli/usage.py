@@ -7,14 +7,12 @@ from typing import Any
 
 from typer.core import TyperArgument, TyperCommand, TyperGroup
 
-from . import conversion
 
-
-def texts(docstring: str) -> dict[str, Any]:
+def split_help(docstring: str) -> dict[str, Any]:
     """A docstring's examples, and all after them, go below the options. Indented lines are not rewrapped."""
     paragraphs = cleandoc(docstring).split("\n\n")
-    split = next((n for n, it in enumerate(paragraphs) if it.lstrip("\b\n").startswith("Example")), len(paragraphs))
-    kept = ["\b\n" + it if "\n  " in it and not it.startswith("\b") else it for it in paragraphs]
+    split = next((n for n, text in enumerate(paragraphs) if text.lstrip("\b\n").startswith("Example")), len(paragraphs))
+    kept = ["\b\n" + text if "\n  " in text and not text.startswith("\b") else text for text in paragraphs]
     return {"help": "\n\n".join(kept[:split]), "epilog": "\n\n".join(kept[split:]) or None}
 
 
@@ -25,14 +23,11 @@ def _write_epilog(epilog: str | None, formatter: Any) -> None:
 
 
 def _name_of(argument: TyperArgument) -> str:
-    name = (argument.metavar or str(argument.name).upper()).strip("[.]") + "..." * (argument.nargs == -1)
+    name = (argument.metavar or str(argument.name).upper()).strip("[.]") + ("..." if argument.nargs == -1 else "")
     return name if argument.required else f"[{name}]"
 
 
 class Group(TyperGroup):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return conversion.hastened(super().get_params(ctx))
-
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         _write_epilog(self.epilog, formatter)
 
@@ -40,11 +35,8 @@ class Group(TyperGroup):
 class Command(TyperCommand):
     """Options are listed under the titles that their `rich_help_panel` gives."""
 
-    def get_params(self, ctx: Any) -> list[Any]:
-        return conversion.hastened(super().get_params(ctx))
-
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(_name_of(it) for it in self.params if isinstance(it, TyperArgument))]
+        return ["[OPTIONS]", *(_name_of(param) for param in self.params if isinstance(param, TyperArgument))]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}

@@ -80,5 +80,5 @@ def judge_module(path, module, *calls, convert=lambda tree: tree, **options):
 def judge_fixture(path, name, *, convert=lambda tree: tree, **options):
     """Judge a file against the eager model of a `zoo` fixture, on the sample and on other inputs."""
     references = fixtures.references(name)
-    calls = [convert((it["args"], it["kwargs"])) for it in references]
-    judge(path, calls, [convert(it["outputs"]) for it in references], **options)
+    calls = [convert((reference["args"], reference["kwargs"])) for reference in references]
+    judge(path, calls, [convert(reference["outputs"]) for reference in references], **options)

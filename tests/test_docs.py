@@ -51,7 +51,7 @@ class Command:
             return "".join(FIGURE.sub("0", text).split())
 
         printed = outline(output)
-        return [line for line in self.shown if not all(outline(it) in printed for it in line.split("..."))]
+        return [line for line in self.shown if not all(outline(piece) in printed for piece in line.split("..."))]
 
 
 def commands_of(block):
@@ -70,9 +70,11 @@ def provide_fixtures(text):
         shutil.copy(fixtures.path(name), f"{name}.pt2")
 
 
-@pytest.mark.parametrize("page", [it for it in PAGES if "```console" in it.read_text()], ids=lambda it: it.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda page: page.stem
+)
 def test_the_commands_of_a_page_do_what_it_shows(page, empty_folder, on_path):
-    blocks = [it for it in BLOCK.findall(page.read_text()) if it[0] or it[1] == "console"]
+    blocks = [block for block in BLOCK.findall(page.read_text()) if block[0] or block[1] == "console"]
     provide_fixtures("".join(text for _, _, text in blocks))
     for name, _, text in blocks:
         if name:
@@ -119,7 +121,9 @@ def test_a_pass_has_a_page_with_all_its_options(name):
 
 @pytest.mark.parametrize("name", typer.main.get_command(build()).commands)
 def test_a_command_has_a_page_with_all_its_options(name):
-    flags = [it.opts for it in typer.main.get_command(build()).commands[name].params if it.opts[0].startswith("-")]
+    flags = [
+        param.opts for param in typer.main.get_command(build()).commands[name].params if param.opts[0].startswith("-")
+    ]
     assert [spellings for spellings in flags if unmentioned(name, spellings) == spellings] == []
 
 

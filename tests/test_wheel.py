@@ -21,8 +21,10 @@ def test_a_built_wheel_gives_a_working_command_outside_the_checkout(folder):
     shutil.rmtree("source")
     (wheel,) = folder.glob("*.whl")
     shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    files = [it for name in ("cli", "lowering") for it in (ROOT / name).rglob("*") if it.suffix in (".py", ".typed")]
-    assert shipped == {str(it.relative_to(ROOT)).replace("cli/", "lower_model_cli/", 1) for it in files}
+    files = [
+        file for name in ("cli", "lowering") for file in (ROOT / name).rglob("*") if file.suffix in (".py", ".typed")
+    ]
+    assert shipped == {str(file.relative_to(ROOT)).replace("cli/", "lower_model_cli/", 1) for file in files}
 
     subprocess.run([*pip, "install", *offline, "--no-compile", "--target", "site", wheel], check=True)
     # With -S no .pth file is read, so the libraries are there and the checkout is not.
@@ -33,4 +35,4 @@ def test_a_built_wheel_gives_a_working_command_outside_the_checkout(folder):
     result = subprocess.run([sys.executable, "-S", *line.split()], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "bit for bit" in result.stdout
-    assert [Path(it).parents[1] for it in result.stderr.split()] == [folder / "site"] * 2
+    assert [Path(file).parents[1] for file in result.stderr.split()] == [folder / "site"] * 2

@@ -32,15 +32,15 @@ def command(
 
     with contextlib.redirect_stdout(sys.stderr):
         plugins.import_modules(imports)
-        kinds = [registry.find(it) for it in ([name] if name else registry.names())]
+        pass_classes = [registry.find(known) for known in ([name] if name else registry.names())]
         for plugin in () if name else custom.names():
             try:
-                kinds.append(registry.find(plugin))
+                pass_classes.append(registry.find(plugin))
             except BadInput as error:
                 print_warning(str(error))
     if as_json:
-        print_json(view.to_json(kinds))
+        print_json(view.to_json(pass_classes))
     elif name:
-        view.print_pass(kinds[0])
+        view.print_pass(pass_classes[0])
     else:
-        view.print_list(kinds)
+        view.print_list(pass_classes)

@@ -33,7 +33,7 @@ def command(
         raise BadInput(f"{output} would be a safetensors file, not a program", hint="-o FILE.safetensors")
     planning.check_output(output, [source])
     program = storage.load(source)
-    only, skip = ([it for entry in given or () for it in entry.split("+")] for given in (only, skip))
+    only, skip = ([pattern for entry in given or () for pattern in entry.split("+")] for given in (only, skip))
     section = export(program, output, only=only, skip=skip, state_dict=state_dict, tied_once=tied_once)
     if as_json:
         print_json({"version": 1, **section.data})

@@ -14,15 +14,16 @@ from .terminal import columns, is_coloured, plain, print_line, styled
 
 def print_inspection(found: Inspection, *, everything: bool = False) -> None:
     is_folder_summary = bool(found.head.tables)
-    parts = [found] if is_folder_summary else list(_parts(found))
+    parts = [found] if is_folder_summary else list(_list_parts(found))
     for position, part in enumerate(parts):
         if position:
             print()
         if part.graph is None:
-            print_sections(_whole(it) if everything else it for it in _shown(part, len(parts) > 1))
+            shown = _select_sections(part, len(parts) > 1)
+            print_sections(map(_lift_row_limits, shown) if everything else shown)
         else:
-            print_sections(it for key, it in part.sections.items() if key != "module")
-            _print_graph([f"# {part.head.title}"] * (len(parts) > 1) + part.graph)
+            print_sections(section for key, section in part.sections.items() if key != "module")
+            _print_graph([f"# {part.head.title}", *part.graph] if len(parts) > 1 else part.graph)
     if found.command:
         print()
         print_line(found.command)
@@ -32,19 +33,21 @@ def print_inspection(found: Inspection, *, everything: bool = False) -> None:
         print_line(f"warning: {warning}", "")
 
 
-def _parts(found: Inspection) -> Iterator[Inspection]:
+def _list_parts(found: Inspection) -> Iterator[Inspection]:
     if found.sections or found.graph is not None:
         yield found
     yield from found.models.values()
 
 
-def _shown(part: Inspection, is_one_of_several: bool) -> Iterator[Section]:
+def _select_sections(part: Inspection, is_one_of_several: bool) -> Iterator[Section]:
     if part.head.lines or is_one_of_several:
         yield part.head
-    yield from (it for it in part.sections.values() if it.lines or any(table.rows for table in it.tables))
+    for section in part.sections.values():
+        if section.lines or any(table.rows for table in section.tables):
+            yield section
 
 
-def _whole(section: Section) -> Section:
+def _lift_row_limits(section: Section) -> Section:
     return section._replace(tables=[table._replace(limit=None) for table in section.tables])
 
 

@@ -26,32 +26,32 @@ def wrap(text: str, width: int, hang: str = "") -> list[str]:
     if width_of(text) <= width:
         return [text]
     lines = [""]
-    for piece in _unbroken(text, width - len(hang)):
+    for piece in _split_at_breaks(text, width - len(hang)):
         if lines[-1].strip() and width_of((lines[-1] + piece).rstrip()) > width:
             lines.append(hang)
         lines[-1] += piece
     return [line.rstrip() for line in lines]
 
 
-def _unbroken(text: str, width: int) -> Iterator[str]:
+def _split_at_breaks(text: str, width: int) -> Iterator[str]:
     for word in _WORDS.findall(text):
         for piece in [word] if width_of(word.rstrip()) <= width else _PIECES.findall(word):
             yield from [piece] if width_of(piece.rstrip()) <= width else piece
 
 
-def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
+def _measure_columns(rows: Sequence[Sequence[str]]) -> list[int]:
     return [max(map(width_of, column)) for column in zip(*rows, strict=True)]
 
 
 def natural_width(rows: Sequence[Sequence[str]]) -> int:
-    return sum(_widths(rows)) + len(GAP) * (len(rows[0]) - 1)
+    return sum(_measure_columns(rows)) + len(GAP) * (len(rows[0]) - 1)
 
 
 def table_lines(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int | None) -> list[list[str]]:
     """The lines of each row. The widest columns of text wrap until the table fits."""
-    widths = _widths(rows)
+    widths = _measure_columns(rows)
     if width is not None and natural_width(rows) > width:
-        widths = _squeezed(widths, _floors(rows, right, width), width - len(GAP) * (len(widths) - 1))
+        widths = _squeeze_columns(widths, _find_least_widths(rows, right, width), width - len(GAP) * (len(widths) - 1))
 
     def padded(text: str, column: int) -> str:
         space = " " * (widths[column] - width_of(text))
@@ -64,7 +64,7 @@ def table_lines(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int
     return [lines(row) for row in rows]
 
 
-def _floors(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int) -> list[int]:
+def _find_least_widths(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int) -> list[int]:
     """The least width at which each column still reads well: no word is cut, and no entry of a tree wraps."""
 
     def needed(text: str) -> int:
@@ -73,23 +73,24 @@ def _floors(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int) ->
         return max(_NARROWEST, *(width_of(piece.rstrip()) for piece in _PIECES.findall(text)))
 
     columns = zip(zip(*rows, strict=True), right, strict=True)
-    return [min(max(map(width_of if is_number else needed, it)), width // 2 - len(GAP)) for it, is_number in columns]
+    widest = width // 2 - len(GAP)
+    return [min(max(map(width_of if is_number else needed, cells)), widest) for cells, is_number in columns]
 
 
 def column_groups(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int | None) -> list[list[int]]:
     """A table that cannot be made to fit is shown as several, each of which repeats the first column."""
     if width is None or natural_width(rows) <= width:
         return [list(range(len(right)))]
-    floors, groups = _floors(rows, right, width), [[0]]
+    floors, groups = _find_least_widths(rows, right, width), [[0]]
     for column in range(1, len(floors)):
-        if sum(floors[it] + len(GAP) for it in groups[-1]) + floors[column] > width:
+        if sum(floors[member] + len(GAP) for member in groups[-1]) + floors[column] > width:
             groups.append([0])
         groups[-1].append(column)
     return groups
 
 
-def _squeezed(widths: list[int], floors: list[int], room: int) -> list[int]:
+def _squeeze_columns(widths: list[int], floors: list[int], room: int) -> list[int]:
     def capped(cap: int) -> list[int]:
-        return [max(floor, min(it, cap)) for it, floor in zip(widths, floors, strict=True)]
+        return [max(floor, min(width, cap)) for width, floor in zip(widths, floors, strict=True)]
 
     return capped(next((cap for cap in range(room, 0, -1) if sum(capped(cap)) <= room), 0))

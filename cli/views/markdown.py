@@ -22,12 +22,12 @@ _DOTTED_NAME = re.compile(r"\w\.[A-Za-z]")
 _STARTS_A_BLOCK = re.compile(r"^(\d+)([.)])(?= |$)|^()([-+=])")
 
 
-def _fence(text: str, least: int) -> str:
+def _choose_fence(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _code(text: str) -> str:
-    fence = _fence(text, 1)
+def _quote_as_code(text: str) -> str:
+    fence = _choose_fence(text, 1)
     space = " " if text[0] == "`" or text[-1] == "`" else ""
     return f"{fence}{space}{text}{space}{fence}"
 
@@ -35,21 +35,21 @@ def _code(text: str) -> str:
 def inline(text: object) -> str:
     """Each word that could be read as markup is set as code, where nothing is. So are names, to look alike."""
     words = re.findall(r"(?:[^ \[]|\[[^\[\]]{0,80}\]|\[)+", plain(text))
-    return " ".join(map(_word, words))
+    return " ".join(map(_escape_word, words))
 
 
-def _word(word: str) -> str:
-    return "→" if word == "->" else _code(word) if _ACTIVE.search(word) or _DOTTED_NAME.search(word) else word
+def _escape_word(word: str) -> str:
+    return "→" if word == "->" else _quote_as_code(word) if _ACTIVE.search(word) or _DOTTED_NAME.search(word) else word
 
 
-def _table(table: Table) -> Iterator[str]:
+def _render_table(table: Table) -> Iterator[str]:
     def row(cells: Iterable[object]) -> str:
         return "| " + " | ".join(inline(cell_text(cell)).replace("|", "\\|") for cell in cells) + " |"
 
     shown = table.rows[:_ROWS]
     is_folded = len(shown) > _OPEN_ROWS
     if table.title:
-        yield f"{_line(table.title)}\n"
+        yield f"{_escape_line(table.title)}\n"
     if is_folded:
         yield f"<details><summary>{len(table.rows):,} rows</summary>\n"
     yield row(table.columns)
@@ -60,7 +60,7 @@ def _table(table: Table) -> Iterator[str]:
     yield "\n</details>\n" if is_folded else ""
 
 
-def _line(text: str) -> str:
+def _escape_line(text: str) -> str:
     return _STARTS_A_BLOCK.sub(lambda found: f"{found[1] or ''}\\{found[2] or found[4]}", inline(text))
 
 
@@ -68,17 +68,19 @@ def document(title: str, sections: Iterable[Section]) -> str:
     lines = [f"## {inline(title)}", ""]
     for section in sections:
         lines += [f"### {inline(section.title)}", ""]
-        items = [it for it in section.lines if it.strip()]
-        lines += [("  - " if it.startswith(" ") else "- ") + _line(it) for it in items] + [""] * bool(items)
-        lines += (line for table in section.tables if table.rows for line in _table(table))
+        items = [line for line in section.lines if line.strip()]
+        if items:
+            lines += [("  - " if item.startswith(" ") else "- ") + _escape_line(item) for item in items] + [""]
+        lines += (line for table in section.tables if table.rows for line in _render_table(table))
     return "\n".join(lines).rstrip() + "\n"
 
 
 def diff(title: str, hunks: Iterable[Hunk]) -> str:
     lines = []
     for hunk in hunks:
-        lines += [f"@@ {hunk.module or '(top level)'} @@ {hunk.source}", *(f"{it.sign} {it.text}" for it in hunk.lines)]
+        lines.append(f"@@ {hunk.module or '(top level)'} @@ {hunk.source}")
+        lines += (f"{line.sign} {line.text}" for line in hunk.lines)
     if len(lines) > _DIFF_LINES:
         lines[_DIFF_LINES:] = [f"  ... and {len(lines) - _DIFF_LINES:,} more lines"]
     body = "\n".join(map(plain, lines))
-    return f"### {inline(title)}\n\n{_fence(body, 3)}diff\n{body}\n{_fence(body, 3)}\n"
+    return f"### {inline(title)}\n\n{_choose_fence(body, 3)}diff\n{body}\n{_choose_fence(body, 3)}\n"

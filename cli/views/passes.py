@@ -18,52 +18,56 @@ _WIDEST = 100
 _FIDELITIES = {"exact": "the same bits", "rounding": "the same up to rounding", "lossy": "within a stated bound"}
 
 
-def _help(kind: type[Pass]) -> str:
-    return cleandoc(kind.__doc__ or kind.name)
+def _read_help(pass_class: type[Pass]) -> str:
+    return cleandoc(pass_class.__doc__ or pass_class.name)
 
 
-def _default(option: options.Option) -> str | None:
+def _spell_default(option: options.Option) -> str | None:
     return None if option.default in (None, (), "", options.REQUIRED) else options.text_of(option.default)
 
 
-def to_json(kinds: list[type[Pass]]) -> dict[str, Any]:
-    def entry(kind: type[Pass]) -> dict[str, Any]:
+def to_json(pass_classes: list[type[Pass]]) -> dict[str, Any]:
+    def entry(pass_class: type[Pass]) -> dict[str, Any]:
         return {
-            "name": kind.name,
-            "fidelity": str(kind.fidelity),
-            "built_in": kind.name in registry.names(),
-            "writes_folder": kind.writes_folder,
-            "help": _help(kind),
+            "name": pass_class.name,
+            "fidelity": str(pass_class.fidelity),
+            "built_in": pass_class.name in registry.names(),
+            "writes_folder": pass_class.writes_folder,
+            "help": _read_help(pass_class),
             "options": [
-                {"name": it.name, "takes": it.takes, "default": _default(it), "help": it.help}
-                for it in options.options_of(kind).values()
+                {"name": option.name, "takes": option.takes, "default": _spell_default(option), "help": option.help}
+                for option in options.options_of(pass_class).values()
             ],
         }
 
-    return {"version": 1, "passes": list(map(entry, kinds))}
+    return {"version": 1, "passes": list(map(entry, pass_classes))}
 
 
-def print_list(kinds: list[type[Pass]]) -> None:
+def print_list(pass_classes: list[type[Pass]]) -> None:
     def section(title: str, *, built_in: bool) -> list[Section]:
-        chosen = (it for it in kinds if (it.name in registry.names()) == built_in)
-        rows = [(it.name, str(it.fidelity), _help(it).partition("\n")[0]) for it in chosen]
+        rows = [
+            (pass_class.name, str(pass_class.fidelity), _read_help(pass_class).partition("\n")[0])
+            for pass_class in pass_classes
+            if (pass_class.name in registry.names()) == built_in
+        ]
         return [Section(title, tables=[Table("", ["pass", "fidelity", "what it does"], rows, None)])] if rows else []
 
     print_sections([*section("Passes", built_in=True), *section("Plug-ins", built_in=False)])
     print("\n`lower-model passes NAME` explains a pass and its options.")
 
 
-def print_pass(kind: type[Pass]) -> None:
-    print(styled(plain(kind.name), "bold"), f"({kind.fidelity}: {_FIDELITIES[kind.fidelity]})")
-    for paragraph in _help(kind).split("\n\n"):
+def print_pass(pass_class: type[Pass]) -> None:
+    print(styled(plain(pass_class.name), "bold"), f"({pass_class.fidelity}: {_FIDELITIES[pass_class.fidelity]})")
+    for paragraph in _read_help(pass_class).split("\n\n"):
         # A docstring's lines are as long as the source's, but for indented ones and items, which stay apart.
         for line in re.sub(r"\n(?![ -])", " ", paragraph).split("\n"):
             _print_wrapped(line, "  ")
         print()
-    known = options.options_of(kind).values()
+    known = options.options_of(pass_class).values()
     print(styled("Options", "bold") if known else "It takes no options.")
     for option in known:
-        note = "required" if option.default is options.REQUIRED else (text := _default(option)) and f"default: {text}"
+        default = _spell_default(option)
+        note = "required" if option.default is options.REQUIRED else default and f"default: {default}"
         _print_wrapped(f"{option.name}={option.takes}" + (f"  ({note})" if note else ""), "  ", "cyan")
         _print_wrapped(option.help, "      ")
 

@@ -32,19 +32,19 @@ def _op_text(op: str) -> str:
 def sections(report: Report) -> list[Section]:
     """The result comes last, where a terminal leaves it in view."""
     has_several = len({entry.model for entry in report.passes}) > 1
-    passes = [_pass(entry, has_several) for entry in report.passes]
-    tables = [table for table in _changes(report) if table.rows]
-    return [*passes, *([Section("Changes", tables=tables)] if tables else []), _result(report)]
+    passes = [_describe_pass(entry, has_several) for entry in report.passes]
+    tables = [table for table in _tabulate_changes(report) if table.rows]
+    return [*passes, *([Section("Changes", tables=tables)] if tables else []), _describe_result(report)]
 
 
-def _pass(entry: PassReport, names_model: bool) -> Section:
+def _describe_pass(entry: PassReport, names_model: bool) -> Section:
     done = entry.changes
-    lines = [*done.summary.split("\n"), *(f"warning: {it}" for it in done.warnings), *_left(done.left)]
+    lines = [*done.summary.split("\n"), *(f"warning: {warning}" for warning in done.warnings), *_list_left(done.left)]
     model = f" on {entry.model}" if names_model else ""
     return Section(f"{entry.spelling}{model} ({entry.fidelity}, {seconds_text(entry.seconds)})", lines, done.tables)
 
 
-def _left(problems: Sequence[Problem]) -> Iterator[str]:
+def _list_left(problems: Sequence[Problem]) -> Iterator[str]:
     """Each reason once, with its first place."""
     groups = by_reason(problems)
     for first, *others in groups[:_REASONS]:
@@ -55,21 +55,22 @@ def _left(problems: Sequence[Problem]) -> Iterator[str]:
         yield f"left: {hidden:,} more (--json has all)"
 
 
-def _changes(report: Report) -> Iterator[Table]:
+def _tabulate_changes(report: Report) -> Iterator[Table]:
     # The ops that are gone come first, and then those whose counts changed most.
-    ops = sorted(changed_ops(report.before.ops, report.after.ops), key=lambda it: (it[2] > 0, -abs(it[2] - it[1])))
+    ops = sorted(changed_ops(report.before.ops, report.after.ops), key=lambda row: (row[2] > 0, -abs(row[2] - row[1])))
     yield Table("", ["op", "before", "after"], [(_op_text(op), old, new) for op, old, new in ops], _OPS)
-    modules = [(it.module or "(top level)", it.before, it.after) for it in report.grouped_modules]
-    if any(it.module for it in report.grouped_modules):
-        yield Table("", ["nodes in module", "before", "after"], _repeated_first(modules), _ROWS)
-    yield Table("", ["input", "before", "after"], list(map(_row, report.changed("inputs"))), _ROWS)
-    yield Table("", ["output", "before", "after"], list(map(_row, report.changed("outputs"))), _ROWS)
+    modules = [(group.module or "(top level)", group.before, group.after) for group in report.grouped_modules]
+    if any(group.module for group in report.grouped_modules):
+        yield Table("", ["nodes in module", "before", "after"], _sort_repeated_first(modules), _ROWS)
+    yield Table("", ["input", "before", "after"], list(map(_format_change, report.changed("inputs"))), _ROWS)
+    yield Table("", ["output", "before", "after"], list(map(_format_change, report.changed("outputs"))), _ROWS)
     kinds = Counter(map(_kind_of, report.changed("weights")))
     title = "Weights: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
-    yield Table(title, ["weight", "before", "after"], _repeated_first(map(_row, report.grouped_weights)), _ROWS)
+    weights = _sort_repeated_first(map(_format_change, report.grouped_weights))
+    yield Table(title, ["weight", "before", "after"], weights, _ROWS)
 
 
-def _repeated_first(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+def _sort_repeated_first(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     """A table is cut short, and a row that stands for many blocks tells the most."""
     return sorted(rows, key=lambda row: not row[0].endswith(" blocks)"))
 
@@ -82,7 +83,7 @@ def _kind_of(change: Change) -> str:
     return "retyped" if change.before.partition("[")[0] != change.after.partition("[")[0] else "reshaped"
 
 
-def _row(change: Change) -> tuple[str, str, str]:
+def _format_change(change: Change) -> tuple[str, str, str]:
     name, before, after = change.name, change.before or "-", change.after or "-"
     if before == after:
         return name, before, "new values"
@@ -90,19 +91,19 @@ def _row(change: Change) -> tuple[str, str, str]:
     return (name, old, new) if old_shape == new_shape else (name, before, after)
 
 
-def _sizes(before: int, after: int) -> str:
+def _compare_sizes(before: int, after: int) -> str:
     percent = round(100 * (after - before) / before) if before else 0
     return arrow(size_text(before), size_text(after)) + (f" ({percent:+,}%)" if percent else "")
 
 
-def _result(report: Report) -> Section:
+def _describe_result(report: Report) -> Section:
     before, after, verification = report.before, report.after, report.verification
-    size = _sizes(report.input_bytes, report.output_bytes)
+    size = _compare_sizes(report.input_bytes, report.output_bytes)
     if report.is_size_estimated:
         size = f"{size_text(report.input_bytes)} -> about {size_text(report.output_bytes)}"
     lines = [
         f"nodes    {arrow(f'{before.nodes:,}', f'{after.nodes:,}')}",
-        f"weights  {_sizes(before.weight_bytes, after.weight_bytes)}",
+        f"weights  {_compare_sizes(before.weight_bytes, after.weight_bytes)}",
         f"size     {size}" + (f", in {plural(len(report.files), 'program')}" if report.files else ""),
         *(f"dumped   {path}" for path in report.dumps),
     ]
@@ -138,7 +139,7 @@ def error_text(outcome: Outcome) -> str:
 
 def warnings_of(outcome: Outcome) -> list[str]:
     passes = outcome.report.passes if outcome.report else []
-    return [f"{outcome.input}: {entry.name}: {it}" for entry in passes for it in entry.changes.warnings]
+    return [f"{outcome.input}: {entry.name}: {warning}" for entry in passes for warning in entry.changes.warnings]
 
 
 def _result_word(outcome: Outcome) -> str:
@@ -159,15 +160,16 @@ def batch_sections(outcomes: Sequence[Outcome], seconds: float, *, dry_run: bool
             seconds_text(report.seconds),
         )
 
-    counts = Counter("failed" if it.failure else _result_word(it) for it in outcomes)
-    summary = ", ".join(f"{counts[it]:,} {it}" for it in ("done", "verified", "failed", "skipped") if counts[it])
-    lines = [f"warning: {it}" for outcome in outcomes for it in warnings_of(outcome)]
+    counts = Counter("failed" if outcome.failure else _result_word(outcome) for outcome in outcomes)
+    words = ("done", "verified", "failed", "skipped")
+    summary = ", ".join(f"{counts[word]:,} {word}" for word in words if counts[word])
+    lines = [f"warning: {warning}" for outcome in outcomes for warning in warnings_of(outcome)]
     if counts["done"]:
         lines.append("not verified: --verify runs both programs and compares them")
     if counts["skipped"]:
         lines.append("hint: --keep-going goes on after a failure")
     table = Table("", ["input", "result", "nodes", "size", "time"], list(map(row, outcomes)), None)
-    closing = f"{summary} ({'dry run, ' * dry_run}{seconds_text(seconds)})"
+    closing = f"{summary} ({'dry run, ' if dry_run else ''}{seconds_text(seconds)})"
     return [Section(plural(len(outcomes), "program"), tables=[table]), Section(closing, lines)]
 
 
@@ -177,11 +179,12 @@ def as_markdown(outcome: Outcome) -> str:
     if outcome.failure:
         result = result._replace(lines=[*result.lines, *f"error: {outcome.failure.text}".split("\n")])
     passes = outcome.report.passes if outcome.report else []
-    diffs = [markdown.diff(f"The diff of {it.name}", it.diff.hunks) for it in passes if it.diff and it.diff.hunks]
+    changed = [(entry.name, entry.diff.hunks) for entry in passes if entry.diff and entry.diff.hunks]
+    diffs = [markdown.diff(f"The diff of {name}", hunks) for name, hunks in changed]
     return "\n".join([markdown.document(f"lower-model: {outcome.input}", [result, *details]), *diffs])
 
 
 def batch_as_markdown(outcomes: Sequence[Outcome], seconds: float, *, dry_run: bool) -> str:
     table, closing = batch_sections(outcomes, seconds, dry_run=dry_run)
     head = markdown.document(f"lower-model: {table.title}", [closing._replace(tables=table.tables)])
-    return "\n".join([head, *(as_markdown(it) for it in outcomes if it.status is not None)])
+    return "\n".join([head, *(as_markdown(outcome) for outcome in outcomes if outcome.status is not None)])

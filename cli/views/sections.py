@@ -24,10 +24,10 @@ def numeric_columns(rows: Sequence[Sequence[object]]) -> list[bool]:
     return [bool(texts) and all(map(_NUMBER.fullmatch, texts)) for texts in filled]
 
 
-def _shortened(rows: list[list[str]]) -> list[list[str]]:
+def _shorten_block_counts(rows: list[list[str]]) -> list[list[str]]:
     """Say more briefly how many blocks a row stands for: once, in the header, if that is the same for all."""
     counted = [found for first, *_ in rows if (found := _SAME_IN.search(first))]
-    if len({it[1] for it in counted}) == 1 and all("*" in it.string for it in counted):
+    if len({found[1] for found in counted}) == 1 and all("*" in found.string for found in counted):
         (title, *others), *body = ([_SAME_IN.sub("", first), *rest] for first, *rest in rows)
         return [[f"{title} (* is each of {counted[0][1]})", *others], *body]
     return [[_SAME_IN.sub(r" (\1)", first), *rest] for first, *rest in rows]
@@ -44,12 +44,13 @@ def print_table(table: Table) -> None:
     rows = [list(map(cell_text, row)) for row in (table.columns, *shown)]
     width = (width := columns()) and width - len(indent)
     if width and layout.natural_width(rows) > width:
-        rows = _shortened(rows)
+        rows = _shorten_block_counts(rows)
     right, lines = numeric_columns(shown), list[str]()
     for group in layout.column_groups(rows, right, width):
-        part = [[row[it] for it in group] for row in rows if not lines or any(row[it] for it in group[1:])]
-        header, *body = layout.table_lines(part or [[""] * len(group)], [right[it] for it in group], width)
-        lines += [""] * bool(lines) + [styled(line, "dim") for line in header if line]
+        filled = [row for row in rows if not lines or any(row[column] for column in group[1:])]
+        part = [[row[column] for column in group] for row in filled]
+        header, *body = layout.table_lines(part or [[""] * len(group)], [right[column] for column in group], width)
+        lines += ([""] if lines else []) + [styled(line, "dim") for line in header if line]
         lines += (line for row in body for line in row)
     if hidden := len(table.rows) - len(shown):
         lines.append(styled(f"... and {hidden:,} more (--json has all)", "dim"))
@@ -63,7 +64,7 @@ def print_sections(sections: Iterable[Section]) -> None:
         print(styled(plain(section.title), "bold"))
         for line in section.lines:
             print_line(line)
-        for count, table in enumerate(it for it in section.tables if it.rows):
+        for count, table in enumerate(table for table in section.tables if table.rows):
             if count or section.lines:
                 print()
             print_table(table)

@@ -30,7 +30,7 @@ _LABEL = re.compile(rf"^( *)({'|'.join(_LABELS)}):")
 def plain(text: object) -> str:
     """Spell out control characters, so that no name from a file can move the cursor or change colours."""
     text = str(text)
-    return text if text.isprintable() else "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def is_coloured(stream: TextIO | None = None) -> bool:
@@ -62,15 +62,15 @@ def json_text(document: Any) -> str:
     try:
         return json.dumps(document, indent=2, allow_nan=False)
     except ValueError:
-        return json.dumps(_finite(document), indent=2)
+        return json.dumps(_replace_non_finite(document), indent=2)
 
 
-def _finite(item: Any) -> Any:
+def _replace_non_finite(item: Any) -> Any:
     """JSON has no infinity and no NaN."""
     if isinstance(item, dict):
-        return {key: _finite(entry) for key, entry in item.items()}
+        return {key: _replace_non_finite(entry) for key, entry in item.items()}
     if isinstance(item, list | tuple):
-        return list(map(_finite, item))
+        return list(map(_replace_non_finite, item))
     return None if isinstance(item, float) and not math.isfinite(item) else item
 
 
@@ -88,14 +88,14 @@ def print_warning(message: str) -> None:
 
 def _print_diagnostic(text: str) -> None:
     try:
-        print(*(_labelled(plain(line), sys.stderr) for line in text.split("\n")), sep="\n", file=sys.stderr)
+        print(*(_style_label(plain(line), sys.stderr) for line in text.split("\n")), sep="\n", file=sys.stderr)
     except BrokenPipeError:
         raise
     except OSError:
         pass  # a log on a full disk must not change the exit status
 
 
-def _labelled(line: str, stream: TextIO | None = None) -> str:
+def _style_label(line: str, stream: TextIO | None = None) -> str:
     return _LABEL.sub(lambda found: found[1] + styled(found[2] + ":", _LABELS[found[2]], stream), line)
 
 
@@ -107,7 +107,7 @@ def print_line(line: str, indent: str = INDENT) -> None:
     # A command stays on one line, so that it can be copied.
     is_whole = width is None or text.startswith(("lower-model ", "$ "))
     first, *rest = [text] if is_whole else layout.wrap(text, max((width or 0) - len(indent), 10), INDENT)
-    print((indent + _labelled(first)).rstrip(), *(indent + it for it in rest), sep="\n")
+    print((indent + _style_label(first)).rstrip(), *(indent + other for other in rest), sep="\n")
 
 
 def arrow(before: str, after: str) -> str:

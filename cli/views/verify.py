@@ -27,7 +27,7 @@ def print_verification(result: Verification) -> None:
         print_line(f"note: {note}", "")
     if len(result.comparisons) > 1 or result.ok:
         print()
-        rows = [_row(it) for it in sorted(result.comparisons, key=lambda it: it.ok)]
+        rows = [_row(comparison) for comparison in sorted(result.comparisons, key=lambda comparison: comparison.ok)]
         print_table(Table("", ["", "result", "on", "largest error", "relative", "tolerance"], rows, _ROWS))
 
 

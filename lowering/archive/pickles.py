@@ -182,7 +182,7 @@ class _Writer:
         self.out += b"r" + struct.pack("<I", len(self._memo))
         self._memo[id(item)] = len(self._memo), item
 
-    def _marked(self, items: Any, closer: bytes, depth: int) -> None:
+    def _write_group(self, items: Any, closer: bytes, depth: int) -> None:
         self.out += b"("
         for item in items:
             self.write(item, depth + 1)
@@ -190,9 +190,9 @@ class _Writer:
 
     def _fill(self, elements: list[Any], items: dict[Any, Any], depth: int) -> None:
         if elements:
-            self._marked(elements, b"e", depth)
+            self._write_group(elements, b"e", depth)
         if items:
-            self._marked((part for pair in items.items() for part in pair), b"u", depth)
+            self._write_group((part for pair in items.items() for part in pair), b"u", depth)
 
     def write(self, item: Any, depth: int) -> None:
         if depth > limits.NESTING:
@@ -202,7 +202,7 @@ class _Writer:
         elif isinstance(item, Global):
             self.out += f"c{item.module}\n{item.name}\n".encode()
         elif isinstance(item, tuple):
-            self._marked(item, b"t", depth)
+            self._write_group(item, b"t", depth)
             if id(item) not in self._memo:
                 self._remember(item)
         elif isinstance(item, list | dict):
@@ -211,7 +211,7 @@ class _Writer:
             self._fill(*((item, {}) if isinstance(item, list) else ([], item)), depth)
         elif isinstance(item, Call):
             self.write(item.function, depth + 1)
-            self._marked(item.args, b"t\x81" if item.new else b"tR", depth)
+            self._write_group(item.args, b"t\x81" if item.new else b"tR", depth)
             self._remember(item)
             self._fill(item.elements, item.items, depth)
             if item.state is not None:
@@ -219,7 +219,7 @@ class _Writer:
                 self.out += b"b"
         elif isinstance(item, Storage):
             key = self.keys.setdefault(item.blob, str(len(self.keys)))
-            self._marked(("storage", item.kind, key, item.device, item.count), b"tQ", depth)
+            self._write_group(("storage", item.kind, key, item.device, item.count), b"tQ", depth)
         else:
             self.out += _scalar(item)
 

@@ -30,55 +30,55 @@ class Member(Blob):
         self._checked = False
         self.size, self.crc = info.file_size, info.CRC
 
-    def _damaged(self, cause: str) -> BadInput:
+    def _report_damage(self, cause: str) -> BadInput:
         return BadInput(f"{self._source.label}: member {self._info.filename} is damaged: {cause}")
 
-    def _start(self) -> int:
-        offset, name = self._info.header_offset, _spelling(self._info)
+    def _find_start(self) -> int:
+        offset, name = self._info.header_offset, _encode_name(self._info)
         header = self._source.read(offset, _LOCAL_HEADER.size + len(name))
         magic, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
         if (magic, name_length, header[_LOCAL_HEADER.size :]) != (_MAGIC, len(name), name):
-            raise self._damaged("its header does not match the zip directory")
+            raise self._report_damage("its header does not match the zip directory")
         return int(offset + len(header) + extra_length)
 
-    def _stored(self) -> Iterator[Bytes]:
-        start, size = self._start(), self._info.compress_size
+    def _read_stored(self) -> Iterator[Bytes]:
+        start, size = self._find_start(), self._info.compress_size
         buffer = memoryview(bytearray(min(size, CHUNK_BYTES)))
         for done in range(0, size, CHUNK_BYTES):
             part = buffer[: size - done]
             self._source.read_into(part, start + done)
             yield part
 
-    def _inflated(self) -> Iterator[Bytes]:
+    def _inflate(self) -> Iterator[Bytes]:
         inflater = zlib_ng.decompressobj(-15)
         try:
-            for part in self._stored():
+            for part in self._read_stored():
                 pending = bytes(part)
                 while not inflater.eof and (chunk := inflater.decompress(pending, CHUNK_BYTES)):
                     yield chunk
                     pending = inflater.unconsumed_tail
         except zlib_ng.error as error:  # type: ignore[misc]
-            raise self._damaged("it cannot be inflated") from error
+            raise self._report_damage("it cannot be inflated") from error
 
     def chunks(self) -> Iterator[Bytes]:
         crc = total = 0
-        for chunk in self._inflated() if self._info.compress_type else self._stored():
+        for chunk in self._inflate() if self._info.compress_type else self._read_stored():
             total += len(chunk)
             if total > self.size:
-                raise self._damaged("it is longer than its header says")
+                raise self._report_damage("it is longer than its header says")
             crc = zlib_ng.crc32(chunk, crc)
             yield chunk
         if total != self.size or crc != self.crc:
-            raise self._damaged("its bytes do not match their CRC")
+            raise self._report_damage("its bytes do not match their CRC")
         self._checked = True
 
     def read(self) -> bytearray:
         if self._info.compress_type:
             return super().read()
         data = bytearray(self.size)
-        self._source.read_into(memoryview(data), self._start())
+        self._source.read_into(memoryview(data), self._find_start())
         if zlib_ng.crc32(data) != self.crc:
-            raise self._damaged("its bytes do not match their CRC")
+            raise self._report_damage("its bytes do not match their CRC")
         self._checked = True
         return data
 
@@ -88,7 +88,7 @@ class Member(Blob):
 
     def check_name(self) -> None:
         """For a member that is left out for its name, which might be a needed one's with a flipped byte."""
-        self._start()
+        self._find_start()
 
     def check_inflation(self, needed: int = 0) -> None:
         """`needed` is what the shapes of its tensors account for: zeros deflate a thousandfold, and are no bomb."""
@@ -99,26 +99,26 @@ class Member(Blob):
             )
 
     def map(self) -> bytearray | memoryview:
-        if self._info.compress_type or self.size < self._MAP_FROM or self._start() % 16:
+        if self._info.compress_type or self.size < self._MAP_FROM or self._find_start() % 16:
             return self.read()
         self.check()
-        return self._source.map(self._start(), self.size) or self.read()
+        return self._source.map(self._find_start(), self.size) or self.read()
 
 
-def _spelling(info: zipfile.ZipInfo) -> bytes:
+def _encode_name(info: zipfile.ZipInfo) -> bytes:
     return info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8 else "cp437")
 
 
-def _name(info: zipfile.ZipInfo) -> str:
+def _decode_name(info: zipfile.ZipInfo) -> str:
     """Some tools write UTF-8 without saying so, and some on Windows write backslashes."""
     try:
-        name = _spelling(info).decode()
+        name = _encode_name(info).decode()
     except UnicodeDecodeError:
         name = info.orig_filename
     return name if "/" in name else name.replace("\\", "/")
 
 
-def _fault(info: zipfile.ZipInfo, name: str, source: Source) -> str | None:
+def _find_fault(info: zipfile.ZipInfo, name: str, source: Source) -> str | None:
     if len(name.encode()) > limits.NAME_BYTES or "\0" in name or ".." in name.split("/"):
         return "has a name that is too long, or leads out of the archive"
     if info.flag_bits & _ENCRYPTED:
@@ -157,13 +157,13 @@ def read_members(source: Source) -> dict[str, Member]:
     infos = _directory(source)
     members: dict[str, Member] = {}
     for info in infos:
-        name = _name(info)
+        name = _decode_name(info)
         if name.endswith("/") or not _DESKTOP_LITTER.isdisjoint(name.split("/")):
             Member(source, info).check_name()
             continue
         if name in members:
             raise BadInput(f"{source.label}: duplicate member {name}")
-        if fault := _fault(info, name, source):
+        if fault := _find_fault(info, name, source):
             raise BadInput(f"{source.label}: member {name[:200]} {fault}")
         members[name] = Member(source, info)
     if sum(info.compress_size for info in infos) > source.size:
@@ -177,7 +177,7 @@ def below_root(members: dict[str, Member], landmark: str, label: str) -> dict[st
     if not roots:
         return {}
     root = min(roots, key=len)
-    if other := next((it for it in roots if not it.startswith(root)), None):
+    if other := next((name for name in roots if not name.startswith(root)), None):
         raise BadInput(f"{label}: the zip holds two archives, in {root} and {other}")
     below = {name[len(root) :]: member for name, member in members.items() if name.startswith(root)}
     for stray in (member for name, member in members.items() if not name.startswith(root)):

@@ -24,7 +24,7 @@ def staged_file(destination: str | os.PathLike[str]) -> Iterator[Path]:
         if target.exists() and not target.is_file():
             kind = "a folder" if target.is_dir() else "not a regular file"
             raise BadInput(f"cannot write {destination}: it is {kind}")
-        with _draft(target, Path.touch) as draft:
+        with _open_draft(target, Path.touch) as draft:
             if target.exists():  # before any byte is written, since the earlier file may be private
                 draft.chmod(target.stat().st_mode & 0o777 | 0o600)
             yield draft
@@ -39,15 +39,15 @@ def staged_folder(destination: str | os.PathLike[str], check: Callable[[], None]
     """Like `staged_file`, for a flat folder. `check` raises unless what is there now may be replaced."""
     target = Path(os.path.realpath(destination))
     with _write_errors(destination):
-        with _turn(target):
+        with _take_turn(target):
             check()
-        with _draft(target, Path.mkdir) as draft:
+        with _open_draft(target, Path.mkdir) as draft:
             if target.is_dir():
                 draft.chmod(target.stat().st_mode & 0o777 | 0o700)
             yield draft
             for path in (*draft.iterdir(), draft):
                 _sync(path)
-            with _turn(target):
+            with _take_turn(target):
                 check()  # again, since a file may have been put there meanwhile
                 if target.exists():
                     _exchange(draft, target)
@@ -71,30 +71,30 @@ def _write_errors(destination: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _draft(target: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+def _open_draft(target: Path, create: Callable[[Path], None]) -> Iterator[Path]:
     """A new file or folder beside the target. Its writer holds a lock on it, so an unlocked one is a killed run's."""
     stem = f".{target.name[:48]}."
     draft = target.with_name(f"{stem}{os.urandom(6).hex()}.partial")
     with contextlib.ExitStack() as held:
-        with _turn(target):
+        with _take_turn(target):
             _remove_abandoned(target.parent, re.compile(re.escape(stem) + r"[0-9a-f]{12}\.partial"))
             held.callback(_remove, draft)
             create(draft)
-            held.enter_context(_locked(draft))
+            held.enter_context(_hold_lock(draft))
         yield draft
         with contextlib.suppress(OSError):  # the output is in place, and not every file system syncs a folder
             _sync(target.parent)
 
 
-def _turn(target: Path) -> contextlib.AbstractContextManager[bool]:
+def _take_turn(target: Path) -> contextlib.AbstractContextManager[bool]:
     """Runs that write into one folder take turns at the few steps that are not atomic."""
     if not target.parent.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-    return _locked(target.parent, patience=_TURN_SECONDS)
+    return _hold_lock(target.parent, patience=_TURN_SECONDS)
 
 
 @contextlib.contextmanager
-def _locked(path: Path, patience: float = 0) -> Iterator[bool]:
+def _hold_lock(path: Path, patience: float = 0) -> Iterator[bool]:
     """Yield whether the lock is held. Not every file system has locks, and no output's wholeness rests on one."""
     with contextlib.ExitStack() as opened:
         is_held, deadline = False, time.monotonic() + patience
@@ -117,7 +117,7 @@ def _try_lock(descriptor: int) -> bool:
 def _remove_abandoned(folder: Path, pattern: re.Pattern[str]) -> None:
     with contextlib.suppress(PermissionError):  # a folder may be writable and not listable
         for name in filter(pattern.fullmatch, os.listdir(folder)):
-            with _locked(folder / name) as is_abandoned:
+            with _hold_lock(folder / name) as is_abandoned:
                 if is_abandoned:
                     _remove(folder / name)
 

@@ -49,7 +49,7 @@ def write_zip(file: BinaryIO, members: Mapping[str, Blob], root: str = "archive"
         directory += _central_header(path, offset, blob.size, crc)
     start = file.tell()
     file.write(directory)
-    file.write(_trailer(len(members), start, len(directory)))
+    file.write(_pack_trailer(len(members), start, len(directory)))
 
 
 def _zip64_field(*numbers: int) -> bytes:
@@ -73,7 +73,7 @@ def _central_header(path: bytes, offset: int, size: int, crc: int) -> bytes:
     return _CENTRAL.pack(b"PK\x01\x02", *fields, offset) + path + extra
 
 
-def _trailer(count: int, start: int, size: int) -> bytes:
+def _pack_trailer(count: int, start: int, size: int) -> bytes:
     record = struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _VERSION, _VERSION, 0, 0, count, count, size, start)
     locator = struct.pack("<4sIQI", b"PK\x06\x07", 0, start + size, 1)
     few = min(count, 0xFFFF)

@@ -33,14 +33,16 @@ def fits(value: Value, actual: Any, sizes: Mapping[str, int]) -> bool:
             return not size.symbols <= sizes.keys() or bool(size.evaluate(sizes) == found)
         return bool(size == found)
 
-    kind = value.type
-    if isinstance(kind, LiteralType):
-        return repr(kind.value) == repr(actual)
-    if not isinstance(kind, TensorType):
-        return not isinstance(actual, TensorType) and (not isinstance(kind, ScalarType) or agrees(kind.value, actual))
-    if not isinstance(actual, TensorType) or (actual.dtype, actual.rank) != (kind.dtype, kind.rank):
+    value_type = value.type
+    if isinstance(value_type, LiteralType):
+        return repr(value_type.value) == repr(actual)
+    if isinstance(value_type, ScalarType):
+        return not isinstance(actual, TensorType) and agrees(value_type.value, actual)
+    if not isinstance(value_type, TensorType):
+        return not isinstance(actual, TensorType)
+    if not isinstance(actual, TensorType) or (actual.dtype, actual.rank) != (value_type.dtype, value_type.rank):
         return False
-    return all(map(agrees, kind.shape, actual.shape))
+    return all(map(agrees, value_type.shape, actual.shape))
 
 
 def out_of_range(program: Program, sizes: Mapping[str, int]) -> Iterator[tuple[str, Number]]:
@@ -89,7 +91,8 @@ def misfit(program: Program, given: Mapping[Value, Any]) -> str:
     sizes = sizes_of(given)
     for value, actual in given.items():
         if not fits(value, actual, sizes):
-            symbols = sorted({it for size in getattr(value.type, "shape", ()) for it in getattr(size, "symbols", ())})
+            shape = getattr(value.type, "shape", ())
+            symbols = sorted({name for size in shape for name in getattr(size, "symbols", ())})
             where = ", ".join(f"{symbol} = {sizes[symbol]}" for symbol in symbols if symbol in sizes)
             return f"its input {value.name} is {value.type}{f' with {where}' if where else ''}, not {actual}"
     for key, size in out_of_range(program, sizes):

@@ -60,7 +60,10 @@ def write(bundle: Bundle, whole: Program, folder: Path) -> int:
         with (folder / name).open("wb") as file:
             storage.write(program, file)
         files.append(name)
-    inputs = [{"name": it.name, "dtype": str(it.tensor.dtype) if it.is_tensor else None} for it in whole.user_inputs]
+    inputs = [
+        {"name": value.name, "dtype": str(value.tensor.dtype) if value.is_tensor else None}
+        for value in whole.user_inputs
+    ]
     common = {"format": FORMAT, "version": VERSION, "kind": bundle.kind, "files": files, "inputs": inputs}
     (folder / MANIFEST).write_text(json.dumps(common | dict(bundle.manifest()), indent=2) + "\n")
     return sum(path.stat().st_size for path in folder.iterdir())

@@ -12,26 +12,26 @@ from lowering.ir.program import Data
 from lowering.ir.types import TensorType
 
 
-def as_array(kind: TensorType, memory: Any) -> Any:
+def as_array(tensor_type: TensorType, memory: Any) -> Any:
     """A NumPy view of a tensor's mapped blob, with each element as raw bits. Only this imports NumPy."""
     import numpy as np
 
-    size = kind.dtype.itemsize
-    layout: Any = (kind.offset, *kind.strides)
+    size = tensor_type.dtype.itemsize
+    layout: Any = (tensor_type.offset, *tensor_type.strides)
     offset, *strides = (number * size for number in layout)
-    return np.ndarray(kind.sizes, f"u{size}" if size <= 8 else f"V{size}", memory, offset, strides)
+    return np.ndarray(tensor_type.sizes, f"u{size}" if size <= 8 else f"V{size}", memory, offset, strides)
 
 
 def row_major(data: Data) -> Iterator[Bytes]:
     """The elements in row-major order. A chunk is valid only until the next one is asked for."""
-    kind, blob = data
-    if not kind.numel:
+    tensor_type, blob = data
+    if not tensor_type.numel:
         return
-    if kind.is_contiguous and kind.nbytes == blob.size:
+    if tensor_type.is_contiguous and tensor_type.nbytes == blob.size:
         yield from blob.chunks()
         return
-    size, array = kind.dtype.itemsize, as_array(kind, blob.map())
-    array = array.reshape(-1) if kind.is_contiguous else array.squeeze()
+    size, array = tensor_type.dtype.itemsize, as_array(tensor_type, blob.map())
+    array = array.reshape(-1) if tensor_type.is_contiguous else array.squeeze()
     step = max(1, CHUNK_BYTES // (size * prod(array.shape[1:])))
     for start in range(0, len(array), step):
         yield array[start : start + step].tobytes()
@@ -55,9 +55,9 @@ def pieces(data: Data, size: int) -> Iterator[Bytes]:
 
 def trimmed(data: Data) -> Data:
     """The same tensor on a blob of its own, which holds only the bytes from its first element to its last."""
-    kind, blob = data
-    end = kind.extent
-    size = replace(kind, offset=0).extent
+    tensor_type, blob = data
+    end = tensor_type.extent
+    size = replace(tensor_type, offset=0).extent
     if size == blob.size or end > blob.size:
         return data
 
@@ -65,4 +65,4 @@ def trimmed(data: Data) -> Data:
         memory = memoryview(blob.map())[end - size : end]
         yield from (memory[start : start + CHUNK_BYTES] for start in range(0, size, CHUNK_BYTES))
 
-    return Data(replace(kind, offset=0), ComputedBlob(size, produce))
+    return Data(replace(tensor_type, offset=0), ComputedBlob(size, produce))

@@ -71,7 +71,7 @@ def depends_on_data(symbol: str) -> bool:
     return symbol.startswith(("u", "zuf"))
 
 
-def _bounded(number: Number) -> Number:
+def _check_bits(number: Number) -> Number:
     if isinstance(number, int) and number.bit_length() > limits.INTEGER_BITS:
         raise OverflowError("the number is too large")
     if isinstance(number, complex):
@@ -82,7 +82,7 @@ def _bounded(number: Number) -> Number:
 def _power(base: Number, exponent: Number) -> Number:
     if abs(exponent) * (max(base.bit_length() - 1, 1) if isinstance(base, int) else 1) > limits.INTEGER_BITS:
         raise OverflowError("the exponent is too large")
-    return _bounded(base**exponent)
+    return _check_bits(base**exponent)
 
 
 def _round(number: Number, digits: int | None = None) -> Number:
@@ -106,7 +106,7 @@ def _all_of(names: str, function: Callable[..., Any]) -> dict[str, Callable[...,
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
-    "Mul": lambda *factors: reduce(lambda a, b: _bounded(a * b), (1, *factors)),
+    "Mul": lambda *factors: reduce(lambda a, b: _check_bits(a * b), (1, *factors)),
     "Max": max,
     "Min": min,
     "Abs": abs,
@@ -122,7 +122,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ModularIndexing": lambda a, b, c: a // b % c,
     "ExprCondPair": lambda value, condition: (value, condition),
     "Piecewise": lambda *pairs: [value for value, condition in pairs if condition][0],
-    "LShift": lambda a, b: _bounded(a * _power(2, b)),
+    "LShift": lambda a, b: _check_bits(a * _power(2, b)),
     "RShift": operator.rshift,
     "TruncToFloat": lambda a: float(math.trunc(a)),
     "TruncToInt": math.trunc,
@@ -178,7 +178,7 @@ def _read(node: ast.expr, depth: int, is_piece: bool = False) -> Expr:
         raise ValueError(f"it is nested more than {limits.NESTING} deep")
     match node:
         case ast.Constant(value=int() | float() as number):
-            return _bounded(number)
+            return _check_bits(number)
         case ast.Name(id=name) if name in _NAMED:
             return _NAMED[name]
         case ast.Name(id=name) if _SYMBOL_NAME.fullmatch(name):
@@ -290,7 +290,7 @@ def evaluate(tree: Expr, bindings: Mapping[str, Number]) -> Number:
             return evaluate(branch, bindings)
     args = [evaluate(arg, bindings) for arg in tree.args]
     try:
-        return _bounded(FUNCTIONS[tree.function](*args))
+        return _check_bits(FUNCTIONS[tree.function](*args))
     except (ArithmeticError, TypeError, ValueError, IndexError) as error:
         raise BadInput(f"the shape expression {show(tree)[:80]} cannot be computed: {error}") from error
 
@@ -315,7 +315,7 @@ def multiply(a: Dim, b: Dim) -> Dim:
     for tree in (size.tree if isinstance(size, Sym) else size for size in (a, b)):
         factors += tree.args if isinstance(tree, Apply) and tree.function == "Mul" else [tree]
     constant = math.prod(factor for factor in factors if isinstance(factor, int))
-    factors = [constant] * (constant != 1) + [factor for factor in factors if not isinstance(factor, int)]
+    factors = ([] if constant == 1 else [constant]) + [factor for factor in factors if not isinstance(factor, int)]
     first, second = (size.hint if isinstance(size, Sym) else size for size in (a, b))
     hint = None if first is None or second is None else first * second
     return Sym(source(factors[0] if len(factors) == 1 else Apply("Mul", tuple(factors))), hint)

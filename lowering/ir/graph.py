@@ -105,23 +105,23 @@ class Argument(NamedTuple):
 
 
 def values_in(arg: Arg) -> list[Value]:
-    kind = type(arg)
-    if kind is Value:
+    arg_class = type(arg)
+    if arg_class is Value:
         return [arg]
-    if kind is tuple or kind is list or kind is dict:
-        return [value for item in (arg.values() if kind is dict else arg) for value in values_in(item)]
-    return list(arg.values) if kind is Opaque else []
+    if arg_class is tuple or arg_class is list or arg_class is dict:
+        return [value for item in (arg.values() if arg_class is dict else arg) for value in values_in(item)]
+    return list(arg.values) if arg_class is Opaque else []
 
 
 def map_values(arg: Arg, change: Callable[[Value], Any]) -> Any:
-    kind = type(arg)
-    if kind is Value:
+    arg_class = type(arg)
+    if arg_class is Value:
         return change(arg)
-    if kind is tuple or kind is list:
-        return kind([map_values(item, change) for item in arg])
-    if kind is dict:
+    if arg_class is tuple or arg_class is list:
+        return arg_class([map_values(item, change) for item in arg])
+    if arg_class is dict:
         return {key: map_values(item, change) for key, item in arg.items()}
-    if kind is Opaque and any(change(value) is not value for value in arg.values):
+    if arg_class is Opaque and any(change(value) is not value for value in arg.values):
         raise CannotLower("an argument of a kind from a newer PyTorch names a value that must change")
     return arg
 
@@ -182,10 +182,10 @@ class Node:
     def arguments(self, arguments: Sequence[Argument]) -> None:
         operands: list[Value] = []
         for argument in arguments:
-            kind = type(value := argument.value)
-            if kind is Value:
+            arg_class = type(value := argument.value)
+            if arg_class is Value:
                 operands.append(value)
-            elif kind is Graph:
+            elif arg_class is Graph:
                 value.owner = self
             elif argument.tag != "as_ints":
                 operands += values_in(value)

@@ -125,7 +125,7 @@ def _check(node: ast.expr, depth: int) -> None:
 
 def paths_in(guard: str) -> list[Path]:
     def search(node: ast.expr) -> list[Path]:
-        return [query[0]] if (query := _query(node)) else [it for child in _operands(node) for it in search(child)]
+        return [query[0]] if (query := _query(node)) else [path for child in _operands(node) for path in search(child)]
 
     return search(parse(guard))
 
@@ -138,7 +138,7 @@ def _answer(found: Any, method: str, index: int | None) -> Any:
 
 
 @contextlib.contextmanager
-def _fitting(guard: str) -> Iterator[None]:
+def _explain_misfit(guard: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
@@ -166,7 +166,7 @@ def holds(guard: str, lookup: Callable[[Path], Any]) -> bool:
                 return _CALLS[ast.unparse(function)](*map(compute, operands))
         return node.value if isinstance(node, ast.Constant) else _NUMBERS[ast.unparse(node)]
 
-    with _fitting(guard), contextlib.suppress(ArithmeticError):
+    with _explain_misfit(guard), contextlib.suppress(ArithmeticError):
         return bool(compute(parse(guard)))
     return False
 
@@ -188,5 +188,5 @@ def rewrite(guard: str, change: Callable[[Path], Any]) -> str:
 
     if all(change(path) is None for path in paths_in(guard)):
         return guard
-    with _fitting(guard):
+    with _explain_misfit(guard):
         return ast.unparse(Rewriter().visit(ast.parse(guard.strip(), mode="eval")))

@@ -34,20 +34,20 @@ def find(program: Program) -> list[str]:
     found = list(_in_members(program))
     for model in program.models:
         sentences = (*_in_samples(model), *_in_weights(model), *_in_call_specs(model), *_in_graph(model))
-        found += (f"model {model.name}: {it}" if program.others else it for it in sentences)
+        found += (f"model {model.name}: {sentence}" if program.others else sentence for sentence in sentences)
     return found
 
 
-def _some(names: Collection[str]) -> str:
+def _abridge(names: Collection[str]) -> str:
     shown = ", ".join(name[:80] for name in sorted(names)[:3])
     return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
 
 
 def _in_members(program: Program) -> Iterator[str]:
     if compiled := [name for name in program.members if name.startswith("data/aotinductor/")]:
-        yield f"the archive holds AOTInductor code, which torch.export.load would load and run: {_some(compiled)}"
+        yield f"the archive holds AOTInductor code, which torch.export.load would load and run: {_abridge(compiled)}"
     if strays := [name for name in program.members if name.startswith("models/")]:
-        yield f"torch.export.load would open as a program what was not checked as one: {_some(strays)}"
+        yield f"torch.export.load would open as a program what was not checked as one: {_abridge(strays)}"
 
 
 def _in_samples(program: Program) -> Iterator[str]:
@@ -60,13 +60,15 @@ def _in_samples(program: Program) -> Iterator[str]:
         yield "the sample inputs are not plain data, and torch.export.load would unpickle them with no restriction"
         return
     if foreign := [name for name in named if not _PLAIN_GLOBAL.fullmatch(name)]:
-        yield f"the sample inputs are a pickle that torch.export.load would run, calling {_some(foreign)}"
+        yield f"the sample inputs are a pickle that torch.export.load would run, calling {_abridge(foreign)}"
 
 
 def _in_weights(program: Program) -> Iterator[str]:
     weights = program.weights.items()
-    if pickled := [name for name, it in weights if it.is_pickled or it.file_name.startswith(_ALWAYS_UNPICKLED)]:
-        yield f"torch.export.load would unpickle these weights with no restriction: {_some(pickled)}"
+    if pickled := [
+        name for name, weight in weights if weight.is_pickled or weight.file_name.startswith(_ALWAYS_UNPICKLED)
+    ]:
+        yield f"torch.export.load would unpickle these weights with no restriction: {_abridge(pickled)}"
 
 
 def _in_call_specs(program: Program) -> Iterator[str]:
@@ -75,11 +77,11 @@ def _in_call_specs(program: Program) -> Iterator[str]:
         if signature := call.fields.get("signature"):
             trees += (Tree.loads(signature[side]) for side in ("in_spec", "out_spec"))
     if modules := {module for tree in trees for node in tree.walk() for module in _imports(node.context)}:
-        yield f"the call spec makes torch.export.load import {_some(modules)}"
+        yield f"the call spec makes torch.export.load import {_abridge(modules)}"
     texts = [key for tree in program.in_tree.walk() for key in tree.keys]
     texts += (value.type.value for value in program.user_inputs if isinstance(value.type, LiteralType))
     if pasted := {repr(text) for text in texts if isinstance(text, str) and BREAKS_OUT.search(text)}:
-        yield f"PyTorch would paste these keys or values of inputs into Python source, unescaped: {_some(pasted)}"
+        yield f"PyTorch would paste these keys or values of inputs into Python source, unescaped: {_abridge(pasted)}"
 
 
 def _imports(context: Any) -> list[str]:
@@ -105,8 +107,8 @@ def _in_graph(program: Program) -> Iterator[str]:
     for node in program.graph.walk():
         called.add(node.target)
         if node.op.startswith("higher_order."):
-            called.update(it.value.target for it in node.arguments if type(it.value) is Operator)
+            called.update(argument.value.target for argument in node.arguments if type(argument.value) is Operator)
     if functions := [target for target in called if not targets.is_operator(target)]:
-        yield f"the graph calls Python functions that are not operators: {_some(functions)}"
+        yield f"the graph calls Python functions that are not operators: {_abridge(functions)}"
     if reaching := [target for target in called if targets.touches_files(target)]:
-        yield f"the graph calls operators that read or write files: {_some(reaching)}"
+        yield f"the graph calls operators that read or write files: {_abridge(reaching)}"

@@ -10,13 +10,13 @@ from lowering.ir.types import Device
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     """Rebuild tuples, named ones too, lists and dicts."""
-    kind = type(tree)
-    if kind is dict:
+    container = type(tree)
+    if container is dict:
         return {key: map_leaves(item, change) for key, item in tree.items()}
-    if kind is Device or not isinstance(tree, tuple | list):
+    if container is Device or not isinstance(tree, tuple | list):
         return change(tree)
     items = [map_leaves(item, change) for item in tree]
-    return kind(*items) if hasattr(kind, "_fields") else items if kind is list else tuple(items)
+    return container(*items) if hasattr(container, "_fields") else items if container is list else tuple(items)
 
 
 def strict_key(tree: Any) -> Any:

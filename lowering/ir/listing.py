@@ -31,12 +31,12 @@ class Listing:
         return other
 
     def expression(self, tree: Expr) -> str:
-        return show(self._renamed(tree))
+        return show(self._rename_symbols(tree))
 
-    def _renamed(self, tree: Expr) -> Expr:
+    def _rename_symbols(self, tree: Expr) -> Expr:
         if not isinstance(tree, Apply):
             return Symbol(self._symbol(tree.name)) if isinstance(tree, Symbol) else tree
-        args = list(map(self._renamed, tree.args))
+        args = list(map(self._rename_symbols, tree.args))
         if tree.function in _COMMUTATIVE:  # SymPy orders these by the names of their symbols
             is_product = tree.function == "Mul"
             args.sort(
@@ -47,42 +47,42 @@ class Listing:
     def size(self, size: Any) -> str:
         return self.expression(size.tree) if type(size) is Sym else str(size)
 
-    def type(self, kind: Type) -> str:
+    def type(self, value_type: Type) -> str:
         """Strides and the sizes at the sample inputs are left out: they follow from the inputs."""
-        if (known := self._types.get(id(kind))) is None:
-            known = self._types[id(kind)] = kind, self._spell_type(kind)
+        if (known := self._types.get(id(value_type))) is None:
+            known = self._types[id(value_type)] = value_type, self._spell_type(value_type)
         return known[1]
 
-    def _spell_type(self, kind: Type) -> str:
-        if isinstance(kind, ScalarType):
-            return f"{kind.kind}({self.size(kind.value)})"
-        if not isinstance(kind, TensorType):
-            return str(kind)
-        words = [f"{kind.dtype}[{', '.join(map(self.size, kind.shape))}]"]
-        words += [str(it) for it in (kind.device, kind.layout) if it not in (CPU, Layout.strided)]
-        return " ".join([*words, kind.unknown.decode()] if kind.unknown else words)
+    def _spell_type(self, value_type: Type) -> str:
+        if isinstance(value_type, ScalarType):
+            return f"{value_type.kind}({self.size(value_type.value)})"
+        if not isinstance(value_type, TensorType):
+            return str(value_type)
+        words = [f"{value_type.dtype}[{', '.join(map(self.size, value_type.shape))}]"]
+        words += [str(trait) for trait in (value_type.device, value_type.layout) if trait not in (CPU, Layout.strided)]
+        return " ".join([*words, value_type.unknown.decode()] if value_type.unknown else words)
 
-    def stored_type(self, kind: Type) -> str:
+    def stored_type(self, value_type: Type) -> str:
         """The type of an input or weight, with its strides unless it is contiguous."""
-        if not isinstance(kind, TensorType) or kind.is_contiguous:
-            return self.type(kind)
-        return f"{self.type(kind)} strides [{', '.join(map(self.size, kind.strides))}]"
+        if not isinstance(value_type, TensorType) or value_type.is_contiguous:
+            return self.type(value_type)
+        return f"{self.type(value_type)} strides [{', '.join(map(self.size, value_type.strides))}]"
 
     def arg(self, arg: Arg) -> str:
-        kind = type(arg)
-        if kind is Value:
+        arg_class = type(arg)
+        if arg_class is Value:
             return self.name(arg)
-        if kind is tuple:
+        if arg_class is tuple:
             return f"[{', '.join(map(self.arg, arg))}]"
-        if kind is dict:
+        if arg_class is dict:
             return f"{{{', '.join(f'{key!r}: {self.arg(item)}' for key, item in arg.items())}}}"
-        if kind is Graph:
+        if arg_class is Graph:
             return f"<graph {arg.owner.subgraphs.index(arg)}>"
-        if kind is Operator:
+        if arg_class is Operator:
             return op_text(arg.target)
-        if kind is Opaque:
+        if arg_class is Opaque:
             return json.dumps(arg.raw)
-        return repr(arg) if kind is str else str(arg)
+        return repr(arg) if arg_class is str else str(arg)
 
     def _definition(self, output: Arg) -> str:
         if type(output) is tuple:
@@ -90,7 +90,7 @@ class Listing:
         return f"{self.name(output)}: {self.type(output.type)}" if type(output) is Value else self.arg(output)
 
     def node(self, node: Node) -> str:
-        args = ", ".join([f"{it.name}=" * bool(it.keyword) + self.arg(it.value) for it in node.arguments])
+        args = ", ".join([(f"{arg.name}=" if arg.keyword else "") + self.arg(arg.value) for arg in node.arguments])
         if node.target == "output":
             return f"return {args}".rstrip()
         call = f"{op_text(node.target)}({args})"
@@ -134,7 +134,7 @@ class Listing:
 
 
 def op_text(target: str) -> str:
-    return "edge." * target.startswith("executorch.") + op_of(target).removesuffix(".default")
+    return ("edge." if target.startswith("executorch.") else "") + op_of(target).removesuffix(".default")
 
 
 def names_of(program: Program) -> Callable[[Value], str]:

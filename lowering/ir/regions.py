@@ -37,19 +37,19 @@ def enclose(run: Sequence[Node], op: str, settings: Sequence[Argument], like: No
     """Replace consecutive nodes by a wrapper, `op(*settings, body, *operands)`. `fields` are the body's unknown."""
     graph, members = run[0].graph, set(run)
     assert graph is not None
-    read = (it for node in run for it in (*node.operands, *values_in(node.annotations)))
-    operands = list(dict.fromkeys(it for it in read if it.producer not in members))
-    made = [it for node in run for it in node.results]
-    results = [it for it in made if not members.issuperset([*it.uses, *(it.mentions or ())])] or made[-1:]
+    read = (value for node in run for value in (*node.operands, *values_in(node.annotations)))
+    operands = list(dict.fromkeys(value for value in read if value.producer not in members))
+    made = [value for node in run for value in node.results]
+    results = [value for value in made if not members.issuperset([*value.uses, *(value.mentions or ())])] or made[-1:]
     body = Graph(graph.fresh_name("submod"))
     body.unknown = {**fields, "is_single_tensor_return": False}
-    body.inputs = [Value(body, it.name, it.type) for it in operands]
-    body.names.update(it.name for it in operands)
+    body.inputs = [Value(body, value.name, value.type) for value in operands]
+    body.names.update(value.name for value in operands)
     mapping: dict[Value, Arg] = dict(zip(operands, body.inputs, strict=True))
     body.copy_nodes(run, mapping)
-    body.outputs = [mapping[it] for it in results]
-    arguments = [*settings, *(Argument("", it) for it in (body, *operands))]
-    wrapper = graph.add(op, arguments, [it.type for it in results], before=run[0], like=like)
+    body.outputs = [mapping[value] for value in results]
+    arguments = [*settings, *(Argument("", arg) for arg in (body, *operands))]
+    wrapper = graph.add(op, arguments, [value.type for value in results], before=run[0], like=like)
     graph.remove(*run)
     for old, new in zip(results, wrapper.results, strict=True):
         old.replace_uses(new)

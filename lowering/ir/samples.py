@@ -150,11 +150,11 @@ def decode_leaf(item: Any) -> Any:
             if tensor_type.extent > storage.blob.size:
                 raise BadInput("a sample input is shorter than its shape")
             flags = next((entry for entry in rest if isinstance(entry, dict)), {})
-            return _resolved(Data(tensor_type, storage.blob), bool(flags.get("conj")), bool(flags.get("neg")))
+            return _apply_lazy_flags(Data(tensor_type, storage.blob), bool(flags.get("conj")), bool(flags.get("neg")))
     return NotImplemented
 
 
-def _resolved(data: Data, conj: bool, neg: bool) -> Data:
+def _apply_lazy_flags(data: Data, conj: bool, neg: bool) -> Data:
     """Apply the lazy conjugation and negation that PyTorch saves as flags."""
     if not (conj or neg):
         return data
@@ -168,13 +168,14 @@ def _resolved(data: Data, conj: bool, neg: bool) -> Data:
 def encode_leaf(leaf: Leaf) -> Any:
     if not isinstance(leaf, Data):
         return leaf
-    kind, blob = leaf
-    rest = (kind.offset, kind.shape, kind.strides, False, Call(Global("collections", "OrderedDict"), ()))
-    if kind.dtype in _STORAGES:
+    tensor_type, blob = leaf
+    hooks = Call(Global("collections", "OrderedDict"), ())
+    rest = (tensor_type.offset, tensor_type.shape, tensor_type.strides, False, hooks)
+    if tensor_type.dtype in _STORAGES:
         # PyTorch refuses one storage under two dtypes, and the writer shares storages by their blob.
         own = MemoryBlob(blob.read())
-        typed = Global("torch", f"{_STORAGES[kind.dtype]}Storage")
-        storage = Storage(typed, str(kind.device), blob.size // kind.dtype.itemsize, own)
+        typed = Global("torch", f"{_STORAGES[tensor_type.dtype]}Storage")
+        storage = Storage(typed, str(tensor_type.device), blob.size // tensor_type.dtype.itemsize, own)
         return Call(Global("torch._utils", "_rebuild_tensor_v2"), (storage, *rest))
-    storage = Storage(Global("torch.storage", "UntypedStorage"), str(kind.device), blob.size, blob)
-    return Call(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *rest, Global("torch", kind.dtype.name)))
+    storage = Storage(Global("torch.storage", "UntypedStorage"), str(tensor_type.device), blob.size, blob)
+    return Call(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *rest, Global("torch", tensor_type.dtype.name)))

@@ -94,7 +94,7 @@ def remove_inputs(program: Program, bound: Mapping[Value, Leaf]) -> None:
 
 def _guards_without(program: Program, known: Mapping[Value, Any]) -> list[str]:
     positions, values = _positions(program), program.user_inputs
-    moved = {value: range(at, at + 1) for at, value in enumerate(it for it in values if it not in known)}
+    moved = {value: range(at, at + 1) for at, value in enumerate(value for value in values if value not in known)}
     touched = {name for name, _, span in arguments(program) if any(values[at] in known for at in span)}
     intact = {name for name, _, _ in arguments(program)} - touched
 
@@ -106,7 +106,7 @@ def _guards_without(program: Program, known: Mapping[Value, Any]) -> list[str]:
         value = values[positions[path]]
         return known[value] if value in known else moved[value]
 
-    return [guard for guard in (guards.rewrite(it, change) for it in program.guards) if guards.paths_in(guard)]
+    return [guard for guard in (guards.rewrite(old, change) for old in program.guards) if guards.paths_in(guard)]
 
 
 def flatten(program: Program) -> None:

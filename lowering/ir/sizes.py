@@ -67,9 +67,9 @@ class Sizes:
             carrier, dim = offered[key]
             if dim is None:
                 return carrier
-            kind = ScalarType("int", carrier.tensor.shape[dim])
+            size_type = ScalarType("int", carrier.tensor.shape[dim])
             like = before or (graph.first if len(graph) else None)
-            node = graph.add("aten.sym_size.int", {"self": carrier, "dim": dim}, kind, before=before, like=like)
+            node = graph.add("aten.sym_size.int", {"self": carrier, "dim": dim}, size_type, before=before, like=like)
         elif isinstance(tree, Symbol):
             solved = _solve(tree, offered)
             return None if solved is None else self._build(solved, graph, before, offered)
@@ -104,8 +104,8 @@ def _offered_by(values: Sequence[Value]) -> dict[str, tuple[Value, int | None]]:
 def bind_sizes(pairs: Iterable[tuple[Type, Sequence[int] | None]]) -> dict[str, int]:
     """Read symbols off types, each with its actual shape (one entry for a number), or None for the sample's."""
     bindings: dict[str, int] = {}
-    for kind, actual in pairs:
-        for position, size in enumerate(sizes_in(kind)):
+    for value_type, actual in pairs:
+        for position, size in enumerate(sizes_in(value_type)):
             if isinstance(size, Sym) and (line := _as_line(size)):
                 name, slope, offset = line
                 if (number := size.hint if actual is None else actual[position]) is not None:
@@ -137,13 +137,13 @@ def _is_linear(tree: Expr) -> bool:
 
 def _add(graph: Graph, tree: Apply, operands: list[Arg], before: Node | None) -> Node:
     op, kind = _OPS[tree.function]
-    types: list[Any] = [it.type for it in operands if type(it) is Value]
-    hints = [it.type.value.hint if type(it) is Value else it for it in operands]  # type: ignore[union-attr]
+    types: list[Any] = [operand.type for operand in operands if type(operand) is Value]
+    hints = [operand.type.value.hint if type(operand) is Value else operand for operand in operands]  # type: ignore[union-attr]
     try:
         hint = None if None in hints else evaluate(Apply(tree.function, tuple(hints)), {})
     except BadInput:
         hint = None
-    is_float = any(it.kind == "float" for it in types) or any(type(it) is float for it in operands)
+    is_float = any(scalar.kind == "float" for scalar in types) or float in map(type, operands)
     result = ScalarType(kind or ("float" if is_float else "int"), Sym(source(tree), hint))  # type: ignore[arg-type]
     like = before or (graph.first if len(graph) else None)
     return graph.add(op, dict(zip("ab", operands, strict=False)), result, before=before, like=like)

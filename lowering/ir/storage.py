@@ -106,15 +106,17 @@ def _read_model(label: str, name: str, members: Mapping[str, Member], taken: set
         with text.reading(f"{label}: {_config_name(folder, name)}"):
             program.store_fields[folder] = text.loads(take(_config_name(folder, name)))
             config = program.store_fields[folder].pop("config")
-            kinds = {key: tensors.decode(text.dumps(meta)) for key, it in config.items() if (meta := it["tensor_meta"])}
+            tensor_types = {
+                key: tensors.decode(text.dumps(meta)) for key, entry in config.items() if (meta := entry["tensor_meta"])
+            }
             needed: Counter[str] = Counter()
-            for target, kind in kinds.items():
-                needed[config[target]["path_name"]] += kind.extent
+            for target, tensor_type in tensor_types.items():
+                needed[config[target]["path_name"]] += tensor_type.extent
             for target, raw in config.items():
                 if text.quotable(target) in program.weights:
                     raise ValueError(f"{target} is both a weight and a constant")
                 weight = program.weights[target] = Weight(
-                    kinds.get(target),
+                    tensor_types.get(target),
                     take(f"data/{folder}/{raw['path_name']}", needed[raw["path_name"]]),
                     text.checked(raw["is_param"], bool),
                     is_constant,
@@ -132,13 +134,16 @@ def _read_model(label: str, name: str, members: Mapping[str, Member], taken: set
 
 
 def _check_length(label: str, target: str, weight: Weight) -> None:
-    kind = weight.type
+    tensor_type = weight.type
     if weight.is_pickled:
         return
-    if kind is None or not all(type(number) is int for number in (*kind.shape, *kind.strides, kind.offset)):
+    layout = (*tensor_type.shape, *tensor_type.strides, tensor_type.offset) if tensor_type else ()
+    if tensor_type is None or not all(type(number) is int for number in layout):
         raise BadInput(f"{label}: the weight {target} has no static shape")
-    if 0 < weight.blob.size < kind.extent:
-        raise BadInput(f"{label}: the weight {target} has {weight.blob.size} bytes, but {kind} needs {kind.extent}")
+    if 0 < weight.blob.size < tensor_type.extent:
+        raise BadInput(
+            f"{label}: the weight {target} has {weight.blob.size} bytes, but {tensor_type} needs {tensor_type.extent}"
+        )
 
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:

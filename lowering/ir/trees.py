@@ -46,13 +46,14 @@ class Tree:
             raise ValueError(f"a call spec has no type, or is nested more than {limits.NESTING} deep")
         if raw["type"] is None and raw["children_spec"]:
             raise ValueError("a leaf of a call spec has children")
-        return cls(raw["type"], raw["context"], tuple(cls._decode(it, depth + 1) for it in raw["children_spec"]))
+        return cls(raw["type"], raw["context"], tuple(cls._decode(child, depth + 1) for child in raw["children_spec"]))
 
     def dumps(self) -> str:
         return json.dumps([_PROTOCOL, self._encode()])
 
     def _encode(self) -> dict[str, Any]:
-        return {"type": self.type, "context": self.context, "children_spec": [it._encode() for it in self.children]}
+        children = [child._encode() for child in self.children]
+        return {"type": self.type, "context": self.context, "children_spec": children}
 
     @cached_property
     def size(self) -> int:

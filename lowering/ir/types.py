@@ -103,7 +103,7 @@ class TensorType:
     @property
     def sizes(self) -> tuple[int, ...]:
         """The shape at the export's sample inputs. A size that depends on data counts as 1."""
-        return tuple(_example(size) for size in self.shape)
+        return tuple(_get_example_size(size) for size in self.shape)
 
     @property
     def numel(self) -> int:
@@ -118,13 +118,15 @@ class TensorType:
         """How many bytes of storage the elements reach into."""
         if not self.numel:
             return 0
-        last = sum((size - 1) * _example(stride) for size, stride in zip(self.sizes, self.strides, strict=True))
-        return (_example(self.offset) + last + 1) * self.dtype.itemsize
+        last = sum(
+            (size - 1) * _get_example_size(stride) for size, stride in zip(self.sizes, self.strides, strict=True)
+        )
+        return (_get_example_size(self.offset) + last + 1) * self.dtype.itemsize
 
     @property
     def is_contiguous(self) -> bool:
         dense = TensorType.dense(self.dtype, self.sizes).strides
-        return all(n == 1 or _example(a) == b for n, a, b in zip(self.sizes, self.strides, dense, strict=True))
+        return all(n == 1 or _get_example_size(a) == b for n, a, b in zip(self.sizes, self.strides, dense, strict=True))
 
     @property
     def axis_order(self) -> tuple[int, ...]:
@@ -161,7 +163,7 @@ def generic_size(size: Dim) -> int:
     return int(size.evaluate({name: 720 * (3 + crc32(name.encode()) % 97) for name in size.symbols}))
 
 
-def _example(size: Dim) -> int:
+def _get_example_size(size: Dim) -> int:
     if isinstance(size, Sym):
         return 1 if size.hint is None else int(size.hint)
     return size
@@ -201,28 +203,31 @@ class ObjectType:
 Type = TensorType | ScalarType | LiteralType | ObjectType
 
 
-def sizes_in(kind: Type | None) -> Sequence[Sym | Number]:
+def sizes_in(value_type: Type | None) -> Sequence[Sym | Number]:
     """A tensor's shape, or a number itself: what a reader of the value can learn symbols from."""
-    return kind.shape if isinstance(kind, TensorType) else [kind.value] if isinstance(kind, ScalarType) else ()
+    if isinstance(value_type, ScalarType):
+        return [value_type.value]
+    return value_type.shape if isinstance(value_type, TensorType) else ()
 
 
-def expressions_in(kind: Type) -> Iterator[Sym]:
-    if isinstance(kind, TensorType):
-        yield from (size for size in (*kind.shape, *kind.strides, kind.offset) if isinstance(size, Sym))
-    elif isinstance(kind, ScalarType) and isinstance(kind.value, Sym):
-        yield kind.value
+def expressions_in(value_type: Type) -> Iterator[Sym]:
+    if isinstance(value_type, TensorType):
+        layout = (*value_type.shape, *value_type.strides, value_type.offset)
+        yield from (size for size in layout if isinstance(size, Sym))
+    elif isinstance(value_type, ScalarType) and isinstance(value_type.value, Sym):
+        yield value_type.value
 
 
-def map_expressions(kind: Type, change: Callable[[Sym], Sym | Number]) -> Type:
+def map_expressions(value_type: Type, change: Callable[[Sym], Sym | Number]) -> Type:
     def size(old: Dim) -> Dim:
         new = change(old) if isinstance(old, Sym) else old
         return new if isinstance(new, Sym) else int(new)
 
-    if isinstance(kind, TensorType):
-        shape, strides = tuple(map(size, kind.shape)), tuple(map(size, kind.strides))
-        return replace(kind, shape=shape, strides=strides, offset=size(kind.offset))
-    if isinstance(kind, ScalarType) and isinstance(kind.value, Sym):
-        new = change(kind.value)
-        cast = {"int": int, "float": float, "bool": bool}[kind.kind]
-        return ScalarType(kind.kind, new if isinstance(new, Sym) else cast(new))
-    return kind
+    if isinstance(value_type, TensorType):
+        shape, strides = tuple(map(size, value_type.shape)), tuple(map(size, value_type.strides))
+        return replace(value_type, shape=shape, strides=strides, offset=size(value_type.offset))
+    if isinstance(value_type, ScalarType) and isinstance(value_type.value, Sym):
+        new = change(value_type.value)
+        cast = {"int": int, "float": float, "bool": bool}[value_type.kind]
+        return ScalarType(value_type.kind, new if isinstance(new, Sym) else cast(new))
+    return value_type

@@ -40,11 +40,11 @@ def check_signature(program: Program) -> None:
             raise Invalid(f"the weight {spec.target} is stored as {weight.type}, but the graph reads {value.type}")
 
 
-def _agree(kind: TensorType, value: Value) -> bool:
+def _agree(tensor_type: TensorType, value: Value) -> bool:
     other = value.type
-    if not isinstance(other, TensorType) or (kind.dtype, kind.rank) != (other.dtype, other.rank):
+    if not isinstance(other, TensorType) or (tensor_type.dtype, tensor_type.rank) != (other.dtype, other.rank):
         return False
-    return all(a == b for a, b in zip(kind.shape, other.shape, strict=True) if type(a) is type(b) is int)
+    return all(a == b for a, b in zip(tensor_type.shape, other.shape, strict=True) if type(a) is type(b) is int)
 
 
 def _check_graph(graph: Graph) -> None:

@@ -10,6 +10,7 @@ from lowering.ir.ops import families
 # These fail unless their operand lies in memory as it did at export, and no other op does their work.
 NEED_DENSE = ("aten.view_as_complex.default", "aten.view.dtype")
 RESHAPING = families.functional_overloads(families.with_copies(families.RESHAPES)) - families.BITCASTS
+_PERMUTATIONS = families.with_copies(families.PERMUTATIONS)
 _AS_RESHAPE = {
     "aten.view.default": ("aten.reshape.default", "shape"),
     "aten._unsafe_view.default": ("aten.reshape.default", "shape"),
@@ -36,16 +37,17 @@ def is_relabelling(node: Node) -> bool:
 
 def permutation_of(node: Node) -> tuple[int, ...] | None:
     """For each axis of the result, the operand's; None unless the node permutes axes, and not in place."""
-    name = node.packet.removeprefix("aten.").removesuffix("_copy")
-    if name not in ("permute", "t", "numpy_T", "transpose", "swapaxes", "swapdims", "mT", "movedim", "moveaxis"):
+    if node.packet not in _PERMUTATIONS:
         return None
+    name = node.packet.removeprefix("aten.").removesuffix("_copy")
     order = list(range(rank := node.result.tensor.rank))
     if name in ("t", "numpy_T") or not rank:
         return tuple(reversed(order))
     if name == "permute":
         return tuple(axis % rank for axis in node.arg(1))
     if name in ("movedim", "moveaxis"):
-        old, new = ([at % rank for at in (it if type(it) is tuple else [it])] for it in (node.arg(1), node.arg(2)))
+        given = node.arg(1), node.arg(2)
+        old, new = ([at % rank for at in (axes if type(axes) is tuple else [axes])] for axes in given)
         moved, rest = dict(zip(new, old, strict=True)), (axis for axis in order if axis not in old)
         return tuple(moved[axis] if axis in moved else next(rest) for axis in order)
     first, second = node.arg(1, -2), node.arg(2, -1)

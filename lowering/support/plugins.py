@@ -60,9 +60,9 @@ def describe(error: BaseException) -> str:
     import traceback
 
     text = str(error) if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
-    folders = (str(Path(__file__).parent) + os.sep, "<")
+    folders = (str(Path(__file__).parents[1]) + os.sep, "<")
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [it for it in frames if not it.filename.startswith(folders) and not _is_library(it.filename)]
+    theirs = [frame for frame in frames if not frame.filename.startswith(folders) and not _is_library(frame.filename)]
     return text + (f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else "")
 
 

@@ -23,7 +23,7 @@ class Section(NamedTuple):
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size_text(count: float) -> str:

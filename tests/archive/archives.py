@@ -62,7 +62,7 @@ def call(*args, status=None):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), mock.patch.object(process, "prepare"):
         result = Result(
-            main.execute(["--debug"] * (status is None) + list(map(str, args))), out.getvalue(), err.getvalue()
+            main.execute((["--debug"] if status is None else []) + list(map(str, args))), out.getvalue(), err.getvalue()
         )
     assert result.status != 70 and status in (None, result.status), result
     return result

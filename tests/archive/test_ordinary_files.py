@@ -43,7 +43,7 @@ def assert_works(path, *, runs=True):
     for line in every_command(path, other=path):
         call(*line, status=0 if runs or line[0] != "verify" else 3)
     lowered = path.with_name("lowered.pt2")
-    call("run", path, "-o", lowered, "-p", "complex", "-p", "prune", *["--verify"] * runs, status=0)
+    call("run", path, "-o", lowered, "-p", "complex", "-p", "prune", *(["--verify"] if runs else []), status=0)
     assert not any(value.is_complex for value in lowering.load(lowered).graph.values())
     return lowered
 
@@ -96,7 +96,7 @@ def test_a_program_for_cuda_is_lowered_without_one_and_stays_for_cuda(tmp_path):
     samples["data.pkl"] = samples["data.pkl"].replace(b"\x03\0\0\0cpu", b"\x06\0\0\0cuda:0")
     members[SAMPLES] = pack(samples, tmp_path / "samples").read_bytes()
     lowered = unpack(assert_works(pack(members, tmp_path / "in.pt2")))
-    assert '"cpu"' not in json.dumps([it for it in lowered.values() if isinstance(it, dict)])
+    assert '"cpu"' not in json.dumps([member for member in lowered.values() if isinstance(member, dict)])
     back = replaced(lowered, '{"type": "cuda", "index": 0}', '{"type": "cpu", "index": null}')
     judge_small(pack(back | {SAMPLES: unpack()[SAMPLES]}, tmp_path / "back.pt2"))
 
@@ -126,7 +126,10 @@ def test_an_unregistered_input_type_passes_through_with_its_samples(tmp_path):
         lambda cache: (cache.layers, ["key_cache"]),
         lambda leaves, _: Cache(*leaves),
         serialized_type_name="acme.Cache",
-        flatten_with_keys_fn=lambda it: ([(torch.utils._pytree.MappingKey("key_cache"), *it.layers)], ["key_cache"]),
+        flatten_with_keys_fn=lambda cache: (
+            [(torch.utils._pytree.MappingKey("key_cache"), *cache.layers)],
+            ["key_cache"],
+        ),
     )
     args = (torch.ones(3, 2), Cache(torch.ones(3, 2)))
     path = export(lambda x, cache: rotate(x) + cache.layers[0], args, tmp_path / "in.pt2")
@@ -152,7 +155,9 @@ def test_weights_on_the_meta_device_need_no_data(tmp_path):
 def test_tied_and_strided_weights_stay_in_one_storage(tmp_path):
     base = torch.randn(4, 4, dtype=torch.complex64)
     buffers = dict(whole=base, again=base, turned=base.T, corner=base[1:, 2:], spread=base[0].expand(4, 4))
-    model = Function(lambda it, x: ((it.whole * x + it.again @ it.turned + it.spread).real, it.corner.imag), **buffers)
+    model = Function(
+        lambda self, x: ((self.whole * x + self.again @ self.turned + self.spread).real, self.corner.imag), **buffers
+    )
     lowered = assert_works(export(model, (torch.ones(4, 4),), tmp_path / "in.pt2"))
     judge_module(lowered, model, (torch.randn(4, 4),))
     assert len({entry["path_name"] for entry in unpack(lowered)[WEIGHTS]["config"].values()}) == 1
@@ -169,10 +174,12 @@ def test_extra_files_keep_their_bytes(tmp_path):
 
 
 def test_every_model_of_an_archive_is_lowered(tmp_path):
-    models = {name: Function(lambda it, x: rotate(x) * it.gain, gain=torch.randn(2)) for name in ("prefill", "decode")}
+    models = {
+        name: Function(lambda self, x: rotate(x) * self.gain, gain=torch.randn(2)) for name in ("prefill", "decode")
+    }
     x = torch.randn(3, 2)
     package_pt2(
-        str(tmp_path / "in.pt2"), exported_programs={k: torch.export.export(it, (x,)) for k, it in models.items()}
+        str(tmp_path / "in.pt2"), exported_programs={k: torch.export.export(model, (x,)) for k, model in models.items()}
     )
     loaded = load_pt2(str(assert_works(tmp_path / "in.pt2"))).exported_programs
     assert_copied_whole(tmp_path / "in.pt2")
@@ -200,7 +207,7 @@ def test_an_archive_zipped_without_its_hidden_folder_is_made_loadable_again(tmp_
 
 
 def test_zeros_may_deflate_past_the_inflation_limit(tmp_path):
-    model = Function(lambda it, x: x + it.zeros, zeros=torch.zeros(5 << 20))
+    model = Function(lambda self, x: x + self.zeros, zeros=torch.zeros(5 << 20))
     members = unpack(export(model, (torch.zeros(5 << 20),), tmp_path / "in.pt2"))
     path = pack(members, tmp_path / "in.pt2", compression=zipfile.ZIP_DEFLATED)
     call("run", path, "-o", tmp_path / "output.pt2", status=0)
@@ -226,7 +233,7 @@ def test_the_output_may_be_on_another_file_system():
 
 def test_a_model_may_have_more_large_weights_than_the_process_has_descriptors(tmp_path):
     buffers = {f"w{number}": torch.full((1 << 18,), float(number)) for number in range(40)}
-    path = export(Function(lambda it: torch.cat(list(it.buffers())), **buffers), (), tmp_path / "in.pt2")
+    path = export(Function(lambda self: torch.cat(list(self.buffers())), **buffers), (), tmp_path / "in.pt2")
     command("verify", path, path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32)))
 
 
@@ -255,6 +262,6 @@ def test_members_may_be_larger_than_and_lie_past_4_gb(tmp_path):
 
 
 def test_a_live_program_keeps_the_values_of_a_conjugated_weight(tmp_path):
-    model = Function(lambda it, x: (x * it.turns).imag, turns=torch.randn(2, dtype=torch.complex64).conj())
+    model = Function(lambda self, x: (x * self.turns).imag, turns=torch.randn(2, dtype=torch.complex64).conj())
     lowering.save(torch.export.export(model, (torch.ones(2),)), tmp_path / "out.pt2")
     judge_module(tmp_path / "out.pt2", model, (torch.randn(2),))

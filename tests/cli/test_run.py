@@ -171,14 +171,14 @@ def test_a_name_stays_text_in_markdown(name):
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(page)
     inlines = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for children in inlines for child in children} <= {"text", "code_inline"}
-    assert ["".join(it.content for it in children) for children in inlines] == [*[name] * 5, "n", name, "1"]
+    assert ["".join(token.content for token in children) for children in inlines] == [*[name] * 5, "n", name, "1"]
 
 
 def test_each_pass_gets_its_own_diff():
     line = ["run", "llama.pt2", "-n", "-p", "prune", "-p", "mine.double", "--import", "mine.py", "--diff"]
     Path("mine.py").write_text(DOUBLE)
     shown = forked.command(*line, "--report", "r.json", "--report", "r.md").stdout
-    first, second = (it["diff"] for it in json.loads(Path("r.json").read_text())["passes"])
+    first, second = (entry["diff"] for entry in json.loads(Path("r.json").read_text())["passes"])
     assert (len(first["weights"]), first["nodes"]["added"]) == (15, 0)
     assert (len(second["weights"]), second["nodes"]["added"]) == (0, 1)
     assert shown.index("+++ llama.pt2, after prune") < shown.index("+++ llama.pt2, after mine.double")

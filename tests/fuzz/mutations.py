@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 ODD = [None, True, False, 0, 1, -1, 2, 7, 2**63, 1.5, "", "x", "é\n", "NaN", [], [[]], [0], ["x"], {}, {"x": 0}]
 ARGUMENTS = [
-    *({"as_int": it} for it in (0, 1, -1, 3, 2**62)),
-    *({"as_ints": it} for it in ([], [0], [-1, -1])),
+    *({"as_int": number} for number in (0, 1, -1, 3, 2**62)),
+    *({"as_ints": numbers} for numbers in ([], [0], [-1, -1])),
     *({"as_tensor": {"name": "x"}}, {"as_tensors": []}, {"as_none": True}, {"as_string": "x"}, {"as_float": "NaN"}),
     *({"as_scalar_type": 99}, {"as_bool": True}, {"as_novel": 1}, {"as_operator": "torch.ops.aten.sin.default"}),
     {"as_expr": {"expr_str": "Symbol('u5', integer=True)", "hint": None}},
@@ -57,7 +57,7 @@ def mutate(document, random, within=None):
     document = _opened(document)
     for _ in range(random.choice([1, 1, 1, 2, 3])):
         every = list(_places(document))
-        if not (places := [it for it in every if within is None or within in it[2]]):
+        if not (places := [place for place in every if within is None or within in place[2]]):
             break
         parent, key, _ = random.choice(places)
         # What stands under the same key elsewhere is likely to be well formed here.

@@ -82,7 +82,11 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 
 
 @examples(0.25)
-@given(st.recursive(SCALARS, lambda it: st.lists(it) | st.tuples(it, it) | st.dictionaries(st.text(max_size=3), it)))
+@given(
+    st.recursive(
+        SCALARS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(max_size=3), inner)
+    )
+)
 def test_plain_pickles_are_read_and_written_as_python_does(data):
     theirs = pack(SAVED | {"data.pkl": pickle.dumps(data, protocol=2)}, io.BytesIO()).getvalue()
     assert read_saved(MemoryBlob(theirs), "fuzzed").root == data

@@ -120,9 +120,12 @@ ENUM = json.dumps([{"__enum__": True, "fqn": f"{MODULE}:Colour", "name": "RED"}]
 SYMBOL = "Symbol('s77', positive=True, integer=True)"
 # These files are lowered as they are, and `inspect` warns in these words.
 PASSED_THROUGH = {
-    "samples": (lambda it, payload: it.update({SAMPLES: payload.saved()}), "os.makedirs"),
-    "bare-samples": (lambda it, payload: it.update({SAMPLES: pickle.dumps(payload)}), "not plain data"),
-    "samples-before-a-zip": (lambda it, payload: it.update({SAMPLES: pickle.dumps(payload) + it[SAMPLES]}), "plain"),
+    "samples": (lambda members, payload: members.update({SAMPLES: payload.saved()}), "os.makedirs"),
+    "bare-samples": (lambda members, payload: members.update({SAMPLES: pickle.dumps(payload)}), "not plain data"),
+    "samples-before-a-zip": (
+        lambda members, payload: members.update({SAMPLES: pickle.dumps(payload) + members[SAMPLES]}),
+        "plain",
+    ),
     "weight": (pickled_weight, "layers.0.bias"),
     "object": (pickled_object, "thing"),
     "posing-object": (object_posing_as_a_tensor, "turns"),
@@ -135,19 +138,21 @@ PASSED_THROUGH = {
 }
 REFUSED = {
     "shape": text(SYMBOL, "({} or " + SYMBOL + ")"),
-    "guard": lambda it, payload: it[MODEL].update(guards_code=[f"not {payload.source}"]),
-    "old-weights": lambda it, payload: it.update({"data/weights/model.pt": payload.saved()}),
+    "guard": lambda members, payload: members[MODEL].update(guards_code=[f"not {payload.source}"]),
+    "old-weights": lambda members, payload: members.update({"data/weights/model.pt": payload.saved()}),
 }
 # Further routes, for which it is not shown that stock PyTorch makes the marker.
 ALSO_PASSED_THROUGH = {
     "function": (added_call("torch.os.makedirs"), "torch.os.makedirs"),
     "method-of-ops": (added_call("torch.ops.load_library.__call__"), "not operators"),
-    "compiled": (lambda it, payload: it.update({"data/aotinductor/model/model.so": b""}), "AOTInductor"),
-    "stray-model": (lambda it, payload: it.update({"models/other.text": b"{}"}), "other.text"),
+    "compiled": (lambda members, payload: members.update({"data/aotinductor/model/model.so": b""}), "AOTInductor"),
+    "stray-model": (lambda members, payload: members.update({"models/other.text": b"{}"}), "other.text"),
 }
 ALSO_REFUSED = {
-    "range": lambda it, payload: it[MODEL]["range_constraints"].update({payload.source: {}}),
-    "argument-name": lambda it, payload: call_spec_of(it).update(forward_arg_names=["x", f"shift={payload.source}"]),
+    "range": lambda members, payload: members[MODEL]["range_constraints"].update({payload.source: {}}),
+    "argument-name": lambda members, payload: call_spec_of(members).update(
+        forward_arg_names=["x", f"shift={payload.source}"]
+    ),
     "keyword-key": keyword_key,
     "weight-name": text("layers.0.bias", 'layers.0.bias" if {} else "bias'),
     "value-name": text("linear_1", "a = {}; b"),
@@ -238,7 +243,10 @@ def test_only_registered_operators_that_stay_inside_the_program_resolve(op):
 def test_no_operator_that_takes_a_file_name_resolves():
     words, found = ("file", "path", "url", "address"), []
     for schema in torch._C._jit_get_all_schemas():
-        if any(str(it.type) == "str" and any(word in it.name for word in words) for it in schema.arguments):
+        if any(
+            str(argument.type) == "str" and any(word in argument.name for word in words)
+            for argument in schema.arguments
+        ):
             with contextlib.suppress(operators.Unavailable):
                 found.append(operators.resolve(f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"))
     assert found == []

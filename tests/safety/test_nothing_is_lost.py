@@ -34,7 +34,7 @@ KINDS = {"file": ([], ["-p", "prune"]), "folder": (["-p", "offload:blocks=2"], [
 
 
 def contents(path):
-    return {it.name: it.read_bytes() for it in path.iterdir()} if path.is_dir() else path.read_bytes()
+    return {file.name: file.read_bytes() for file in path.iterdir()} if path.is_dir() else path.read_bytes()
 
 
 class Scene:
@@ -62,7 +62,7 @@ class Scene:
         return None
 
     def assert_tidy(self):
-        assert sorted(it.name for it in self.folder.iterdir()) == ["in.pt2", "out"]
+        assert sorted(file.name for file in self.folder.iterdir()) == ["in.pt2", "out"]
         assert self.source.read_bytes() == SMALL.read_bytes()
 
 

@@ -22,7 +22,7 @@ _LIST_OF = {element: tag for tag, element in _ELEMENT_OF.items()}
 _PLAIN: dict[str, type] = {"as_int": int, "as_bool": bool, "as_string": str}
 _CODES: dict[str, Any] = {"as_scalar_type": DType, "as_memory_format": MemoryFormat, "as_layout": Layout}
 _TAG_OF: dict[type, str] = {
-    **{kind: tag for tag, kind in (_PLAIN | _CODES).items()},
+    **{python_type: tag for tag, python_type in (_PLAIN | _CODES).items()},
     type(None): "as_none", float: "as_float", complex: "as_complex", Device: "as_device",
     Operator: "as_operator", dict: "as_string_to_argument",
 }  # fmt: skip
@@ -79,12 +79,12 @@ def _named_in(raw: Any, lookup: Lookup) -> list[Value]:
 
 def tag_of(arg: Arg) -> str:
     if type(arg) is Value:
-        kind = arg.type
-        if isinstance(kind, TensorType):
+        value_type = arg.type
+        if isinstance(value_type, TensorType):
             return "as_tensor"
-        if isinstance(kind, ScalarType):
-            return f"as_sym_{kind.kind}"
-        return "as_custom_obj" if isinstance(kind, ObjectType) else _TAG_OF[type(kind.value)]
+        if isinstance(value_type, ScalarType):
+            return f"as_sym_{value_type.kind}"
+        return "as_custom_obj" if isinstance(value_type, ObjectType) else _TAG_OF[type(value_type.value)]
     if type(arg) is not tuple:
         return _TAG_OF[type(arg)]
     tags = {tag_of(item) for item in arg if item != ()}

@@ -64,13 +64,15 @@ class GraphDecoder:
         for part in split_array(parts["nodes"]):
             graph.insert(self._node(parse(part)))
         outputs = map(variant, checked(raw["outputs"], list))
-        graph.sink.arguments = [Argument("", arguments.decode(tag, it, self.use), tag=tag) for tag, it in outputs]
+        graph.sink.arguments = [
+            Argument("", arguments.decode(tag, content, self.use), tag=tag) for tag, content in outputs
+        ]
         for node in graph.nodes():
             if "custom" in node.metadata:
                 custom.decode(node, self.values)
         graph.unknown = without(raw, "inputs", "outputs", "nodes", *_TABLES)
         for table in (table for table in _TABLES if table in raw):  # keep the entries that describe no value
-            graph.unknown[table] = {name: it for name, it in raw[table].items() if name not in self.values}
+            graph.unknown[table] = {name: entry for name, entry in raw[table].items() if name not in self.values}
         graph.unknown["tensor_values"] = parsed(graph.unknown["tensor_values"])
         graph.names.update(self._types)
         return graph
@@ -156,13 +158,13 @@ class GraphDecoder:
 def encode_graph(graph: Graph, tensors: TensorCodec) -> dict[str, Any]:
     tables: dict[str, dict[str, Any]] = {table: {} for table in _TABLES}
     for value in graph.values():
-        kind = value.type
-        if isinstance(kind, TensorType):
-            tables["tensor_values"][value.name] = tensors.encode(kind)
-        elif isinstance(kind, ScalarType):
-            tables[f"sym_{kind.kind}_values"][value.name] = encode_number(kind.value)
-        elif isinstance(kind, ObjectType):
-            tables["custom_obj_values"][value.name] = {"name": value.name, "class_fqn": kind.class_name}
+        value_type = value.type
+        if isinstance(value_type, TensorType):
+            tables["tensor_values"][value.name] = tensors.encode(value_type)
+        elif isinstance(value_type, ScalarType):
+            tables[f"sym_{value_type.kind}_values"][value.name] = encode_number(value_type.value)
+        elif isinstance(value_type, ObjectType):
+            tables["custom_obj_values"][value.name] = {"name": value.name, "class_fqn": value_type.class_name}
     return {
         "inputs": [arguments.encode(value) for value in graph.inputs],
         "outputs": [arguments.encode(output.value, output.tag) for output in graph.sink.arguments],

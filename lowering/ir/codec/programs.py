@@ -78,7 +78,7 @@ def decode_program(parts: Mapping[str, msgspec.Raw], tensors: TensorCodec) -> Pr
 def _check_kept_fields(raw: Any, module: Any) -> None:
     """Those that stay JSON in `Program.fields`, and that are looked into later."""
     records = checked(module.get("treespec_namedtuple_fields", {}), dict).values()
-    for names in (raw.get("verifiers", []), *(checked(it, dict).get("field_names", []) for it in records)):
+    for names in (raw.get("verifiers", []), *(checked(record, dict).get("field_names", []) for record in records)):
         for name in checked(names, list):
             checked(name, str)
 
@@ -193,7 +193,7 @@ def encode_program(program: Program, tensors: TensorCodec) -> dict[str, Any]:
         "metadata": custom.encode(program.graph.sink),
     }
     as_read = program.fields.get("range_constraints", {})
-    ranges = {key: as_read.get(key, {}) | {"min_val": it[0], "max_val": it[1]} for key, it in program.ranges.items()}
+    ranges = {key: as_read.get(key, {}) | {"min_val": lo, "max_val": hi} for key, (lo, hi) in program.ranges.items()}
     raw = {**program.fields, "graph_module": module, "range_constraints": ranges}
     if program.guards or "guards_code" in raw:
         raw["guards_code"] = program.guards

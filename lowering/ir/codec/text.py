@@ -46,7 +46,7 @@ def shallow(raw: T) -> T:
     """For JSON that is later walked by recursion."""
     level: list[Any] = [raw]
     for _ in range(limits.NESTING):
-        containers = (it.values() if type(it) is dict else it for it in level if type(it) in (dict, list))
+        containers = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
         if not (level := [item for container in containers for item in container]):
             return raw
     raise ValueError(f"it is nested more than {limits.NESTING} deep")
@@ -77,9 +77,9 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def checked(raw: Any, kind: type[T]) -> T:
-    if type(raw) is not kind:
-        raise ValueError(f"expected {kind.__name__}, found {str(raw)[:40]!r}")
+def checked(raw: Any, expected: type[T]) -> T:
+    if type(raw) is not expected:
+        raise ValueError(f"expected {expected.__name__}, found {str(raw)[:40]!r}")
     return raw
 
 
