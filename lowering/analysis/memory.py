@@ -75,10 +75,12 @@ class Memory(Groups[Value]):
         self._leaving = {*returned, *map(self.group, edges)}
         self._spans: dict[Node, tuple[int, int]] = {}  # when a node starts and ends; its subgraphs run in between
         self._write_times: dict[Value, list[int]] = {}
+        self._change_times: dict[Value, list[int]] = {}
         if writes:
             self._number(graph, 0)
             for group, writers in self._writers.items():
                 self._write_times[group] = [self._spans[node][0] for node in writers]
+                self._change_times[group] = [self._spans[node][0] for node in writers if node.packet != "aten.detach_"]
 
     def _ties(self, values: list[Value]) -> list[list[Value]]:
         """For each blob that holds one of these weights, all the weights in it."""
@@ -154,7 +156,14 @@ class Memory(Groups[Value]):
 
     def is_written(self, value: Value, *, after: Node | None = None, before: Node | None = None) -> bool:
         """Whether the value's memory may be written: at all, or after one node has ended and before another has."""
-        if not (times := self._write_times.get(self.group(value))):
+        return self._any_between(self._write_times.get(self.group(value)), after, before)
+
+    def is_changed(self, value: Value, *, after: Node | None = None, before: Node | None = None) -> bool:
+        """As `is_written`, but `detach_` does not count: it changes no contents."""
+        return self._any_between(self._change_times.get(self.group(value)), after, before)
+
+    def _any_between(self, times: list[int] | None, after: Node | None, before: Node | None) -> bool:
+        if not times:
             return False
         first = bisect_right(times, self._span(after)[1]) if after else 0
         return first < len(times) and times[first] < (self._span(before)[1] if before else inf)
@@ -178,6 +187,10 @@ class Memory(Groups[Value]):
             if (not spec.target, spec.target or value.name) in targets or self.is_written(value) or also(value)
         ]
         return set(written).union(*self._ties(written))
+
+    def written_ties(self) -> list[Value]:
+        """The weights that a call may change, and that share their blob with another."""
+        return [value for tie in self._ties(list(self.written_inputs())) if len(tie) > 1 for value in tie]
 
     def is_layout_read(self, value: Value) -> bool:
         return self.group(value) in self._layout_read

@@ -1,7 +1,7 @@
 """Run a folder that `partition` or `offload` wrote. Only `load` is public.
 
-Each kind of folder has a module here with `load(folder, manifest, **options)`, which returns the callable,
-and `interpret(folder, manifest, inputs)`, which runs it all in this process for `verify`.
+Each kind of folder has a module here with `load(folder, manifest, **options)`, which returns the callable, and
+`interpret`, which runs it all in this process for `verify`, after a call on the `earlier` inputs if there are any.
 """
 
 from __future__ import annotations
@@ -20,7 +20,6 @@ __all__ = ["load"]
 def load(folder: str | os.PathLike[str], **options: Any) -> Callable[..., Any]:
     """Return a callable that takes the original program's inputs and returns its outputs."""
     manifest = read_manifest(Path(folder))
-    runner: Callable[..., Any] = import_module(f"lowering.runtime.{manifest['kind']}").load(
-        Path(folder), manifest, **options
-    )
+    module = import_module(f"lowering.runtime.{manifest['kind']}")
+    runner: Callable[..., Any] = module.load(Path(folder), manifest, **options)
     return runner

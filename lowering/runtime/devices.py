@@ -14,8 +14,17 @@ def usable(device: Any) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = first_line(error)
-        raise BadInput(f"the device {device} cannot be used: {cause}") from error
+        raise BadInput(f"the device {device} cannot be used: {first_line(error)}") from error
+
+
+def move_to(device: torch.device, item: Any) -> Any:
+    return item.to(device) if isinstance(item, torch.Tensor) else item
+
+
+def copy_back(given: torch.Tensor, moved: torch.Tensor) -> None:
+    """Let the caller see what a program wrote to its input on another device."""
+    if moved is not given and not moved.is_meta:
+        given.copy_(moved)
 
 
 def claim_device(device: Any, rank: int) -> torch.device:

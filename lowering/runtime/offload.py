@@ -15,7 +15,7 @@ from lowering.bridge import calls, tensors
 from lowering.bridge.interpreter import Interpreter, Outcome, Values, check_inputs
 from lowering.ir.graph import Value
 from lowering.ir.program import USER_OUTPUT, Program
-from lowering.runtime.devices import usable
+from lowering.runtime.devices import copy_back, move_to, usable
 from lowering.runtime.schedule import Schedule
 
 # An open stage holds a file descriptor. Those after these are opened anew on each call.
@@ -26,11 +26,16 @@ def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = "cpu", pref
     return Staged(Schedule(folder, manifest), usable(device), prefetch)
 
 
-def interpret(folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any]) -> Outcome:
-    return load(folder, manifest)._run(inputs)
+def interpret(
+    folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any], earlier: Sequence[Any] | None = None
+) -> Outcome:
+    staged = load(folder, manifest)
+    if earlier is not None:
+        staged._run(earlier)
+    return staged._run(inputs)
 
 
-def _scaling_in_place(program: Program) -> Program:
+def _scale_in_place(program: Program) -> Program:
     """`cast` widens a weight and then scales it. Done in place, that takes one wide copy and not two."""
     for node in program.graph.walk():
         if node.op == "aten.mul.Tensor" and type(wide := node.args[0]) is Value and wide.producer is not None:
@@ -48,36 +53,35 @@ class Staged:
         self._interpreter = Interpreter(device=device)
         self._state: dict[str, torch.Tensor] = {}
         self._open: dict[int, Program] = {}
-        for at in range(len(schedule.steps)):
-            self._stage(at)
+        for at in range(len(schedule.stages)):
+            self._open_stage(at)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         schedule = self._schedule
         outcome = self._run(calls.flatten(schedule.in_tree, schedule.arguments, args, kwargs))
         return calls.unflatten(schedule.out_tree, iter(outcome.outputs), schedule.named_tuples)
 
-    def _stage(self, at: int) -> Program:
-        program = self._open.get(at) or _scaling_in_place(self._schedule.open(at))
+    def _open_stage(self, at: int) -> Program:
+        program = self._open.get(at) or _scale_in_place(self._schedule.open(at))
         if at < _KEPT_OPEN:
             self._open[at] = program
         return program
 
     @torch.no_grad()
     def _run(self, inputs: Sequence[Any]) -> Outcome:
-        schedule, first = self._schedule, self._stage(0)
+        schedule, first = self._schedule, self._open_stage(0)
         check_inputs(first, inputs)
         given = dict(zip(schedule.inputs, inputs, strict=True))
-        live = {name: it.to(self._device) if isinstance(it, torch.Tensor) else it for name, it in given.items()}
-        for step, spent, (program, values) in zip(schedule.steps, schedule.spent, self._loaded(), strict=True):
+        live = {name: move_to(self._device, item) for name, item in given.items()}
+        for stage, spent, (program, values) in zip(schedule.stages, schedule.spent, self._read_stages(), strict=True):
             for value in program.user_inputs:
                 values[value] = live.pop(value.name) if value.name in spent else live[value.name]
             results = zip(self._interpreter.run_graph(program.graph, values), program.outputs, strict=True)
-            live.update(zip(step.outputs, (it for it, spec in results if spec.kind == USER_OUTPUT), strict=True))
+            live.update(zip(stage.outputs, (it for it, spec in results if spec.tensor_type == USER_OUTPUT), strict=True))
             values.clear()
         self._write_back(live)
         for name in schedule.mutated_inputs:
-            if live[name] is not given[name] and not live[name].is_meta:
-                given[name].copy_(live[name])
+            copy_back(given[name], live[name])
         mutated = {target: self._state[name] for name, target in schedule.state.items()}
         mutated |= {name: given[name] for name in schedule.mutated_inputs}
         return Outcome([live[name] for name in schedule.outputs], mutated)
@@ -86,12 +90,13 @@ class Staged:
         """A functional program returns the new contents of what it mutates. One may be a view of another's old."""
         writes = [(live[to], live[source]) for to, source in self._schedule.writes]
         targets = {to.untyped_storage().data_ptr() for to, _ in writes}
-        for to, new in [(to, it.clone() if it.untyped_storage().data_ptr() in targets else it) for to, it in writes]:
+        writes = [(to, new.clone() if new.untyped_storage().data_ptr() in targets else new) for to, new in writes]
+        for to, new in writes:
             to.copy_(new)
 
-    def _loaded(self) -> Iterator[tuple[Program, Values]]:
+    def _read_stages(self) -> Iterator[tuple[Program, Values]]:
         """Each stage with its weights. The one after it is read while the caller works."""
-        count = len(self._schedule.steps)
+        count = len(self._schedule.stages)
         if not self._prefetch:
             yield from map(self._read, range(count))
             return
@@ -103,17 +108,17 @@ class Staged:
             yield coming.result()
 
     def _read(self, at: int) -> tuple[Program, Values]:
-        program = self._stage(at)
+        program = self._open_stage(at)
         values, memory = Values(program), {}
         for value in program.weight_inputs:
             if value.name in self._state:
                 values[value] = self._state[value.name]
                 continue
-            kind, blob = program.data_of(value)
+            tensor_type, blob = program.data_of(value)
             if blob not in memory:
                 memory[blob] = self._bytes_of(blob)
-            flat = memory[blob][: kind.extent].view(tensors.to_torch(kind.dtype))
-            layout: Any = (kind.sizes, kind.strides, kind.offset if kind.numel else 0)
+            flat = memory[blob][: tensor_type.extent].view(tensors.to_torch(tensor_type.dtype))
+            layout: Any = (tensor_type.sizes, tensor_type.strides, tensor_type.offset if tensor_type.numel else 0)
             values[value] = flat.as_strided(*layout)
             if value.name in self._schedule.state:
                 self._state[value.name] = values[value]

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lowering.analysis.memory import Memory
 from lowering.analysis.sharding import record
 from lowering.analysis.sharding.mesh import Mesh
 from lowering.analysis.sharding.placements import Rank
 from lowering.bridge import calls, tensors
 from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values, check_inputs
+from lowering.bridge.state import carry_state
 from lowering.errors import BadInput
 from lowering.ir import storage
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.runtime import simulation
 from lowering.runtime.collectives import ProcessGroups, backend_for
-from lowering.runtime.devices import claim_device
-from lowering.tools.verification.closeness import Tolerance, compare
+from lowering.runtime.devices import claim_device, copy_back, move_to
 
 
 def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = None) -> RankProgram:
@@ -67,14 +68,15 @@ class RankProgram:
         memory = {data.blob: data.blob.map() for data in stored.values()}
         moved = {data: tensors.to_tensor(data, memory[data.blob]).to(device) for data in stored.values()}
         self._weights = {value: moved[data] for value, data in stored.items()}
+        self._written = Memory.declared(program).written_inputs()
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program = self._program
         inputs = calls.flatten(program.in_tree, program.argument_names, args, kwargs)
         check_inputs(program, inputs)
-        moved = [it.to(self._device) if isinstance(it, torch.Tensor) else it for it in inputs]
-        held = self._weights | dict(zip(program.user_inputs, moved, strict=True))
+        given = dict(zip(program.user_inputs, inputs, strict=True))
+        held = self._weights | {value: move_to(self._device, item) for value, item in given.items()}
         values = Values(program)
         values.update(held)
         results = list(zip(program.outputs, self._interpreter.run_graph(program.graph, values), strict=True))
@@ -83,33 +85,43 @@ class RankProgram:
             targets = {program.inputs[value].target or value.name: it for value, it in held.items()}
             for target, new in writes:
                 targets[target].copy_(new)
+        for value in self._written.intersection(given):
+            copy_back(given[value], held[value])
         outputs = (it for spec, it in results if spec.kind == USER_OUTPUT)
         return calls.unflatten(program.out_tree, outputs, program.named_tuples)
 
 
-def interpret(folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any]) -> Outcome:
+def interpret(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    inputs: Sequence[Any],
+    earlier: Sequence[Any] | None = None,
+    *,
+    agree: Callable[[Any, Any], bool],
+) -> Outcome:
+    """`agree` says whether two ranks' results count as the same."""
     mesh = _mesh_of(folder, manifest)
     programs = [_open(folder, manifest, mesh, rank) for rank in range(mesh.ranks)]
     check_inputs(programs[0], inputs)
     if not isinstance(split := manifest.get("split_weights", {}), dict):
         raise BadInput(f"the manifest of {folder} is malformed: split_weights is not a table")
+    if earlier is not None:
+        programs = list(map(carry_state, programs, simulation.run(mesh, programs, earlier)))
     first, *others = outcomes = simulation.run(mesh, programs, inputs)
     for rank, other in enumerate(others, 1):
         pairs = {f"output {at}": pair for at, pair in enumerate(zip(first.outputs, other.outputs, strict=True))}
         pairs |= {name: (it, other.mutated.get(name)) for name, it in first.mutated.items() if name not in split}
-        if differing := [name for name, pair in pairs.items() if not compare("", name, *pair, Tolerance()).ok]:
+        if differing := [name for name, pair in pairs.items() if not agree(*pair)]:
             raise RunError(f"ranks 0 and {rank} disagree on {differing[0]}")
-    joined = {name: _joined(name, split[name], mesh, outcomes) for name in first.mutated if name in split}
+    joined = {name: _join_parts(name, split[name], mesh, outcomes) for name in first.mutated if name in split}
     return Outcome(first.outputs, first.mutated | joined)
 
 
-def _joined(name: str, entry: Any, mesh: Mesh, outcomes: Sequence[Outcome]) -> torch.Tensor:
+def _join_parts(name: str, entry: Any, mesh: Mesh, outcomes: Sequence[Outcome]) -> torch.Tensor:
     """A split buffer that the ranks wrote to, whole."""
     try:
-        placements, whole = (
-            record.from_json(entry["placements"], mesh),
-            outcomes[0].mutated[name].new_zeros(entry["shape"]),
-        )
+        placements = record.from_json(entry["placements"], mesh)
+        whole = outcomes[0].mutated[name].new_zeros(entry["shape"])
         for number, outcome in enumerate(outcomes):
             runs = [Rank.of(mesh, number).runs(size, dim, placements) for dim, size in enumerate(whole.shape)]
             indices = [torch.tensor([at for run in it for at in run]) for it in runs]

@@ -14,7 +14,7 @@ from lowering.ir.program import Program
 from lowering.ir.trees import Tree
 
 
-class Step(NamedTuple):
+class StageFile(NamedTuple):
     path: Path
     inputs: list[str]
     outputs: list[str]
@@ -32,10 +32,10 @@ class Schedule:
             self.arguments = None if call["arguments"] is None else _names(call["arguments"])
             self.in_tree, self.out_tree = (Tree.loads(text.checked(call[side], str)) for side in ("inputs", "outputs"))
             self.named_tuples = {name: _names(it) for name, it in text.checked(call["named_tuples"], dict).items()}
-            stages = text.checked(manifest["stages"], list)
-            if [stage["file"] for stage in stages] != manifest["files"]:
+            rows = text.checked(manifest["stages"], list)
+            if [row["file"] for row in rows] != manifest["files"]:
                 raise ValueError("its stages are not its files")
-            self.steps = [Step(folder / it["file"], _names(it["inputs"]), _names(it["outputs"])) for it in stages]
+            self.stages = [StageFile(folder / it["file"], _names(it["inputs"]), _names(it["outputs"])) for it in rows]
             self.state = {name: text.checked(it, str) for name, it in text.checked(manifest["state"], dict).items()}
             self.inputs = [entry["name"] for entry in manifest["inputs"]]
             self.mutated_inputs, self.outputs = _names(manifest["mutated_inputs"]), _names(manifest["outputs"])
@@ -43,9 +43,9 @@ class Schedule:
             self._check_call()
             self._check_flow()
         final = {*self.outputs, *self.mutated_inputs, *(name for write in self.writes for name in write)}
-        last = {name: step.path for step in self.steps for name in (*step.outputs, *step.inputs) if name not in final}
+        last = {name: stage.path for stage in self.stages for name in (*stage.outputs, *stage.inputs) if name not in final}
         # For each stage, the values that nothing needs once it has them.
-        self.spent = [{name for name in step.inputs if last.get(name) == step.path} for step in self.steps]
+        self.spent = [{name for name in stage.inputs if last.get(name) == stage.path} for stage in self.stages]
 
     def _check_call(self) -> None:
         sides = self.in_tree.children
@@ -58,12 +58,12 @@ class Schedule:
 
     def _check_flow(self) -> None:
         known = set(self.inputs)
-        if self.steps[0].inputs != self.inputs or not known.issuperset(self.mutated_inputs):
+        if self.stages[0].inputs != self.inputs or not known.issuperset(self.mutated_inputs):
             raise ValueError("its inputs are not those of the first stage")
-        for step in self.steps:
-            if missing := [name for name in step.inputs if name not in known]:
-                raise ValueError(f"{step.path.name} takes {missing[0]}, which no earlier stage gives")
-            known.update(step.outputs)
+        for stage in self.stages:
+            if missing := [name for name in stage.inputs if name not in known]:
+                raise ValueError(f"{stage.path.name} takes {missing[0]}, which no earlier stage gives")
+            known.update(stage.outputs)
         wanted = [*self.outputs, *self.state, *(source for _, source in self.writes)]
         if missing := [name for name in wanted if name not in known]:
             raise ValueError(f"no stage gives {missing[0]}")
@@ -72,14 +72,14 @@ class Schedule:
 
     def open(self, at: int) -> Program:
         """A stage, once it is known to be the one that the manifest describes, with every weight at hand."""
-        step = self.steps[at]
-        program = storage.load(step.path)
+        stage = self.stages[at]
+        program = storage.load(stage.path)
         outputs = program.user_outputs
-        fits = [value.name for value in program.user_inputs] == step.inputs and len(outputs) == len(step.outputs)
+        fits = [value.name for value in program.user_inputs] == stage.inputs and len(outputs) == len(stage.outputs)
         stored = {value.name: program.inputs[value].target for value in program.weight_inputs}
-        owned = [name for name in step.outputs if name in self.state and name not in step.inputs]
+        owned = [name for name in stage.outputs if name in self.state and name not in stage.inputs]
         if not fits or any(stored.get(name) != self.state[name] for name in owned):
-            raise BadInput(f"{step.path} is not the stage that {self.label} describes")
+            raise BadInput(f"{stage.path} is not the stage that {self.label} describes")
         for value in program.weight_inputs:
             program.data_of(value)
         return program

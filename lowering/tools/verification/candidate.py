@@ -15,8 +15,8 @@ from lowering.ir.bound import bound_inputs
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 from lowering.ir.types import DType
-from lowering.tools.verification import folders
-from lowering.tools.verification.inputs import Case, of_leaf
+from lowering.tools.verification.closeness import is_close
+from lowering.tools.verification.inputs import Case, convert_complex, of_leaf
 from lowering.tools.verification.runner import Runner, copies_of, seeded
 from lowering.tools.verification.shapes import Inputs, misfit
 
@@ -28,20 +28,20 @@ class Candidate:
         self.folder = source if isinstance(source, Path) else None
         if isinstance(source, Program):
             self.program = source
-            self._dtypes = {it.name: it.tensor.dtype if it.is_tensor else None for it in source.user_inputs}
+            self._dtypes = {arg.name: arg.tensor.dtype if arg.is_tensor else None for arg in source.user_inputs}
         else:
             self._manifest = bundle.read_manifest(source)
             self.program = storage.load(source / self._manifest["files"][0])
-            self._dtypes = {it["name"]: DType.__members__.get(it["dtype"]) for it in self._manifest["inputs"]}
+            self._dtypes = {spec["name"]: DType.__members__.get(spec["dtype"]) for spec in self._manifest["inputs"]}
         ours, theirs = bound_inputs(reference), bound_inputs(self.program)
         # The inputs that one of the two takes, and a pass has fixed in the other.
-        self.bound = {it: of_leaf(theirs[it.name]) for it in reference.user_inputs if it.name in theirs}
+        self.bound = {value: of_leaf(theirs[value.name]) for value in reference.user_inputs if value.name in theirs}
         self._restored = {name: of_leaf(ours[name]) for name in self._dtypes if name in ours}
         self._ours = [value for value in reference.user_inputs if value not in self.bound]
         self._theirs = [name for name in self._dtypes if name not in self._restored]
-        self.sources = self._sources(reference)  # the original's input, by the name of the candidate's
+        self.sources = self._find_sources(reference)  # the original's input, by the name of the candidate's
 
-    def _sources(self, reference: Program) -> dict[str, Value]:
+    def _find_sources(self, reference: Program) -> dict[str, Value]:
         """As a caller would pass them: positional arguments by position, and all else by name where names agree."""
         sources = dict(zip(self._theirs, self._ours, strict=False))
         if self.folder is None:
@@ -61,10 +61,10 @@ class Candidate:
     def translate(self, inputs: Inputs) -> dict[str, Any]:
         """Some of the original's inputs, by the candidate's names and in its dtypes."""
         names = (name for name, value in self.sources.items() if value in inputs)
-        return {name: _converted(inputs[self.sources[name]], self._dtypes[name]) for name in names}
+        return {name: _convert(inputs[self.sources[name]], self._dtypes[name]) for name in names}
 
     def _arguments(self, inputs: Inputs) -> list[Any]:
-        restored = {name: _converted(item, self._dtypes[name]) for name, item in self._restored.items()}
+        restored = {name: _convert(item, self._dtypes[name]) for name, item in self._restored.items()}
         by_name = restored | self.translate(inputs)
         return [by_name[name] for name in self._dtypes]
 
@@ -76,8 +76,12 @@ class Candidate:
         items = self._arguments(case.inputs)
         earlier = None if case.earlier is None else copies_of(self._arguments(case.earlier))
         if self.folder is not None:
+            from lowering.runtime import offload, partition  # torch.distributed is slow to import
+
             with seeded(runner.seed):
-                return folders.run(self.folder, self._manifest, copies_of(items), earlier)
+                if self._manifest["kind"] == "offload":
+                    return offload.interpret(self.folder, self._manifest, copies_of(items), earlier)
+                return partition.interpret(self.folder, self._manifest, items, earlier, agree=is_close)
         if why := misfit(self.program, dict(zip(self.program.user_inputs, items, strict=True))):
             raise RunError(why)
         return runner.run(self.program, items, earlier)
@@ -95,14 +99,12 @@ def _keys(program: Program) -> dict[str, tuple[Any, ...]]:
     return dict(zip((value.name for value in program.user_inputs), program.in_tree.paths(), strict=True))
 
 
-def _converted(item: Any, dtype: DType | None) -> Any:
+def _convert(item: Any, dtype: DType | None) -> Any:
     """Follow what the `complex` pass does to an input, in either direction."""
     if not isinstance(item, torch.Tensor) or dtype is None:
         return item
     wanted = tensors.to_torch(dtype)
-    if item.is_complex() and wanted.is_floating_point:
-        item = torch.view_as_real(item.resolve_conj())
-    elif wanted.is_complex and item.dtype in (torch.float32, torch.float64) and item.shape[-1:] == (2,):
-        item = torch.view_as_complex(item.clone(memory_format=torch.contiguous_format))
+    if wanted.is_floating_point or wanted.is_complex:
+        item = convert_complex(item, to_complex=wanted.is_complex)
     precisions = ({torch.float32, torch.float64}, {torch.complex64, torch.complex128})
     return item.to(wanted) if {item.dtype, wanted} in precisions else item

@@ -10,13 +10,9 @@ import torch
 
 from lowering.tools.verification.results import Comparison
 
-ZERO, NOT_FINITE, EMPTY, NOTHING, LOOSE = (
-    "all zero",
-    "not finite anywhere",
-    "empty",
-    "None",
-    "within the tolerance of 0",
-)
+# Why a match may say little.
+ZERO, NOT_FINITE, EMPTY, NOTHING = "all zero", "not finite anywhere", "empty", "None"
+LOOSE = "within the tolerance of 0"
 NOISE = "rounding noise about zero"
 MOST_NOISE = 0.1  # no rounding excuses a relative error above this, unless the result is nothing but rounding
 MOST_LOSS = 0.5  # a file states its own error bound, and one near 1 would let any output pass
@@ -59,6 +55,10 @@ def is_finite(item: Any) -> bool:
     return not isinstance(item, torch.Tensor | float) or bool(as_real(item).double().isfinite().all())
 
 
+def is_close(first: Any, second: Any) -> bool:
+    return compare("", "", first, second, Tolerance()).ok
+
+
 def is_same(first: Any, second: Any) -> bool:
     return compare("", "", first, second, Tolerance(0, 0)).ok
 
@@ -86,16 +86,14 @@ class Distance:
     def __init__(self, expected: torch.Tensor, actual: torch.Tensor) -> None:
         self._want, self._got = expected.flatten(), actual.flatten()
         self.largest = self.peak = error = signal = 0.0
-        self._some: list[torch.Tensor] = []  # of the sizes
+        self._sampled_sizes: list[torch.Tensor] = []
         step = len(self._want) // _PIECE | 1
         for piece in self._pieces():
             largest, peak = _largest(piece.errors), _largest(piece.signal)
             self.largest, self.peak = max(self.largest, largest), max(self.peak, peak)
-            error, signal = (
-                math.hypot(error, _norm(piece.errors, largest)),
-                math.hypot(signal, _norm(piece.signal, peak)),
-            )
-            self._some.append(piece.signal[piece.signal > 0][::step].clone())
+            error = math.hypot(error, _norm(piece.errors, largest))
+            signal = math.hypot(signal, _norm(piece.signal, peak))
+            self._sampled_sizes.append(piece.signal[piece.signal > 0][::step].clone())
         self.norm = error
         self.relative = 0.0 if not error else error / signal if 0 < signal < math.inf else math.inf
 
@@ -105,13 +103,12 @@ class Distance:
             equal = (want == got) | (want.isnan() & got.isnan())
             errors = (want - got).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(equal, 0)
             sizes = want.abs().nan_to_num_(0, 0)
-            yield _Piece(
-                errors, sizes, sizes.masked_fill(equal & ((want < _MASKED_BELOW) | (want >= _MASKED_ABOVE)), 0)
-            )
+            is_masked = equal & ((want < _MASKED_BELOW) | (want >= _MASKED_ABOVE))
+            yield _Piece(errors, sizes, sizes.masked_fill(is_masked, 0))
 
     def typical(self) -> float:
         """About the largest expected value, unless a few values tower over the rest."""
-        sizes = torch.cat(self._some)
+        sizes = torch.cat(self._sampled_sizes)
         return min(self.peak, 16 * float(sizes.kthvalue(len(sizes) // 4 + 1).values)) if len(sizes) else 0.0
 
     def excess(self, atol: float, rtol: float) -> Excess:
@@ -137,25 +134,24 @@ def compare(
     case: str, name: str, expected: Any, actual: Any, tolerance: Tolerance, noise: Noise | None = None
 ) -> Comparison:
     row = Comparison(case, name, False)
-    if isinstance(expected, torch.Tensor) != isinstance(actual, torch.Tensor) or not (
-        isinstance(expected, torch.Tensor) or type(expected) is type(actual) is float
-    ):
+    are_tensors = isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)
+    if not (are_tensors or type(expected) is type(actual) is float):
         if type(expected) is type(actual) and expected == actual:
             return row._replace(ok=True, weakness=NOTHING if expected is None else "")
-        return row._replace(problem=f"is {_described(actual)}, not {_described(expected)}")
+        return row._replace(problem=f"is {_describe(actual)}, not {_describe(expected)}")
     want, got = as_real(expected), as_real(actual)
     is_narrowed = tolerance.error_bound and {want.dtype, got.dtype} == {torch.float64, torch.float32}
     if want.shape != got.shape or (want.dtype != got.dtype and not is_narrowed):
-        return row._replace(problem=f"is {_described(actual)}, not {_described(expected)}")
+        return row._replace(problem=f"is {_describe(actual)}, not {_describe(expected)}")
     # A Python float is a double, but most often it was read from a float32 tensor.
     dtype = got.dtype if isinstance(actual, torch.Tensor) else torch.float32
     distance = Distance(want, got)
-    row = row._replace(max_error=distance.largest, relative_error=distance.relative, weakness=_blankness(want))
+    row = row._replace(max_error=distance.largest, relative_error=distance.relative, weakness=_describe_blank(want))
     bound = tolerance.error_bound if tolerance.is_default else 0
     others = [other for other in map(as_real, noise.runs if noise else ()) if other.shape == want.shape]
     if not dtype.is_floating_point and not tolerance.atol and not tolerance.rtol:
         flipped = max((float((want != other).double().mean()) for other in others), default=0)
-        return _compare_whole(row, want, got, bound + min(2 * flipped, MOST_NOISE) if bound else 0)
+        return _compare_integers(row, want, got, bound + min(2 * flipped, MOST_NOISE) if bound else 0)
     rtol = default_rtol(dtype) if tolerance.rtol is None else tolerance.rtol
     atol = default_rtol(dtype) * distance.typical() if tolerance.atol is None else tolerance.atol
     excess = distance.excess(atol, rtol)
@@ -180,7 +176,7 @@ def compare(
             limit = margin * max(spread.largest for spread in spreads)
             if distance.largest <= limit and distance.norm <= margin * max(spread.norm for spread in spreads):
                 row = row._replace(ok=True, tolerance=f"rounding noise, atol {limit:.2g}", weakness=NOISE)
-    return row if row.ok else row._replace(worst=_worst(want, got, excess))
+    return row if row.ok else row._replace(worst=_describe_worst(want, got, excess))
 
 
 def _is_only_rounding(want: torch.Tensor, spreads: Sequence[Distance], coarse: Any) -> bool:
@@ -193,7 +189,7 @@ def _is_only_rounding(want: torch.Tensor, spreads: Sequence[Distance], coarse: A
     return 4 * max(spread.norm for spread in spreads) <= Distance(want, as_real(coarse)).norm < math.inf
 
 
-def _compare_whole(row: Comparison, want: torch.Tensor, got: torch.Tensor, bound: float) -> Comparison:
+def _compare_integers(row: Comparison, want: torch.Tensor, got: torch.Tensor, bound: float) -> Comparison:
     """Integers and booleans are equal or not. After a lossy pass, a share of them may differ."""
     differs = (want != got).flatten()
     if not differs.any():
@@ -202,12 +198,11 @@ def _compare_whole(row: Comparison, want: torch.Tensor, got: torch.Tensor, bound
     share = count / len(differs)
     row = row._replace(ok=share <= bound, max_error=max(row.max_error, 1), relative_error=share)
     row = row._replace(tolerance=f"bound {bound:.3g}" if bound else "exact")
-    return (
-        row if row.ok else row._replace(worst=_worst(want, got, Excess(math.inf, int(differs.byte().argmax()), count)))
-    )
+    excess = Excess(math.inf, int(differs.byte().argmax()), count)
+    return row if row.ok else row._replace(worst=_describe_worst(want, got, excess))
 
 
-def _blankness(expected: torch.Tensor) -> str:
+def _describe_blank(expected: torch.Tensor) -> str:
     if not expected.numel():
         return EMPTY
     if not expected.is_floating_point():
@@ -218,10 +213,9 @@ def _blankness(expected: torch.Tensor) -> str:
     return ZERO if bool(numbers.isfinite().any()) else NOT_FINITE
 
 
-def _worst(want: torch.Tensor, got: torch.Tensor, excess: Excess) -> str:
-    at = excess.position
-    index = [int(it) for it in torch.unravel_index(torch.tensor(at), want.shape)] if want.dim() else []
-    found, wanted = (it[tuple(index)].item() for it in (got, want))
+def _describe_worst(want: torch.Tensor, got: torch.Tensor, excess: Excess) -> str:
+    index = [int(at) for at in torch.unravel_index(torch.tensor(excess.position), want.shape)] if want.dim() else []
+    found, wanted = (tensor[tuple(index)].item() for tensor in (got, want))
     digits = ".17g" if want.dtype == torch.float64 else ".8g" if want.is_floating_point() else ""
     values = f"{found:{digits}}, not {wanted:{digits}}"
     if not index:
@@ -231,7 +225,7 @@ def _worst(want: torch.Tensor, got: torch.Tensor, excess: Excess) -> str:
     return f"{share}; {index} is {values}"
 
 
-def _described(item: Any) -> str:
+def _describe(item: Any) -> str:
     if isinstance(item, torch.Tensor):
         return f"{str(item.dtype).removeprefix('torch.')}{list(item.shape)}"
     return f"{item!r:.40}"

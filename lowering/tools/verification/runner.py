@@ -5,28 +5,26 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from math import prod
 from typing import Any
 
 import torch
 
 from lowering.bridge import higher_order, operators
 from lowering.bridge.interpreter import Interpreter, Observer, Outcome, RunError, Values
+from lowering.bridge.state import carry_state
 from lowering.errors import CannotLower, LoweringError, Problem
 from lowering.ir import targets
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Graph, Node, Value
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.ir.program import InputKind, Program
 from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.types import ScalarType
 from lowering.tools.verification.jitter import Jitter, mixes_parts
 from lowering.tools.verification.memory import check_fits
-from lowering.tools.verification.shapes import size_at, sizes_of
-from lowering.tools.verification.state import carry_state
+from lowering.tools.verification.shapes import count_elements, sizes_of
 
 TURNS = 20_000  # of all the while loops of one run, unless there is a deadline
-_UNSET = ("aten.empty", "aten.new_empty")
 _FILLER = 7  # for unwritten memory: the same in each run, and not the 0 that a faulty program may count on
 
 
@@ -40,11 +38,7 @@ class Runner(Interpreter):
     def __init__(
         self, deadline: float | None, *, observe: Observer | None = None, jitter: Jitter | None = None, seed: int = 0
     ) -> None:
-        overrides: dict[str, Any] = {
-            "higher_order.while_loop": self._loop,
-            AUTOCAST: _autocast,
-        }
-        super().__init__(overrides, observe)
+        super().__init__({"higher_order.while_loop": self._run_loop, AUTOCAST: _run_autocast}, observe)
         self._deadline, self._turns = deadline, 0
         self._jitter, self.seed = jitter, seed
         self._sizes: dict[str, Any] = {}
@@ -70,7 +64,7 @@ class Runner(Interpreter):
         try:
             return super().run(program, copies)
         except operators.Unavailable as error:
-            problems = _unavailable(program) or error.problems
+            problems = _find_unavailable_ops(program) or error.problems
             raise CannotLower(f"{program.label} cannot be run here", problems=problems, hint=error.hint) from error
 
     def run_graph(self, graph: Graph, values: Values) -> list[Any]:
@@ -82,7 +76,8 @@ class Runner(Interpreter):
         is_fresh = not node.op.startswith("higher_order.") and not effects.aliased_by(node)
         for value in node.results if is_fresh else ():
             if value.is_tensor:
-                check_fits(self._bytes(value), f"the value {value.name}")
+                elements = count_elements(value.tensor.shape, self._sizes)
+                check_fits(elements * value.tensor.dtype.itemsize, f"the value {value.name}")
         jitter = self._jitter if is_fresh and not self._batching.levels else None
         exact = {value: values[value] for value in node.operands} if jitter and mixes_parts(node) else {}
         if jitter:
@@ -97,23 +92,19 @@ class Runner(Interpreter):
         values.update(exact)
         is_transform = effects.is_transform(node)
         for value in node.results:
-            kind = value.type
-            if isinstance(kind, ScalarType) and isinstance(kind.value, Sym) and kind.value.name:
-                self._sizes[kind.value.name] = values[value]
-            elif node.op.startswith(_UNSET) and values[value].layout == torch.strided:
+            value_type = value.type
+            if isinstance(value_type, ScalarType) and isinstance(value_type.value, Sym) and value_type.value.name:
+                self._sizes[value_type.value.name] = values[value]
+            elif node.packet in families.UNINITIALIZED and values[value].layout == torch.strided:
                 values[value].fill_(_FILLER)
             elif jitter:
                 values[value] = jitter.perturb(values[value], whole=is_transform, mixed=is_transform)
-
-    def _bytes(self, value: Value) -> int:
-        kind = value.tensor
-        return prod([size_at(size, self._sizes, 1) for size in kind.shape]) * kind.dtype.itemsize
 
     def _check_time(self) -> None:
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise CannotLower("verification did not end in the time given", hint="give a longer --timeout")
 
-    def _loop(self, condition: Any, body: Any, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+    def _run_loop(self, condition: Any, body: Any, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
         def counted(*args: Any) -> Any:
             self._turns += 1
             self._check_time()
@@ -137,13 +128,13 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _autocast(device: str, dtype: Any, enabled: bool, cached: bool | None, body: Any, *args: Any) -> Any:
+def _run_autocast(device: str, dtype: Any, enabled: bool, cached: bool | None, body: Any, *args: Any) -> Any:
     """The CPU's autocast stands in for any device's, in both programs."""
     with torch.autocast("cpu", dtype if enabled else None, enabled, cached):
         return body(*args)
 
 
-def _unavailable(program: Program) -> list[Problem]:
+def _find_unavailable_ops(program: Program) -> list[Problem]:
     """One problem for each op that cannot be called."""
     problems = []
     for node in {node.op: node for node in reversed(list(program.graph.walk()))}.values():

@@ -11,6 +11,7 @@ from lowering.driver import pipeline
 from lowering.ir import bundle, storage
 from lowering.passes import registry
 from lowering.runtime.partition import interpret
+from lowering.tools.verification.closeness import is_close
 from tests.judge import run_stock
 from tests.programs import lower
 
@@ -43,7 +44,8 @@ def simulate(program, args, mesh=None, plan=None):
         folder, program = Path(name), storage.load(program) if isinstance(program, Path) else program.copy()
         first, second = pipeline.apply(program, [registry.parse(spelt(mesh, plan, name)), registry.parse("partition")])
         bundle.write(second.changes.bundle, program, folder)
-        return interpret(folder, bundle.read_manifest(folder), pytree.tree_leaves(args)).outputs, first.changes
+        result = interpret(folder, bundle.read_manifest(folder), pytree.tree_leaves(args), agree=is_close)
+        return result.outputs, first.changes
 
 
 def collectives(changes):

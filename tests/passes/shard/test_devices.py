@@ -16,7 +16,7 @@ from lowering.runtime.collectives import backend_for
 from tests.archive.archives import SAMPLES, pack, replaced, unpack
 from tests.passes.shard.checks import partition, shard, split_dims
 from tests.passes.shard.ranks import run_ranks
-from tests.programs import export
+from tests.programs import Function, export, lower
 
 
 class Mlp(nn.Module):
@@ -95,6 +95,19 @@ def test_each_rank_takes_its_own_of_four_mock_accelerators(given, current, local
         monkeypatch.setenv("LOCAL_RANK", local_rank)
     assert devices.claim_device(given, 5) == torch.device(expected)
     assert [f"cuda:{index}" for index in chosen] == ([] if given == "cpu" else [expected])
+
+
+@pytest.mark.parametrize("passes", [[], ["decompose:to=functional"]], ids=["in_place", "functional"])
+def test_the_caller_sees_a_write_to_an_input_that_was_moved(passes, tmp_path):
+    class Elsewhere(torch.Tensor):
+        def to(self, device):
+            return self.as_subclass(torch.Tensor).clone()
+
+    source = export(Function(lambda x, y: x.add_(y) * 2), (torch.zeros(4), torch.ones(4)), tmp_path / "a.pt2")
+    lower(source, tmp_path / "ranks", *passes, "shard:mesh=tp1", "partition")
+    x, y = torch.zeros(4), torch.ones(1).expand(4)  # a copy back into y would fail
+    output = lowering.runtime.load(tmp_path / "ranks", device="cpu")(x.as_subclass(Elsewhere), y.as_subclass(Elsewhere))
+    assert (x.tolist(), output.tolist()) == ([1] * 4, [2] * 4)
 
 
 @pytest.mark.parametrize("mode", [lambda: torch.device("meta"), FakeTensorMode], ids=["meta", "fake"])

@@ -14,6 +14,7 @@ from fixtures import pretrained
 from fixtures.quantized import Logits
 from lowering.bridge.interpreter import RunError
 from lowering.runtime.partition import interpret
+from lowering.tools.verification.closeness import is_close
 from tests import forked
 from tests.judge import judge
 from tests.passes.shard.checks import QUANTIZED, collectives, partition, shard, simulate, split_dims, token_calls
@@ -169,7 +170,7 @@ def test_a_token_outside_the_vocabulary_still_fails(odd, tmp_path):
     manifest = json.loads((tmp_path / "ranks/manifest.json").read_text())
     for token in (-1, 101):
         with pytest.raises(RunError, match="embedding failed"):
-            interpret(tmp_path / "ranks", manifest, [torch.full((2, 2), token)])
+            interpret(tmp_path / "ranks", manifest, [torch.full((2, 2), token)], agree=is_close)
 
 
 def test_the_report_for_64_ranks_needs_no_process_group(tmp_path):
