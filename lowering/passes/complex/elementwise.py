@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from lowering.errors import CannotLower
+from lowering.ir.ops import families
 from lowering.passes.complex.number import Complex, Part, is_zero, times, where
-from lowering.passes.complex.table import aten_ops, current, rule
+from lowering.passes.complex.table import current, rule
 
 aten = torch.ops.aten
 
@@ -165,10 +166,10 @@ def equal(a: Complex, b: Complex) -> Any:
     return torch.equal(a.pairs, b.pairs)
 
 
-@rule(*aten_ops("logical_and logical_or logical_xor logical_not all any count_nonzero nonzero nonzero_static"))
+@rule(families.aten("logical_and logical_or logical_xor logical_not all any count_nonzero nonzero nonzero_static"))
 def on_truth(*args: Any, **kwargs: Any) -> Any:
     """These ask only whether each element is zero."""
-    return current().op(*(ne(it, Complex(0)) if isinstance(it, Complex) else it for it in args), **kwargs)
+    return current().op(*(ne(arg, Complex(0)) if isinstance(arg, Complex) else arg for arg in args), **kwargs)
 
 
 @rule(aten._local_scalar_dense, aten.item)

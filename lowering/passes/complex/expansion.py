@@ -11,12 +11,12 @@ from lowering.bridge import expansion, operators
 from lowering.errors import CannotLower
 from lowering.ir.graph import Node
 from lowering.ir.leaves import leaves_of
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.passes.complex import regions, table
 from lowering.rewrite.editor import Editor
 
 NO_REAL_FORM = "no real form"
-_QUERIES = (torch.ops.aten.sym_size, torch.ops.aten.sym_stride, torch.ops.aten.sym_storage_offset)
+_QUERIES = families.SIZE_QUERIES - {"aten.sym_numel"}
 
 
 def has_rule(op: str) -> bool:
@@ -27,12 +27,12 @@ def has_rule(op: str) -> bool:
 
 def _must_expand(op: Any, arguments: Any, result: Any) -> bool:
     leaves = leaves_of((arguments, result))
-    is_complex = any(isinstance(it, complex) or (isinstance(it, torch.Tensor) and it.is_complex()) for it in leaves)
+    is_complex = any(isinstance(arg, complex) or (isinstance(arg, torch.Tensor) and arg.is_complex()) for arg in leaves)
     is_complex |= bool((found := table.find(str(op))) and found.always)
-    return is_complex and not has_rule(str(op)) and op.overloadpacket not in _QUERIES
+    return is_complex and not has_rule(str(op)) and str(op.overloadpacket) not in _QUERIES
 
 
-def _expanded(op: str, args: Any, kwargs: Any) -> Any:
+def _expand_op(op: str, args: Any, kwargs: Any) -> Any:
     return expansion.expand(_must_expand, operators.resolve(op), args, kwargs)
 
 
@@ -50,7 +50,7 @@ def expand(editor: Editor, nodes: Iterable[Node]) -> dict[Node, str]:
                 raise CannotLower(NO_REAL_FORM)
             if _reshapes_an_input(node):
                 raise CannotLower("it changes the shape of an input or a weight in place")
-            editor.expand(node, _expanded, node.op, node.args, node.kwargs)
+            editor.expand(node, _expand_op, node.op, node.args, node.kwargs)
         except CannotLower as error:
             failed[node] = error.message
     return failed

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from lowering.errors import CannotLower
+from lowering.ir.ops import families
 from lowering.passes.complex.linear import each_part
 from lowering.passes.complex.number import Complex
-from lowering.passes.complex.table import aten_ops, current, rule
+from lowering.passes.complex.table import current, rule
 from lowering.passes.complex.transcendental import power
 
 aten = torch.ops.aten
 
 
-def _made(make: Any, like: Any, options: dict[str, Any], *, pairs: bool = False) -> Any:
+def _make_result(make: Any, like: Any, options: dict[str, Any], *, pairs: bool = False) -> Any:
     """Call `make(shape, dtype=, device=)` for the result: one plane, or with `pairs` both if it is complex."""
     wanted = current().wanted[0]
     assert wanted is not None
@@ -28,25 +29,25 @@ def _made(make: Any, like: Any, options: dict[str, Any], *, pairs: bool = False)
     return make(wanted.shape, dtype=wanted.dtype.to_real(), device=device)
 
 
-@rule(*aten_ops("zeros zeros_like new_zeros zero _efficientzerotensor"))
+@rule(families.aten("zeros zeros_like new_zeros zero _efficientzerotensor"))
 def zeros(like: Any, *_: Any, **options: Any) -> Any:
-    return _made(torch.zeros, like, options, pairs=True)
+    return _make_result(torch.zeros, like, options, pairs=True)
 
 
-@rule(*aten_ops("empty empty_like new_empty empty_strided new_empty_strided empty_permuted"))
+@rule(families.aten("empty empty_like new_empty empty_strided new_empty_strided empty_permuted"))
 def empty(like: Any, *_: Any, **options: Any) -> Any:
-    return _made(torch.empty, like, options, pairs=True)
+    return _make_result(torch.empty, like, options, pairs=True)
 
 
-@rule(*aten_ops("ones ones_like new_ones"))
+@rule(families.aten("ones ones_like new_ones"))
 def ones(like: Any, *_: Any, **options: Any) -> Any:
-    return _made(torch.ones, like, options)
+    return _make_result(torch.ones, like, options)
 
 
-@rule(*aten_ops("full full_like new_full scalar_tensor"))
+@rule(families.aten("full full_like new_full scalar_tensor"))
 def full(*args: Any, **options: Any) -> Any:
     def plane(number: Any) -> Any:
-        return _made(lambda shape, **kwargs: torch.full(shape, number, **kwargs), args[0], options)
+        return _make_result(lambda shape, **kwargs: torch.full(shape, number, **kwargs), args[0], options)
 
     value = Complex.of(args[-1])
     return plane(value.re) if value.is_real else Complex(plane(value.re), plane(value.im))
@@ -54,7 +55,7 @@ def full(*args: Any, **options: Any) -> Any:
 
 @rule(aten.eye)
 def eye(*_: Any, **options: Any) -> Any:
-    return _made(lambda shape, **kwargs: torch.eye(*shape, **kwargs), None, options)
+    return _make_result(lambda shape, **kwargs: torch.eye(*shape, **kwargs), None, options)
 
 
 @rule(aten.linspace)
@@ -72,12 +73,12 @@ def logspace(start: Complex, end: Complex, steps: int, base: Complex, **options:
 
 @rule(aten.rand.default, aten.rand_like.default)
 def rand(like: Any, **options: Any) -> Any:
-    return _made(torch.rand, like, options, pairs=True)
+    return _make_result(torch.rand, like, options, pairs=True)
 
 
 @rule(aten.randn.default, aten.randn_like.default)
 def randn(like: Any, **options: Any) -> Any:
-    drawn = _made(torch.randn, like, options, pairs=True)
+    drawn = _make_result(torch.randn, like, options, pairs=True)
     return Complex.of_pairs(drawn.pairs * math.sqrt(0.5)) if isinstance(drawn, Complex) else drawn
 
 

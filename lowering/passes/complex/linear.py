@@ -9,8 +9,9 @@ import torch
 
 from lowering.errors import CannotLower
 from lowering.ir.leaves import leaves_of, map_leaves
+from lowering.ir.ops import families
 from lowering.passes.complex.number import Complex, is_zero
-from lowering.passes.complex.table import aten_ops, current, rule
+from lowering.passes.complex.table import current, rule
 
 aten = torch.ops.aten
 
@@ -39,7 +40,7 @@ def each_part(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @rule(
-    *aten_ops("""
+    families.aten("""
         stack _chunk_cat block_diag repeat tile roll rot90 tril triu diag_embed trace take gather put
         repeat_interleave.self_int repeat_interleave.self_Tensor index_copy index_fill index_put _unsafe_index_put
         masked_fill masked_scatter scatter.src scatter.value scatter_add select_scatter slice_scatter

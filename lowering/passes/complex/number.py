@@ -79,7 +79,7 @@ class Complex:
 
     @property
     def _tensors(self) -> list[Tensor]:
-        return [it for it in (self.parts if self.stored is None else [self.stored]) if isinstance(it, Tensor)]
+        return [part for part in (self.parts if self.stored is None else [self.stored]) if isinstance(part, Tensor)]
 
     @property
     def is_number(self) -> bool:
@@ -93,7 +93,7 @@ class Complex:
     def shape(self) -> tuple[Any, ...]:
         if self.stored is not None:
             return tuple(self.stored.shape[:-1])
-        shapes = sorted((tuple(it.shape) for it in self._tensors), key=len) or [()]
+        shapes = sorted((tuple(tensor.shape) for tensor in self._tensors), key=len) or [()]
         short, long = (1,) * (len(shapes[-1]) - len(shapes[0])) + shapes[0], shapes[-1]
         return tuple(a if _is_one(b) else b for a, b in zip(short, long, strict=True))
 
@@ -136,7 +136,7 @@ class Complex:
 
     def to(self, dtype: torch.dtype) -> Complex:
         """With parts of this real dtype."""
-        if all(it.dtype == dtype for it in self._tensors):
+        if all(tensor.dtype == dtype for tensor in self._tensors):
             return self
         if self.stored is not None:
             return Complex.of_pairs(self.stored.to(dtype), self.is_conj)
@@ -161,7 +161,7 @@ class Complex:
 
     def __mul__(self, other: Any) -> Complex:
         other = Complex.of(other)
-        if any(it.is_number and all(map(is_zero, it.parts)) for it in (self, other)):
+        if any(factor.is_number and all(map(is_zero, factor.parts)) for factor in (self, other)):
             (a, b), (c, d) = self.parts, other.parts  # a product with 0 keeps the shape, and any NaN
             return Complex(a * c - b * d, a * d + b * c)
         return bilinear(times, self, other)

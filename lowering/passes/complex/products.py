@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from lowering.ir.ops import families
 from lowering.passes.complex.number import Complex, product
-from lowering.passes.complex.table import aten_ops, current, rule
+from lowering.passes.complex.table import current, rule
 
 aten = torch.ops.aten
 
 
-@rule(*aten_ops("matmul mm.default bmm.default mv dot linalg_cross"))
+@rule(families.aten("matmul mm.default bmm.default mv dot linalg_cross"))
 def multiply(a: Complex, b: Complex, **kwargs: Any) -> Complex:
     return product(lambda x, y: current().op(x, y, **kwargs), a, b)
 
@@ -48,7 +49,7 @@ def linear(z: Complex, weight: Complex, bias: Complex | None) -> Complex:
     return result if bias is None else result + bias
 
 
-@rule(*aten_ops("convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"))
+@rule(families.aten("convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"))
 def convolution(z: Complex, weight: Complex, bias: Complex | None, *args: Any) -> Complex:
     result = product(lambda x, w: current().op(x, w, None, *args), z, weight)
     return result if bias is None else result + bias.map(lambda plane: plane.reshape(-1, *[1] * (weight.dim() - 2)))

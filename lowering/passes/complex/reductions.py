@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowering.ir.ops import families
 from lowering.passes.complex.elementwise import absolute
 from lowering.passes.complex.linear import each_part
 from lowering.passes.complex.number import Complex, where
-from lowering.passes.complex.table import aten_ops, current, rule
+from lowering.passes.complex.table import current, rule
 from lowering.passes.complex.transcendental import exp, log, log1p, logaddexp
 
 aten = torch.ops.aten
@@ -132,7 +133,7 @@ def vector_norm(z: Complex, order: Any, dim: Any, keepdim: bool, **_: Any) -> An
     return torch.linalg.vector_norm(absolute(z), order, dim, keepdim)
 
 
-@rule(*aten_ops("norm.Scalar norm.ScalarOpt_dtype norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype"))
+@rule(families.aten("norm.Scalar norm.ScalarOpt_dtype norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype"))
 def norm(z: Complex, order: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
     return vector_norm(z, 2 if order is None else order, dim or None, keepdim)
 

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 from lowering.analysis.groups import Groups
 from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.ops import families
 from lowering.ir.ops.effects import is_transform
 from lowering.ir.paths import common_module
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import bindings
 
 # These have no real form at all, whatever PyTorch builds them from.
-_FACTORISATIONS = """
+FACTORISATIONS = families.aten("""
     linalg_eig linalg_eigvals linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals svd linalg_qr qr geqrf
     linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_lstsq linalg_pinv
     _linalg_eigh _linalg_eigvals _linalg_svd _lu_with_info pinverse linalg_matrix_rank linalg_householder_product
     ormqr linalg_lu_solve lu_solve lu_unpack linalg_ldl_solve
-"""
-FACTORISATIONS = frozenset(f"aten.{name}" for name in _FACTORISATIONS.split())
+""")
 
 
 def is_complex(node: Node) -> bool:

@@ -7,7 +7,7 @@ original's bytes, so every view and in-place write means what it did.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from lowering.ir import subgraphs
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Argument, Graph, Node, Value, map_values
 from lowering.ir.leaves import leaves_of, map_leaves
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.ir.types import Type, expressions_in
 from lowering.passes.complex import table
 from lowering.passes.complex.expansion import NO_REAL_FORM
@@ -28,16 +28,13 @@ from lowering.passes.complex.pins import Pins
 from lowering.passes.complex.table import Held, Wanted
 from lowering.rewrite.editor import Editor
 
-_CONJUGATING = table.aten_ops("_conj conj mH adjoint matrix_H")
-_TAKING_APART = table.aten_ops("imag view_as_real view")
+Owners = dict[Value, Value]  # for the origin of a new value, the group of old memory that it stands for
+
+_TAKING_APART = families.aten("imag view_as_real view")
 
 
-def _interleaved(held: Held) -> Tensor:
+def _interleave(held: Held) -> Tensor:
     return table.unpack(held).pairs
-
-
-def _conjugated(z: Tensor) -> Tensor:
-    return z.conj()
 
 
 class Rewriter:
@@ -47,7 +44,8 @@ class Rewriter:
         self.editor = editor
         self.held: dict[Value, Held] = {}
         self.sharing = editor.sharing
-        self.pins = Pins(Memory.of(editor.program), editor.program.graph.first)
+        self.memory = Memory.of(editor.program)  # the editor's may be from before the nodes were expanded
+        self.pins = Pins(self.memory, editor.program.graph.first)
         self.failed = failed
         self.skipped: list[Node] = []
         self.notes: list[Problem] = []
@@ -61,13 +59,13 @@ class Rewriter:
         """The graph's complex inputs must be in `held`. Its outputs become pairs, but for `complex_outputs`."""
         before = graph.outputs
         for node in graph.nodes():
-            self.pins.reach(node)
+            self.pins.now = node
             if node.op.startswith("higher_order.") and node.subgraphs and subgraphs.is_understood(node):
                 self._enter(node)
             elif node in self._nodes:
                 self._visit(node)
         outputs = list(graph.outputs)
-        owners = {value: self.pins.group(value) for value in graph.inputs}
+        owners = {value: self.memory.group(value) for value in graph.inputs}
         is_strict = graph.owner is not None and graph.owner.op not in subgraphs.WRAPPERS
         for position, (old, new) in enumerate(zip(before, graph.outputs, strict=True)):
             if type(new) is not Value or not new.is_tensor:
@@ -80,26 +78,26 @@ class Rewriter:
                 reason = "it returns a conjugate whose memory is written in place"
                 raise CannotLower("cannot leave a subgraph", problems=[Problem(reason, graph.owner.site)])
             if new.is_complex:
-                new = self._pairs(new, graph.sink, like, as_it_lay=is_strict or stays_complex)
-            new = self._apart(old, new, owners, graph.sink, like)
+                new = self._make_pairs(new, graph.sink, like, keep_layout=is_strict or stays_complex)
+            new = self._copy_if_shared(old, new, owners, graph.sink, like)
             if stays_complex:
                 new = self.editor.call(torch.view_as_complex, new, before=graph.sink, like=like)
             outputs[position] = new
         if tuple(outputs) != graph.outputs:
             graph.outputs = outputs
 
-    def _apart(self, old: Value, new: Value, owners: dict[Value, Value], before: Node, like: Node | None) -> Value:
+    def _copy_if_shared(self, old: Value, new: Value, owners: Owners, before: Node, like: Node | None) -> Value:
         """At the edge of a graph, a value that had memory of its own must not have become a view of another."""
-        source, group = origin(new), self.pins.group(old)
+        source, group = origin(new), self.memory.group(old)
         is_table = source.producer is None and source in self.editor.constants
         if is_table or owners.setdefault(source, group) is not group:
             return self.sharing.copy(new, new.tensor, before, like)
         return new
 
-    def relabel(self, value: Value, kind: Type | None = None) -> Value:
+    def relabel(self, value: Value, value_type: Type | None = None) -> Value:
         """Hold an input of a graph, or a result of a subgraph, as a new value of the same name: its pairs."""
-        pairs = value.replacement = Value(value.graph, value.name, kind or value.tensor.as_pairs())
-        self.pins.stand_in(value, pairs)
+        pairs = value.replacement = Value(value.graph, value.name, value_type or value.tensor.as_pairs())
+        self.memory.stand_in(value, pairs)
         self.held[value] = Held(pairs)
         return pairs
 
@@ -117,13 +115,13 @@ class Rewriter:
             plain = node.result
         self.held[value] = Held(self.editor.call(torch.view_as_real, plain, before=before, like=like))
 
-    def _pairs(self, value: Value, before: Node, like: Node | None = None, *, as_it_lay: bool = False) -> Value:
-        """A held value as pairs. With `as_it_lay`, its axes lie in memory in the order that they did."""
+    def _make_pairs(self, value: Value, before: Node, like: Node | None = None, *, keep_layout: bool = False) -> Value:
+        """A held value as pairs. With `keep_layout`, its axes lie in memory in the order that they did."""
         held, is_pinned = self.held[value], self.pins.is_pinned(value)
         share = not is_pinned and not self._preserved
-        pairs: Value = self.editor.call(_interleaved, held, before=before, like=like, share=share)
+        pairs: Value = self.editor.call(_interleave, held, before=before, like=like, share=share)
         was = value.tensor.as_pairs()
-        if as_it_lay and not is_pinned and not replace(was, offset=0).lies_like(replace(pairs.tensor, offset=0)):
+        if keep_layout and not is_pinned and not replace(was, offset=0).lies_like(replace(pairs.tensor, offset=0)):
             return self.sharing.copy(pairs, was, before, like)
         return pairs
 
@@ -152,8 +150,8 @@ class Rewriter:
         is_negated = node.packet in _TAKING_APART and not node.result.is_complex and self._is_conj(node.operands[0])
         if is_negated and self.pins.is_depended_on(node.operands[0]):
             raise CannotLower("it is a view of a conjugate whose memory is written in place")
-        given = {it.name: map_values(it.value, lambda value: self.held.get(value, value)) for it in node.arguments}
-        kinds = [value.type for value in node.results]
+        given = {arg.name: map_values(arg.value, lambda value: self.held.get(value, value)) for arg in node.arguments}
+        types = [value.type for value in node.results]
         noted: list[str] = []
         token = table.notes.set(noted)
         try:
@@ -161,87 +159,88 @@ class Rewriter:
                 table.apply,
                 node.op,
                 given,
-                _wanted(node),
+                _describe_results(node),
                 before=node,
                 share=not (pinned or self._preserved or any(map(self.pins.is_pinned, node.results))),
-                expect=kinds * 2 if len(kinds) == 1 else kinds,
+                expect=types * 2 if len(types) == 1 else types,  # a lone result may come as two planes
             )
         finally:
             table.notes.reset(token)
         self.notes += (Problem(text, node.site) for text in noted)
-        unsteady = {it for it in leaves_of([self.held.get(value, value) for value in pinned]) if type(it) is Value}
+        pinned_parts = set(self._list_parts(pinned))
         for old, new in zip(node.results, results, strict=True):
             if old.is_tensor and not is_negated:
-                new = self._pinned(old, new, node) if self.pins.is_pinned(old) else self._steady(new, unsteady, node)
+                if self.pins.is_pinned(old):
+                    new = self._restore_layout(old, new, node)
+                elif pinned_parts:
+                    new = map_leaves(new, lambda part: self._copy_if_view(part, pinned_parts, node))
             self._define(old, new, node)
         self._replaced.append(node)
+
+    def _list_parts(self, values: Iterable[Value]) -> list[Value]:
+        """The real values that stand for these."""
+        return [part for part in leaves_of([self.held.get(value, value) for value in values]) if type(part) is Value]
 
     def _is_conj(self, value: Value) -> bool:
         return value in self.held and self.held[value].is_conj
 
-    def _pinned(self, old: Value, new: Any, node: Node) -> Any:
+    def _restore_layout(self, old: Value, new: Any, node: Node) -> Any:
         """A pinned result is a view if the original was, and otherwise has memory of its own, laid out as that was."""
         is_view = bool(self.sharing.sources(node))
         stays_conj = is_view and old.is_complex and new.is_conj
         if old.is_complex:
-            new = new.pairs if stays_conj else self.editor.call(_interleaved, new, before=node)
-        held = leaves_of([self.held.get(value, value) for value in node.operands])
+            new = new.pairs if stays_conj else self.editor.call(_interleave, new, before=node)
         was = old.tensor.as_pairs() if old.is_complex else old.tensor
-        value = self.sharing.keep(node, old, new, [part for part in held if type(part) is Value], was)
-        if not is_view and not was.lies_like(value.tensor) and self.pins.is_layout_read(old):
+        value = self.sharing.keep(node, old, new, self._list_parts(node.operands), was)
+        if not is_view and not was.lies_like(value.tensor) and self.memory.is_layout_read(old):
             raise CannotLower("its result has gaps in memory, and a later op reads its layout")
         return Held(value, stays_conj) if old.is_complex else value
 
-    def _steady(self, new: Any, unsteady: set[Value], node: Node) -> Any:
-        """A result must not change when an operand is written later."""
-
-        def steady(part: Any) -> Any:
-            is_view = type(part) is Value and origin(part, unsteady) in unsteady
-            return self.sharing.copy(part, part.tensor, node) if is_view else part
-
-        return map_leaves(new, steady) if unsteady else new
+    def _copy_if_view(self, part: Any, pinned: set[Value], node: Node) -> Any:
+        """A result must not change when an operand is written later. Unlike `Sharing.keep`, this allows other views."""
+        is_view = type(part) is Value and origin(part, pinned) in pinned
+        return self.sharing.copy(part, part.tensor, node) if is_view else part
 
     def _define(self, old: Value, new: Any, node: Node) -> None:
         if old.is_complex:
             self.held[old] = new
             if old in self._preserved:
-                old.replacement = self._pairs(old, node)
+                old.replacement = self._make_pairs(old, node)
                 if not self.pins.is_pinned(old):
                     self.held[old] = Held(old.replacement)
             return
         if type(new) is Value and self.pins.is_pinned(old):
-            self.pins.stand_in(old, new)
+            self.memory.stand_in(old, new)
         self.editor.substitute(old, new)
 
     def _keep(self, node: Node) -> None:
         """Leave a node complex, and convert around it."""
         operands = [value for value in dict.fromkeys(node.operands) if value in self.held]
-        may_conjugate = node.packet in _CONJUGATING or any(self.held[value].is_conj for value in operands)
+        may_conjugate = node.packet in families.CONJUGATIONS or any(self.held[value].is_conj for value in operands)
         if may_conjugate and effects.aliased_by(node) and any(map(self.pins.is_depended_on, node.results)):
             raise CannotLower(
                 "cannot leave a conjugate complex while its memory is written in place",
                 problems=[Problem(f"{node.site.op}: {self.failed.get(node, 'it is not selected')}", node.site)],
             )
-        node.substitute({value: self._complex(value, node) for value in operands})
+        node.substitute({value: self._make_complex(value, node) for value in operands})
         following = node.next
         for value in node.results:
             if value.is_complex:
                 self.hold_native(value, following, node)
 
-    def _complex(self, value: Value, before: Node) -> Value:
+    def _make_complex(self, value: Value, before: Node) -> Value:
         if value not in self._native:
             held = self.held[value]
             if self.pins.is_pinned(value):
                 native = self.editor.call(torch.view_as_complex, held.pairs, before=before)
-                native = self.editor.call(_conjugated, native, before=before) if held.is_conj else native
+                native = self.editor.call(Tensor.conj, native, before=before) if held.is_conj else native
             else:
-                native = self.editor.call(torch.view_as_complex, self._even(value, before), before=before)
+                pairs = self._make_pairs(value, before, keep_layout=True)
+                if pairs.tensor.offset != 0:  # `view_as_complex` takes no odd offset
+                    pairs = self.sharing.copy(pairs, pairs.tensor, before)
+                native = self.editor.call(torch.view_as_complex, pairs, before=before)
             self._native[value] = native
         return self._native[value]
-
-    def _even(self, value: Value, before: Node) -> Value:
-        pairs = self._pairs(value, before, as_it_lay=True)
-        return pairs if pairs.tensor.offset == 0 else self.sharing.copy(pairs, pairs.tensor, before)
 
     def _enter(self, node: Node) -> None:
         """Pairs cross the edges of a subgraph."""
@@ -252,11 +251,11 @@ class Rewriter:
                 if self.held[value].is_conj and self.pins.is_depended_on(value):
                     reason = "it takes a conjugate whose memory is written in place"
                     raise CannotLower("cannot enter a subgraph", problems=[Problem(reason, node.site)])
-                passed[value] = self._pairs(value, node, as_it_lay=not is_wrapper)
+                passed[value] = self._make_pairs(value, node, keep_layout=not is_wrapper)
         if not is_wrapper:  # PyTorch's control flow takes no operands that share memory
-            owners: dict[Value, Value] = {}
-            for value in (it for it in dict.fromkeys(node.operands) if it.is_tensor):
-                passed[value] = self._apart(value, passed.get(value, value), owners, node, node)
+            owners: Owners = {}
+            for value in dict.fromkeys(operand for operand in node.operands if operand.is_tensor):
+                passed[value] = self._copy_if_shared(value, passed.get(value, value), owners, node, node)
         received = {
             inner: self.relabel(inner, passed[outer].type if is_wrapper else None)
             for inner, outer in subgraphs.bindings(node)
@@ -266,7 +265,7 @@ class Rewriter:
         for subgraph in node.subgraphs:
             subgraph.inputs[:] = [received.get(value, value) for value in subgraph.inputs]
             self.rewrite(subgraph)
-        returned = [it for it in node.subgraphs[0].outputs if type(it) is Value]
+        returned = [output for output in node.subgraphs[0].outputs if type(output) is Value]
         results = {
             value: self.relabel(value, returned[position].type if is_wrapper else None)
             for position, value in enumerate(node.results)
@@ -275,13 +274,13 @@ class Rewriter:
         node.set_outputs(map_values(node.outputs, lambda value: results.get(value, value)))
 
 
-def _wanted(node: Node) -> list[Wanted | None]:
+def _describe_results(node: Node) -> list[Wanted | None]:
     known = {name for value in node.operands for size in expressions_in(value.type) for name in size.symbols}
 
     def size(dim: Any) -> Any:
         return None if isinstance(dim, Sym) and any(map(depends_on_data, dim.symbols - known)) else dim
 
     return [
-        Wanted(it.tensor.dtype, tuple(map(size, it.tensor.shape)), it.is_used) if it.is_tensor else None
-        for it in node.results
+        Wanted(value.tensor.dtype, tuple(map(size, value.tensor.shape)), value.is_used) if value.is_tensor else None
+        for value in node.results
     ]

@@ -16,7 +16,7 @@ _CHECK = "aten._linalg_check_errors.default"
 _SOLVERS = ("aten.linalg_inv_ex", "aten.linalg_solve_ex", "aten._linalg_solve_ex")
 
 
-def _checked(node: Node) -> Node | None:
+def _find_checked(node: Node) -> Node | None:
     """The node whose `info` this one checks."""
     if node.op == _CHECK:
         return node.operands[0].producer
@@ -30,7 +30,7 @@ def checks(program: Program, lowered: Container[Node]) -> dict[Node, Node]:
     return {
         node: solver
         for node in program.graph.walk()
-        if (solver := _checked(node)) and solver in lowered and solver.packet in _SOLVERS
+        if (solver := _find_checked(node)) and solver in lowered and solver.packet in _SOLVERS
         if is_unrolled(solver.operands[0].tensor.shape) and (node.op == _CHECK or node.graph is program.graph)
     }
 
@@ -43,10 +43,11 @@ def remove(program: Program, nodes: list[Node]) -> None:
             node.results[0].replace_uses(node.operands[0])
         node.graph.remove(node)
     graph = program.graph
-    idle = {it for it in graph.inputs if program.inputs[it].kind is InputKind.TOKEN and set(it.uses) == {graph.sink}}
+    tokens = (value for value in graph.inputs if program.inputs[value].kind is InputKind.TOKEN)
+    idle = {token for token in tokens if set(token.uses) == {graph.sink}}
     if nodes and idle:
-        kept = [type(it) is not Value or it not in idle for it in graph.outputs]
+        kept = [type(output) is not Value or output not in idle for output in graph.outputs]
         graph.sink.arguments = list(compress(graph.sink.arguments, kept))
         program.outputs = list(compress(program.outputs, kept))
-        graph.inputs[:] = [it for it in graph.inputs if it not in idle]
-        program.inputs = {it: spec for it, spec in program.inputs.items() if it not in idle}
+        graph.inputs[:] = [value for value in graph.inputs if value not in idle]
+        program.inputs = {value: spec for value, spec in program.inputs.items() if value not in idle}

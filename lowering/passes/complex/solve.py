@@ -37,7 +37,7 @@ def is_unrolled(shape: Sequence[Any]) -> bool:
     return all(isinstance(size, int) and 0 < size <= UNROLLED for size in shape[-2:])
 
 
-def _transposed(z: Complex) -> Complex:
+def _transpose(z: Complex) -> Complex:
     return z.map(lambda plane: plane.transpose(-1, -2))
 
 
@@ -46,32 +46,32 @@ def _identity(a: Complex) -> Complex:
     return Complex((places.unsqueeze(1) == places).to(a.dtype))
 
 
-def _batch(a: Complex, b: Complex) -> Sequence[Any]:
+def _broadcast_batch(a: Complex, b: Complex) -> Sequence[Any]:
     with trusted():
         return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
 
 
-def _blocks(a: Complex) -> Tensor:
+def _to_blocks(a: Complex) -> Tensor:
     """Each entry becomes a 2 × 2 block, so that a triangle of blocks stays one."""
     blocks = torch.stack([torch.stack([a.re, -a.im], -1), torch.stack([a.im, a.re], -1)], -3)
     return blocks.flatten(-2).flatten(-3, -2)
 
 
-def _real_matrix(a: Complex) -> Tensor:
+def _to_real_matrix(a: Complex) -> Tensor:
     note(f"a matrix that is dynamic, or larger than {UNROLLED} × {UNROLLED}, needs a back end with a real solver")
-    return _blocks(a)
+    return _to_blocks(a)
 
 
 def _of_real_columns(x: Tensor) -> Complex:
     return Complex(x[..., 0::2, :], x[..., 1::2, :])
 
 
-def _solved(a: Complex, b: Complex, *, check: bool) -> tuple[Complex, Tensor]:
+def _solve(a: Complex, b: Complex, *, check: bool) -> tuple[Complex, Tensor]:
     """The solution of a @ x = b, and `info`."""
-    batch, n = _batch(a, b), a.shape[-1]
+    batch, n = _broadcast_batch(a, b), a.shape[-1]
     b = with_batch(b, batch)
     if not is_unrolled(a.shape):
-        matrix, sides = _real_matrix(with_batch(a, batch)), torch.stack([b.re, b.im], -2).flatten(-3, -2)
+        matrix, sides = _to_real_matrix(with_batch(a, batch)), torch.stack([b.re, b.im], -2).flatten(-3, -2)
         x, info = torch.linalg.solve_ex(matrix, sides, check_errors=check)
         return _of_real_columns(x), _of_matrices(a, (info + 1) // 2)
     rows, _, pivots = eliminate(joined([with_batch(a, batch), b], -1))
@@ -90,12 +90,12 @@ def solve_ex(a: Complex, b: Complex, *, left: bool, check_errors: bool) -> tuple
     with trusted():
         is_vector = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
     if is_vector:
-        x, info = _solved(a if left else _transposed(a), b.map(lambda plane: plane.unsqueeze(-1)), check=check_errors)
+        x, info = _solve(a if left else _transpose(a), b.map(lambda plane: plane.unsqueeze(-1)), check=check_errors)
         return x.map(lambda plane: plane.squeeze(-1)), info
     if left:
-        return _solved(a, b, check=check_errors)
-    x, info = _solved(_transposed(a), _transposed(b), check=check_errors)
-    return _transposed(x), info
+        return _solve(a, b, check=check_errors)
+    x, info = _solve(_transpose(a), _transpose(b), check=check_errors)
+    return _transpose(x), info
 
 
 @rule(aten.linalg_solve)
@@ -111,14 +111,14 @@ def solve_with_factors(a: Complex, b: Complex, *, left: bool, check_errors: bool
 
 def _unread_factors(a: Complex, position: int) -> tuple[Complex, Tensor]:
     """Stand-ins for the LU factors and pivots, which these ops return for the sake of their gradients."""
-    if any(it and it.is_used for it in current().wanted[position : position + 2]):
+    if any(result and result.is_used for result in current().wanted[position : position + 2]):
         raise CannotLower("its LU factors are read, and they have no real form")
     return a, torch.zeros((), dtype=torch.int32, device=a.device)
 
 
 @rule(aten.linalg_inv_ex)
 def inv_ex(a: Complex, *, check_errors: bool) -> tuple[Complex, Tensor]:
-    return _solved(a, _identity(a), check=check_errors)
+    return _solve(a, _identity(a), check=check_errors)
 
 
 @rule(aten.linalg_inv, aten.inverse)
@@ -129,23 +129,21 @@ def inv(a: Complex) -> Complex:
 @rule(aten.linalg_solve_triangular)
 def solve_triangular(a: Complex, b: Complex, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Complex:
     if not left:
-        return _transposed(
-            solve_triangular(_transposed(a), _transposed(b), upper=not upper, unitriangular=unitriangular)
-        )
-    b = with_batch(b, _batch(a, b))
+        return _transpose(solve_triangular(_transpose(a), _transpose(b), upper=not upper, unitriangular=unitriangular))
+    b = with_batch(b, _broadcast_batch(a, b))
     if is_unrolled(a.shape):
         return substitute(a, b, upper=upper, unit=unitriangular)
     if not unitriangular:  # a complex diagonal would reach across the real matrix's
         diagonal = a.map(lambda plane: plane.diagonal(0, -2, -1).unsqueeze(-1))
         a, b = a / diagonal, b / diagonal
-    strict = _real_matrix(a.map(lambda plane: plane.triu(1) if upper else plane.tril(-1)))
+    strict = _to_real_matrix(a.map(lambda plane: plane.triu(1) if upper else plane.tril(-1)))
     sides = torch.stack([b.re, b.im], -2).flatten(-3, -2)
     return _of_real_columns(torch.linalg.solve_triangular(strict, sides, upper=upper, unitriangular=True))
 
 
 @rule(aten.triangular_solve)
 def triangular_solve(b: Complex, a: Complex, upper: bool, transpose: bool, unit: bool) -> tuple[Complex, Complex]:
-    return solve_triangular(_transposed(a) if transpose else a, b, upper=upper != transpose, unitriangular=unit), a
+    return solve_triangular(_transpose(a) if transpose else a, b, upper=upper != transpose, unitriangular=unit), a
 
 
 def _of_real_matrix(blocks: Tensor) -> Complex:
@@ -156,11 +154,11 @@ def _of_real_matrix(blocks: Tensor) -> Complex:
 def cholesky_ex(a: Complex, *, upper: bool, check_errors: bool) -> tuple[Complex, Tensor]:
     """As in LAPACK, only one triangle is read, and of the diagonal only the real part."""
     if upper:
-        lower, info = cholesky_ex(_transposed(a), upper=False, check_errors=check_errors)
-        return _transposed(lower), info
+        lower, info = cholesky_ex(_transpose(a), upper=False, check_errors=check_errors)
+        return _transpose(lower), info
     if is_unrolled(a.shape):
         return factor_hermitian(a)
-    blocks, info = torch.linalg.cholesky_ex(_real_matrix(Complex(a.re, a.im.tril(-1))), check_errors=check_errors)
+    blocks, info = torch.linalg.cholesky_ex(_to_real_matrix(Complex(a.re, a.im.tril(-1))), check_errors=check_errors)
     return _of_real_matrix(blocks), (info + 1) // 2
 
 
@@ -176,13 +174,13 @@ def linalg_cholesky(a: Complex, *, upper: bool) -> Complex:
 
 @rule(aten.linalg_matrix_exp)
 def matrix_exp(a: Complex) -> Complex:
-    return _of_real_matrix(torch.linalg.matrix_exp(_blocks(a)))
+    return _of_real_matrix(torch.linalg.matrix_exp(_to_blocks(a)))
 
 
 @rule(aten.cholesky_solve)
 def cholesky_solve(b: Complex, factor: Complex, upper: bool) -> Complex:
-    lower = _transposed(factor).conj() if upper else factor
-    return solve_triangular(_transposed(lower).conj(), solve_triangular(lower, b, upper=False), upper=True)
+    lower = _transpose(factor).conj() if upper else factor
+    return solve_triangular(_transpose(lower).conj(), solve_triangular(lower, b, upper=False), upper=True)
 
 
 @rule(aten.cholesky_inverse)
@@ -190,7 +188,7 @@ def cholesky_inverse(factor: Complex, upper: bool) -> Complex:
     return cholesky_solve(_identity(factor), factor, upper)
 
 
-def _eliminated(a: Complex) -> Eliminated:
+def _eliminate(a: Complex) -> Eliminated:
     if type(a.shape[-1]) is int and not a.shape[-1]:  # the empty matrix has the determinant of the identity
         a = Complex(a.re.new_ones((*a.shape[:-2], 1, 1)))
     if not is_unrolled(a.shape):
@@ -205,13 +203,13 @@ def _signed_product(factors: Complex, swaps: Tensor) -> Complex:
 
 @rule(aten._linalg_det)
 def det(a: Complex) -> Any:
-    _, swaps, pivots = _eliminated(a)
+    _, swaps, pivots = _eliminate(a)
     return _signed_product(pivots, swaps), *_unread_factors(a, 1)
 
 
 @rule(aten._linalg_slogdet)
 def slogdet(a: Complex) -> Any:
-    _, swaps, pivots = _eliminated(a)
+    _, swaps, pivots = _eliminate(a)
     scale = torch.maximum(pivots.re.abs(), pivots.im.abs())
     scaled = pivots / Complex(torch.where(scale == 0, 1.0, scale))
     norm = (scaled.re * scaled.re + scaled.im * scaled.im).sqrt()

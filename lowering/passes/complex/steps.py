@@ -12,15 +12,18 @@ from lowering.errors import CannotLower, Problem
 from lowering.ir import samples, signature
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
-from lowering.passes.complex import autocast, expansion, narrowing, regions, rules, singularity, table, vmaps
+from lowering.ir.types import DType
+from lowering.passes.complex import autocast, expansion, regions, rules, singularity, table, vmaps
 from lowering.passes.complex.rewriter import Rewriter
 from lowering.passes.complex.spectral import framing
+from lowering.rewrite import narrowing
 from lowering.rewrite.editor import Editor
 
 assert rules  # imported for its entries in the table
+_SINGLE = {DType.float64: DType.float32, DType.complex128: DType.complex64}
 
 
-class Outcome(NamedTuple):
+class Lowered(NamedTuple):
     refused: list[Problem]
     skipped: list[Problem]
     notes: list[Problem]
@@ -31,7 +34,7 @@ def needs_lowering(node: Node) -> bool:
     return regions.is_complex(node) or bool((found := table.find(node.op)) and found.always)
 
 
-def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: bool, truncate: bool) -> Outcome:
+def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: bool, truncate: bool) -> Lowered:
     with Editor(program) as editor:  # an editor of its own, so that the later steps take its nodes for the program's
         editor.may_go = None
         copy_where_resolved(program.graph, editor.sharing.sources)
@@ -39,10 +42,19 @@ def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: b
     dead_before = set(liveness.dead_nodes(program))
     with Editor(program) as editor:
         editor.may_go = lambda node: node not in dead_before
-        narrowed = narrowing.narrow(editor, keep_signature=keep_signature) if truncate else 0
+        narrowed = _truncate_doubles(editor, keep_signature) if truncate else 0
         refused, skipped, notes = _lower_nodes(editor, chosen, keep_signature)
     autocast.shield(program.graph, editor.added)
-    return Outcome(refused, skipped, notes, narrowed)
+    return Lowered(refused, skipped, notes, narrowed)
+
+
+def _truncate_doubles(editor: Editor, keep_signature: bool) -> int:
+    """Narrow complex128, and the float64 that is computed with it. Returns how many values that is."""
+    groups = regions.connected(editor.program.graph, lambda value: value.is_tensor and value.tensor.dtype in _SINGLE)
+    values = [value for group in groups if any(member.is_complex for member in group) for value in group]
+    kept = [value for value in editor.program.user_inputs if keep_signature or not value.is_complex]
+    narrowing.narrow(editor, _SINGLE, values, keep_inputs=kept, keep_outputs=keep_signature)
+    return len(values)
 
 
 def _lower_nodes(
@@ -66,7 +78,7 @@ def _lower_nodes(
     _take_inputs(rewriter, program, keep_signature)
     written_to_weights = {position for position, spec in enumerate(program.outputs) if spec.target in program.weights}
     rewriter.rewrite(graph, complex_outputs=lambda position: keep_signature and position not in written_to_weights)
-    refused = [Problem(_reason(node, why), node.site) for node, why in failed.items()]
+    refused = [Problem(_word_refusal(node, why), node.site) for node, why in failed.items()]
     skipped = [
         Problem(f"{node.site.op} is not selected", node.site) for node in filter(regions.is_complex, rewriter.skipped)
     ]
@@ -75,7 +87,7 @@ def _lower_nodes(
     return refused, skipped, rewriter.notes
 
 
-def _reason(node: Node, why: str) -> str:
+def _word_refusal(node: Node, why: str) -> str:
     return f"{why} for {node.site.op}" if why == expansion.NO_REAL_FORM else f"{node.site.op}: {why}"
 
 

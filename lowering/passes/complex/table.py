@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,17 +14,26 @@ from torch import Tensor
 from lowering.bridge import operators
 from lowering.errors import CannotLower
 from lowering.ir.leaves import leaves_of, map_leaves
+from lowering.ir.ops.lookup import RuleTable
+from lowering.passes.complex.annotations import asks_for_complex
 from lowering.passes.complex.number import Complex, broadcast, is_zero
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PROMOTED = {"Complex", "Complex | None", "Sequence[Complex]", "list[Complex]"}
 
+class Rule:
+    def __init__(self, function: Callable[..., Any], promote: Collection[str], always: bool) -> None:
+        self.function, self.always, self._promote = function, always, promote
+        self._parameters = inspect.signature(function).parameters.values()
 
-class Rule(NamedTuple):
-    function: Callable[..., Any]
-    promoted: Collection[int | str]  # the positions or names of the arguments that arrive as `Complex`
-    always: bool
+    @cached_property
+    def promoted(self) -> set[int | str]:
+        """The positions or names of the arguments that arrive as `Complex`. Late, since an alias may follow its use."""
+        return {*self._promote} | {
+            parameter.name if parameter.kind is parameter.KEYWORD_ONLY else position
+            for position, parameter in enumerate(self._parameters)
+            if asks_for_complex(self.function, parameter)
+        }
 
 
 class Held(NamedTuple):
@@ -50,13 +59,14 @@ class Call(NamedTuple):
     wanted: Sequence[Wanted | None]
 
 
-_rules: dict[str, Rule] = {}
+_rules: RuleTable[Rule] = RuleTable("complex")
+find = _rules.find
 _call: ContextVar[Call] = ContextVar("call")
 notes: ContextVar[list[str]] = ContextVar("notes")
 
 
-def rule(*ops: Any, always: bool = False, promote: Collection[str] | None = None) -> Callable[[F], F]:
-    """Register a function as the real form of ops, given as overloads, packets or names.
+def rule(*ops: Any, always: bool = False, promote: Collection[str] = ()) -> Callable[[F], F]:
+    """Register a function as the real form of ops, given as overloads, packets, names or families.
 
     It takes the op's arguments in schema order, with defaults filled in. A complex tensor arrives as a `Complex`.
     So does a real tensor or a number, cast to the result's precision, where the parameter is annotated `Complex`
@@ -65,28 +75,10 @@ def rule(*ops: Any, always: bool = False, promote: Collection[str] | None = None
     """
 
     def register(function: F) -> F:
-        promoted: set[int | str] = set(promote or ())
-        for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-            if str(parameter.annotation).replace(f"{Complex.__module__}.", "") in _PROMOTED or (
-                parameter.annotation is Complex
-            ):
-                promoted.add(parameter.name if parameter.kind is parameter.KEYWORD_ONLY else position)
-        for op in map(str, ops):
-            if op in _rules:
-                raise ValueError(f"{op} already has a complex rule")
-            _rules[op] = Rule(function, promoted, always)
+        _rules.add(Rule(function, promote, always), *ops)
         return function
 
     return register
-
-
-def aten_ops(names: str) -> list[str]:
-    return [f"aten.{name}" for name in names.split()]
-
-
-def find(op: str) -> Rule | None:
-    """An overload's own rule comes before its packet's."""
-    return _rules.get(op) or _rules.get(op.rpartition(".")[0])
 
 
 def current() -> Call:
@@ -105,18 +97,18 @@ def unpack(held: Held) -> Complex:
     return Complex(*(0 if part is None else part for part in (held.re, held.im)))
 
 
-def _unpacked(arg: Any) -> Any:
+def _unpack_all(arg: Any) -> Any:
     if type(arg) is Held:
         return unpack(arg)
-    return [_unpacked(item) for item in arg] if isinstance(arg, tuple | list) else arg
+    return [_unpack_all(item) for item in arg] if isinstance(arg, tuple | list) else arg
 
 
 def apply(name: str, given: dict[str, Any], wanted: Sequence[Wanted | None]) -> list[Any]:
     """What is traced for a node: its rule, from and to `Held` values. Returns the results, flat."""
     op, found = operators.resolve(name), find(name)
     assert found is not None
-    given = {key: _unpacked(arg) for key, arg in given.items()}
-    dtype = _precision(leaves_of(given), wanted)
+    given = {key: _unpack_all(arg) for key, arg in given.items()}
+    dtype = _choose_precision(leaves_of(given), wanted)
     args, kwargs = [], {}
     for position, formal in enumerate(operators.schema_of(op).arguments):
         arg = given.get(formal.name, formal.default_value)
@@ -131,16 +123,16 @@ def apply(name: str, given: dict[str, Any], wanted: Sequence[Wanted | None]) -> 
         results = [leaf for leaf in leaves_of(found.function(*args, **kwargs)) if leaf is not None]
     finally:
         _call.reset(token)
-    return [_finish(result, kind) for result, kind in zip(results, wanted, strict=True)]
+    return [_finish(result, like) for result, like in zip(results, wanted, strict=True)]
 
 
-def _precision(operands: list[Any], wanted: Sequence[Wanted | None]) -> torch.dtype:
+def _choose_precision(operands: list[Any], wanted: Sequence[Wanted | None]) -> torch.dtype:
     if wanted and wanted[0] and (wanted[0].dtype.is_complex or wanted[0].dtype.is_floating_point):
         result: torch.dtype = wanted[0].dtype.to_real()
         return result
-    inexact = [it for it in operands if isinstance(it, Complex | Tensor) and it.dtype.is_floating_point]
+    inexact = [arg for arg in operands if isinstance(arg, Complex | Tensor) and arg.dtype.is_floating_point]
     # As in PyTorch's promotion, a tensor of no dimensions yields to the others.
-    dtypes = [it.dtype for it in inexact if it.dim()] or [it.dtype for it in inexact] or [torch.float32]
+    dtypes = [arg.dtype for arg in inexact if arg.dim()] or [arg.dtype for arg in inexact] or [torch.float32]
     return reduce(torch.promote_types, dtypes)
 
 

@@ -13,38 +13,39 @@ from torch import Tensor
 
 from lowering.bridge import operators
 from lowering.ir.leaves import map_leaves
+from lowering.ir.ops import families
 from lowering.passes.complex.linear import each_part
 from lowering.passes.complex.number import Complex
-from lowering.passes.complex.table import aten_ops, current, rule
+from lowering.passes.complex.table import current, rule
 
 aten = torch.ops.aten
 _DIMS = {"dim", "dims", "dim0", "dim1", "dim2", "axis0", "axis1", "start_dim", "end_dim", "dimension"}
 
 
-def _with_copies(names: str) -> list[str]:
-    return [op + suffix for op in aten_ops(names) for suffix in ("", "_copy")]
+def _with_copies(names: str) -> families.Family:
+    return families.with_copies(families.aten(names))
 
 
 def _view(z: Complex, on_pairs: Callable[[Tensor], Tensor], on_plane: Callable[[Tensor], Tensor]) -> Complex:
     return z.map(on_plane) if z.stored is None else Complex.of_pairs(on_pairs(z.stored), z.is_conj)
 
 
-def _from_the_front(args: Sequence[Any], rank: int) -> list[Any]:
+def _normalize_dims(args: Sequence[Any], rank: int) -> list[Any]:
     """The arguments with each dim counted from the front, where the last axis of 2 does not move it."""
     formals = operators.schema_of(current().op).arguments
     pairs = zip(args, formals, strict=False)
     return [map_leaves(arg, lambda dim: dim % rank) if formal.name in _DIMS else arg for arg, formal in pairs]
 
 
-@rule(*_with_copies("select slice narrow squeeze transpose split split_with_sizes unbind"))
-@rule(*aten_ops("swapaxes swapdims tensor_split flatten unflatten unsafe_split index_select flip"))
+@rule(_with_copies("select slice narrow squeeze transpose split split_with_sizes unbind"))
+@rule(families.aten("swapaxes swapdims tensor_split flatten unflatten unsafe_split index_select flip"))
 def along_dims(z: Complex, *args: Any, **kwargs: Any) -> Any:
     op = current().op
     if z.stored is not None and not z.dim() and op.overloadpacket is not aten.index_select:
         return Complex.of_pairs(z.stored.unsqueeze(0), z.is_conj) if op.overloadpacket is aten.flatten else z
     if z.stored is None or not z.dim():
         return each_part(op, z, *args, **kwargs)
-    result = op(*_from_the_front((z.stored, *args), z.dim()), **kwargs)
+    result = op(*_normalize_dims((z.stored, *args), z.dim()), **kwargs)
     return map_leaves(result, lambda pairs: Complex.of_pairs(pairs, z.is_conj))
 
 
@@ -60,59 +61,59 @@ def chunk(z: Complex, chunks: int, dim: int) -> list[Complex]:
     return pieces
 
 
-@rule(*_with_copies("unsqueeze"))
+@rule(_with_copies("unsqueeze"))
 def unsqueeze(z: Complex, dim: int) -> Complex:
     dim %= z.dim() + 1
     return _view(z, lambda x: x.unsqueeze(dim), lambda x: x.unsqueeze(dim))
 
 
-@rule(*_with_copies("unfold diagonal"))
+@rule(_with_copies("unfold diagonal"))
 def with_a_new_last_axis(z: Complex, *args: Any) -> Any:
     op = current().op
     if z.stored is None:
         return each_part(op, z, *args)
     if not z.dim():  # `unfold` gives a window of one element, or of none
         return Complex.of_pairs(z.stored.unsqueeze(0)[: args[1]], z.is_conj)
-    return Complex.of_pairs(op(*_from_the_front((z.stored, *args), z.dim())).transpose(-1, -2), z.is_conj)
+    return Complex.of_pairs(op(*_normalize_dims((z.stored, *args), z.dim())).transpose(-1, -2), z.is_conj)
 
 
-@rule(*_with_copies("permute"))
+@rule(_with_copies("permute"))
 def permute(z: Complex, dims: list[int]) -> Complex:
     rank = z.dim()
     return _view(z, lambda x: x.permute([*(dim % rank for dim in dims), rank]), lambda x: x.permute(dims))
 
 
-@rule(*_with_copies("t"))
+@rule(_with_copies("t"))
 def t(z: Complex) -> Complex:
     return permute(z, [1, 0]) if z.dim() == 2 else z
 
 
-@rule(*_with_copies("view"), *aten_ops("reshape _unsafe_view _reshape_alias _reshape_copy"))
+@rule(_with_copies("view"), families.aten("reshape _unsafe_view _reshape_alias _reshape_copy"))
 def reshape(z: Complex, shape: list[Any], *_: Any) -> Complex:
     return _view(z, lambda x: x.reshape([*shape, 2]), lambda x: x.reshape(shape))
 
 
-@rule(*_with_copies("expand"))
+@rule(_with_copies("expand"))
 def expand(z: Complex, shape: list[Any], implicit: bool = False) -> Complex:
     return _view(z, lambda x: x.expand([*shape, 2]), lambda x: x.expand(shape))
 
 
-@rule(*_with_copies("as_strided"))
+@rule(_with_copies("as_strided"))
 def as_strided(z: Complex, shape: list[Any], strides: list[Any], offset: Any) -> Complex:
     assert z.stored is not None, "a value whose layout is read is held as pairs"
-    return Complex.of_pairs(z.stored.as_strided(*_doubled(shape, strides, offset)), z.is_conj)
+    return Complex.of_pairs(z.stored.as_strided(*_double_layout(shape, strides, offset)), z.is_conj)
 
 
 @rule(aten.as_strided_scatter)
 def as_strided_scatter(z: Complex, source: Complex, shape: list[Any], strides: list[Any], offset: Any) -> Complex:
-    return Complex.of_pairs(z.pairs.as_strided_scatter(source.pairs, *_doubled(shape, strides, offset)))
+    return Complex.of_pairs(z.pairs.as_strided_scatter(source.pairs, *_double_layout(shape, strides, offset)))
 
 
-def _doubled(shape: list[Any], strides: list[Any], offset: Any) -> tuple[Any, Any, Any]:
+def _double_layout(shape: list[Any], strides: list[Any], offset: Any) -> tuple[Any, Any, Any]:
     return [*shape, 2], [*(2 * stride for stride in strides), 1], None if offset is None else 2 * offset
 
 
-@rule(aten.view.dtype, aten.view_copy.dtype)
+@rule(families.BITCASTS)
 def reinterpret(x: Any, dtype: torch.dtype) -> Any:
     flat = x
     if isinstance(x, Complex):
@@ -144,12 +145,12 @@ def masked_select(z: Complex, mask: Tensor) -> Complex:
     return Complex.of_pairs(torch.stack([re, im], -1).reshape(-1, 2)[mask.reshape(-1)])
 
 
-@rule(*_with_copies("view_as_complex"))
+@rule(_with_copies("view_as_complex"))
 def view_as_complex(pairs: Tensor) -> Complex:
     return Complex.of_pairs(pairs)
 
 
-@rule(*_with_copies("view_as_real"))
+@rule(_with_copies("view_as_real"))
 def view_as_real(z: Complex) -> Tensor:
     return z.pairs
 
@@ -164,7 +165,7 @@ def imag(z: Complex) -> Any:
     return z.im
 
 
-@rule(*_with_copies("_conj"), aten.conj, aten._conj_physical)
+@rule(_with_copies("_conj"), aten.conj, aten._conj_physical)
 def conj(z: Complex) -> Complex:
     return Complex(z.re, -z.im) if z.is_real else z.conj()  # -0 is on the other side of a branch cut
 
@@ -174,7 +175,7 @@ def resolve_conj(z: Complex) -> Complex:
     return Complex(*z.parts) if z.is_conj else z
 
 
-@rule(*_with_copies("alias detach lift_fresh"), *aten_ops("clone lift resolve_neg positive"))
+@rule(_with_copies("alias detach lift_fresh"), families.aten("clone lift resolve_neg positive"))
 def same(z: Complex, **_: Any) -> Complex:
     return z
 

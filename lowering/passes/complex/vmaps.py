@@ -24,13 +24,13 @@ from lowering.rewrite.editor import Editor
 def remove(editor: Editor, is_wanted: Callable[[Node], bool]) -> None:
     """Remove each outermost `vmap` that holds a wanted node."""
     for graph in editor.program.graph.graphs():
-        for nodes in list(_outermost(graph)):
+        for nodes in list(_find_outermost(graph)):
             inner = (node for owner in nodes for subgraph in owner.subgraphs for node in subgraph.walk())
             if any(map(is_wanted, (*nodes, *inner))):
                 _Unbatcher(editor).rewrite(nodes)
 
 
-def _outermost(graph: Graph) -> Iterator[list[Node]]:
+def _find_outermost(graph: Graph) -> Iterator[list[Node]]:
     """The nodes of each, from the call that loads PyTorch's batching rules to the one that closes it."""
     nodes: list[Node] = []
     depth = 0

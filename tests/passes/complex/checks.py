@@ -15,7 +15,7 @@ def values(path):
 
 def complex_ops(path):
     nodes = lowering.load(path).graph.walk()
-    return [node.packet for node in nodes if any(it.is_complex for it in (*node.operands, *node.results))]
+    return [node.packet for node in nodes if any(value.is_complex for value in (*node.operands, *node.results))]
 
 
 def assert_real(path):
@@ -25,7 +25,7 @@ def assert_real(path):
 def check(folder, model, *calls, spec="complex", dynamic=None, decompose=False, **tolerances):
     """Export on the first call, lower, and have stock PyTorch judge every call. Returns the report."""
     module = model if isinstance(model, torch.nn.Module) else Function(model)
-    sample = [it.clone() if torch.is_tensor(it) else it for it in calls[0]]
+    sample = [arg.clone() if torch.is_tensor(arg) else arg for arg in calls[0]]
     source = export(module, sample, folder / "in.pt2", dynamic=dynamic, decompose=decompose)
     report = lower(source, folder / "out.pt2", spec)
     if spec == "complex":

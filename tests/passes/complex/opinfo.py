@@ -40,7 +40,7 @@ class Calls(torch.nn.Module):
     def __init__(self, op, samples):
         super().__init__()
         self.call = op.get_op()
-        self.leaves, self.spec = pytree.tree_flatten([(it.input, it.args, it.kwargs) for it in samples])
+        self.leaves, self.spec = pytree.tree_flatten([(sample.input, sample.args, sample.kwargs) for sample in samples])
         self.places = [at for at, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)]
 
     def inputs(self):
@@ -53,7 +53,7 @@ class Calls(torch.nn.Module):
 
 
 def pairs(items):
-    return [torch.view_as_real(it.resolve_conj()) if torch.is_tensor(it) and it.is_complex() else it for it in items]
+    return [torch.view_as_real(x.resolve_conj()) if torch.is_tensor(x) and x.is_complex() else x for x in items]
 
 
 def run(path, inputs):
@@ -96,7 +96,9 @@ def judge(name):
         try:
             program, actual = run(lowered, pairs(calls.inputs()))
             recorded = pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
-            assert not any(torch.is_tensor(it) and it.is_complex() for it in recorded), "a complex value is left"
+            assert not any(torch.is_tensor(value) and value.is_complex() for value in recorded), (
+                "a complex value is left"
+            )
             compare(actual, expected, undefined=op.has_nondeterministic_output or "empty" in name)
         except Exception:
             return WRONG, traceback.format_exc(limit=-2)

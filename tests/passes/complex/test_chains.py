@@ -40,9 +40,9 @@ def chain(seed):
         chance, made = random.Random(seed), [a, b, r]
         for _ in range(14):
             step = chance.choice(chance.choice([FRESH, VIEWS, WRITES]))
-            complexes, reals = ([it for it in made if it.is_complex() == kind][-4:] for kind in (True, False))
+            complexes, reals = ([x for x in made if x.is_complex() == kind][-4:] for kind in (True, False))
             made.append(step(chance.choice(complexes), chance.choice(complexes), chance.choice(reals)))
-        return [it.clone() for it in made]
+        return [x.clone() for x in made]
 
     return run
 

@@ -14,7 +14,7 @@ from tests.programs import Function, export, lower
 
 def lowered(function, *inputs):
     program = lowering.lower(torch.export.export(Function(function), inputs), "complex")
-    return [it.double() for it in program.module()(*as_pairs(inputs))]
+    return [output.double() for output in program.module()(*as_pairs(inputs))]
 
 
 def assert_near(actual, expected, rtol=2e-6):
@@ -55,7 +55,7 @@ def test_the_sign_of_zero_picks_the_side_of_a_branch_cut():
         [complex(*parts[::step]) for parts in itertools.product([-3, -0.5, 0.5, 3], [0.0, -0.0]) for step in (1, -1)]
     )
     # One element at a time: PyTorch's vectorised kernels and its scalar ones differ there, and the latter follow C99.
-    expected = [torch.cat(column) for column in zip(*(on_the_cuts(it) for it in x.cdouble().split(1)), strict=True)]
+    expected = [torch.cat(column) for column in zip(*(on_the_cuts(row) for row in x.cdouble().split(1)), strict=True)]
     assert_near(lowered(on_the_cuts, x), expected)
 
 

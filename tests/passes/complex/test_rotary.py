@@ -28,7 +28,7 @@ def test_a_rotary_model_matches_the_eager_one(name, tmp_path):
 def test_a_rotary_model_runs_in_onnx_runtime(name, tmp_path):
     lower(fixtures.path(name), tmp_path / "out.pt2", "complex")
     call = fixtures.references(name)[-1]
-    inputs = [it for it in pytree.tree_leaves(as_pairs((call["args"], call["kwargs"]))) if torch.is_tensor(it)]
+    inputs = [leaf for leaf in pytree.tree_leaves(as_pairs((call["args"], call["kwargs"]))) if torch.is_tensor(leaf)]
     outputs = onnx_runner(tmp_path / "out.pt2")(*inputs)
     torch.testing.assert_close(outputs, pytree.tree_leaves(call["outputs"]), atol=1e-4, rtol=1e-4)
 

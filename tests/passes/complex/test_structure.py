@@ -150,7 +150,7 @@ def test_truncate_double_leaves_no_double(tmp_path):
     source = export(model, [x, y], tmp_path / "in.pt2")
     assert lower(source, tmp_path / "out.pt2", "complex:truncate_double=true", verify=True).verification
     assert {str(value.tensor.dtype) for value in values(tmp_path / "out.pt2")} == {"float32"}
-    judge(tmp_path / "out.pt2", [((x, as_pairs(y).float()), {})], [[it.float() for it in as_pairs(model(x, y))]])
+    judge(tmp_path / "out.pt2", [((x, as_pairs(y).float()), {})], [[out.float() for out in as_pairs(model(x, y))]])
     check(tmp_path, model, (x, y), spec="complex:truncate_double=true,io=keep")
 
 
@@ -178,7 +178,7 @@ def test_every_op_without_a_rule_is_named_and_nothing_is_written(tmp_path):
 
 def test_unsupported_keep_lowers_around_them(tmp_path):
     report = check(tmp_path, Model(), (z(3, 3),), (z(3, 3),), spec="complex:unsupported=keep", rtol=1e-4)
-    assert [it.site.op for it in report.passes[0].changes.left] == ["aten.linalg_eigvals", "aten.linalg_svdvals"]
+    assert [left.site.op for left in report.passes[0].changes.left] == ["aten.linalg_eigvals", "aten.linalg_svdvals"]
     edge = {"aten.resolve_conj", "aten.view_as_real", "aten.view_as_complex"}
     assert set(complex_ops(tmp_path / "out.pt2")) - edge == {"aten.linalg_eigvals", "aten.linalg_svdvals"}
 
@@ -232,5 +232,5 @@ def test_regions_that_start_at_each_blocks_own_weight_are_one_row(tmp_path):
     model = torch.nn.Sequential()
     model.layers = torch.nn.Sequential(Block(), Block(), Block())
     changes = check(tmp_path, model, (torch.randn(2, 4),)).passes[0].changes
-    assert [it["sources"] for it in changes.data["regions"]] == [[f"layers.{n}.mixer"] for n in range(3)]
+    assert [region["sources"] for region in changes.data["regions"]] == [[f"layers.{n}.mixer"] for n in range(3)]
     assert list(changes.tables[0].rows) == [("layers.* (the same in 3 blocks)", 2, "mixer", "abs")]

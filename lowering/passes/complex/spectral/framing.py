@@ -29,13 +29,9 @@ def frames_of(x: Tensor, size: int, hop: int) -> Tensor:
     return runs.index_select(x.dim() - 1, places).reshape(*x.shape[:-1], count, size)
 
 
-def _gathered(x: Tensor, dim: int, size: int, hop: int) -> Tensor:
+def _gather_frames(x: Tensor, dim: int, size: int, hop: int) -> Tensor:
     dim %= x.dim()
     return frames_of(x, size, hop) if dim == x.dim() - 1 else frames_of(x.movedim(dim, -1), size, hop).movedim(-2, dim)
-
-
-def _widened(index: Tensor) -> Tensor:
-    return index.long()
 
 
 def prepare(editor: Editor, chosen: Callable[[Node], bool]) -> None:
@@ -44,13 +40,9 @@ def prepare(editor: Editor, chosen: Callable[[Node], bool]) -> None:
     nodes = [node for node in graph.walk() if node.op in ("aten.unfold.default", "aten.index_put.default")]
     if nodes and not any(map(is_transform, graph.walk())):
         nodes = list(filter(regions.is_complex, nodes))
-    if not nodes:
-        return
-    for node in nodes:
-        if not chosen(node):
-            continue
+    for node in filter(chosen, nodes):
         if node.packet == "aten.index_put":  # ONNX scatters by int64 only
-            narrow = [it for it in values_in(node.arg("indices")) if it.tensor.dtype is DType.int32]
-            node.substitute({index: editor.call(_widened, index, before=node) for index in narrow})
+            narrow = [index for index in values_in(node.arg("indices")) if index.tensor.dtype is DType.int32]
+            node.substitute({index: editor.call(Tensor.long, index, before=node) for index in narrow})
         elif node.operands[0].tensor.rank and node.arg("size") and not editor.memory.is_pinned(node.result):
-            editor.expand(node, _gathered, *map(node.arg, ("self", "dimension", "size", "step")))
+            editor.expand(node, _gather_frames, *map(node.arg, ("self", "dimension", "size", "step")))

@@ -16,7 +16,7 @@ def _primes(n: int) -> list[int]:
         while n % divisor == 0:
             found.append(divisor)
             n //= divisor
-    return [n] * (n > 1) + found[::-1]
+    return [n, *found[::-1]] if n > 1 else found[::-1]
 
 
 def radices(n: int) -> tuple[int, ...] | None:

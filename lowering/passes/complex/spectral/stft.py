@@ -40,7 +40,7 @@ def _overlap_add(frames: Tensor, hop: int, margins: tuple[int, int]) -> Tensor:
     return rows.flatten(-2)[..., margins[0] : n_fft - length - margins[1] or None]
 
 
-def _padded(x: Tensor, left: int, right: int, mode: str) -> Tensor:
+def _pad(x: Tensor, left: int, right: int, mode: str) -> Tensor:
     return pad(x.unsqueeze(0), (left, right), mode).squeeze(0)
 
 
@@ -63,7 +63,7 @@ def stft(
     hop, win_length, z = hop or n_fft // 4, win_length or n_fft, Complex.of(signal)
     margin = n_fft // 2 * 2 if center else n_fft - win_length if align_to_window else 0
     if margin:
-        z = z.map(lambda plane: _padded(plane, margin // 2, margin - margin // 2, pad_mode))
+        z = z.map(lambda plane: _pad(plane, margin // 2, margin - margin // 2, pad_mode))
     frames = z.map(lambda plane: frames_of(plane, n_fft, hop))
     if window is not None or win_length < n_fft:
         frames *= _window(None if window is None else Complex.of(window), win_length, n_fft, z)

@@ -32,8 +32,8 @@ def roots(exponents: Tensor, n: int) -> Tensor:
 def _frequencies(done: Stages) -> tuple[Tensor, int]:
     """The frequency that each row holds after these stages, and their length. The first digit varies slowest."""
     found, place = torch.zeros(1, dtype=torch.int64), 1
-    for it in done:
-        found, place = (found[:, None] + place * torch.arange(it.bins)).flatten(), place * it.radix
+    for stage in done:
+        found, place = (found[:, None] + place * torch.arange(stage.bins)).flatten(), place * stage.radix
     return found, place
 
 

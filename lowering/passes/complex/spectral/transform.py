@@ -91,7 +91,7 @@ def _planes(z: Complex) -> list[Tensor]:
     return [z.re] if z.is_real else [z.re, z.im]
 
 
-def _joined(tensors: list[Tensor], dim: int) -> Tensor:
+def _join(tensors: list[Tensor], dim: int) -> Tensor:
     return torch.cat(tensors, dim) if len(tensors) > 1 else tensors[0]
 
 
@@ -105,7 +105,7 @@ def _by_one_matrix(z: Complex, how: Transform) -> Complex:
     planes = _planes(z)
     stage, reads = Stage(how.n, how.bins, how.parts), (len(planes), z.shape[-1])
     matrix = _table("fft_matrix", tables.matrix, z, stage, how.sign, how.n**-how.power, reads)
-    return _result(_joined(planes, -1).reshape(-1, matrix.shape[0]) @ matrix, z, how)
+    return _result(_join(planes, -1).reshape(-1, matrix.shape[0]) @ matrix, z, how)
 
 
 def _plan(z: Complex, how: Transform, factors: tuple[int, ...]) -> Stages:
@@ -121,7 +121,7 @@ def _by_stages(z: Complex, how: Transform, factors: tuple[int, ...]) -> Complex:
     stages, step = _plan(z, how, factors), how.n // factors[0]
     samples, rows = -(-z.shape[-1] // step), 1
     planes = [fit(plane, samples * step).reshape(-1, samples * step) for plane in _planes(z)]
-    state, batch_first = _joined(planes, 1), True  # (batch, part, time), and later (frequency, part, time, batch)
+    state, batch_first = _join(planes, 1), True  # (batch, part, time), and later (frequency, part, time, batch)
     for index, stage in enumerate(stages):
         done = stages[:index]
         reads = (2, stage.radix) if done else (len(planes), samples)
@@ -143,7 +143,7 @@ def _by_stages(z: Complex, how: Transform, factors: tuple[int, ...]) -> Complex:
 
 def _twiddled_stage(state: Tensor, done: Stages, stage: Stage, sign: int) -> Tensor:
     """A stage whose frequencies share one matrix. It returns the transpose of what the others do."""
-    count, radix = math.prod(it.bins for it in done), stage.radix
+    count, radix = math.prod(earlier.bins for earlier in done), stage.radix
     rows = state.reshape(count * 2 * radix, -1).t().reshape(-1, count, 2 * radix)
     twiddles = _complex_table("fft_twiddles", tables.twiddles, state, done, radix, sign)
     turned = Complex(rows[..., :radix], rows[..., radix:]) * twiddles
@@ -156,7 +156,7 @@ def _by_convolution(z: Complex, how: Transform) -> Complex:
     assert how.n > LARGEST_PRIME
     samples = z.shape[-1]
     padded = smooth_length(samples + how.bins - 1)
-    before, after = (_complex_table("fft_chirp", tables.chirp, z, how.n, how.sign, it) for it in (samples, how.bins))
+    before, after = (_complex_table("fft_chirp", tables.chirp, z, how.n, how.sign, n) for n in (samples, how.bins))
     kernel = _complex_table("fft_chirp_spectrum", tables.chirp_spectrum, z, how.n, how.sign, how.bins, padded)
     spectrum = transform(z * before, Transform(padded, FORWARD, 0, padded)) * kernel
     result = transform(spectrum, Transform(padded, INVERSE, 1, how.bins)) * (after * how.n**-how.power)

@@ -55,7 +55,7 @@ class RotaryAttention(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, 8)).unbind(2)
-        heads = (it.transpose(1, 2) for it in (self.rotated(q), self.rotated(k), v))
+        heads = (head.transpose(1, 2) for head in (self.rotated(q), self.rotated(k), v))
         return nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
 
 
@@ -94,7 +94,7 @@ class Beamformer(nn.Module):
         window = torch.hann_window(32)
         spectrum = torch.stft(audio, 32, 8, window=window, return_complex=True)
         mask = spectrum.abs().mean(0).sigmoid()
-        speech, noise = (torch.einsum("cft,dft->fcd", spectrum * it, spectrum.conj()) for it in (mask, 1.5 - mask))
+        speech, noise = (torch.einsum("cft,dft->fcd", spectrum * gain, spectrum.conj()) for gain in (mask, 1.5 - mask))
         ratio = torch.linalg.solve(noise + torch.eye(4), speech)
         weights = ratio[..., 0] / (ratio.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) + 1e-8)
         return torch.istft(torch.einsum("fc,cft->ft", weights.conj(), spectrum), 32, 8, window=window)

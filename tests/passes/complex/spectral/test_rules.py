@@ -51,7 +51,7 @@ def test_a_dynamic_length_works_at_odd_and_even_sizes_and_is_reported(check):
 
     calls = [(torch.randn(2, n), crandn(3, m)) for n, m in ((10, 6), (7, 11), (30, 4))]
     changes, _ = check(function, *calls, dynamic=[{1: Dim.DYNAMIC}] * 2)
-    assert changes.warnings and all("n²" in it for it in changes.warnings)
+    assert changes.warnings and all("n²" in warning for warning in changes.warnings)
 
 
 def test_long_transforms_share_small_tables_and_keep_a_dynamic_batch(check):
