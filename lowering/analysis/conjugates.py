@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from lowering.ir.graph import Graph, Node, Value
-from lowering.ir.ops import effects
-
-CONJUGATE = ("aten._conj", "aten.conj", "aten.adjoint", "aten.mH", "aten.matrix_H")
+from lowering.ir.ops import effects, families
 
 
 def _made_conjugate(node: Node) -> Sequence[Value]:
@@ -43,7 +41,7 @@ def copy_where_resolved(graph: Graph, aliased_by: Callable[[Node], list[Value]] 
         if source in lazy.get(node.packet, ()):
             node.retarget("aten.clone.default")
             continue
-        if (source in conjugated) != (node.packet in CONJUGATE):
+        if (source in conjugated) != (node.packet in families.CONJUGATIONS):
             conjugated.update(value for value in node.results if value.is_complex)
         if (source in negated) != (
             node.packet == "aten._neg_view" or (node.packet == "aten.imag" and source in conjugated)

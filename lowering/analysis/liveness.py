@@ -31,7 +31,7 @@ def dead_nodes(program: Program, may_go: Callable[[Node], bool] | None = None) -
             seen.add(group)
             pending.extend(aliases.writers(group))
 
-    for value in (*program.graph.inputs, *(it for it in program.preserved if it.is_defined)):
+    for value in (*program.graph.inputs, *(kept for kept in program.preserved if kept.is_defined)):
         need(value)
     while pending:
         node = pending.pop()
@@ -48,7 +48,7 @@ def dead_nodes(program: Program, may_go: Callable[[Node], bool] | None = None) -
     def checks_a_live_value(node: Node) -> bool:
         if node.op != effects.METADATA_ASSERT:
             return False
-        return all(it.producer in live or any(user in live for user in it.uses) for it in node.operands)
+        return all(value.producer in live or any(user in live for user in value.uses) for value in node.operands)
 
     return [node for node in nodes if node not in live and not checks_a_live_value(node)]
 
@@ -80,8 +80,8 @@ def unused_weights(program: Program) -> list[Value]:
 
 
 def symbols_in(program: Program) -> set[str]:
-    kinds = {id(value.type): value.type for graph in program.graph.graphs() for value in graph.values()}
-    return {symbol for kind in kinds.values() for size in expressions_in(kind) for symbol in size.symbols}
+    types = {id(value.type): value.type for graph in program.graph.graphs() for value in graph.values()}
+    return {symbol for value_type in types.values() for size in expressions_in(value_type) for symbol in size.symbols}
 
 
 def drop_unused_ranges(program: Program) -> None:

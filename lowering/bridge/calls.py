@@ -69,13 +69,13 @@ def unflatten(tree: Tree, leaves: Iterator[Any], named_tuples: Mapping[str, Sequ
     if tree.type in _PLAIN:
         return _PLAIN[tree.type](zip(tree.keys, children, strict=True) if tree.type in MAPPINGS else children)
     if tree.type == _NAMED_TUPLE:
-        kind = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(tree.context)
-        if kind is None or not hasattr(kind, "_fields"):
+        tree_class = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(tree.context)
+        if tree_class is None or not hasattr(tree_class, "_fields"):
             fields = named_tuples.get(tree.context) or [f"_{at}" for at in tree.keys]
             return namedtuple("Result", fields, rename=True)(*children)
-        return kind(*children)
-    kind = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(tree.type)
+        return tree_class(*children)
+    tree_class = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(tree.type)
     # A type's own reader of contexts may import what the file names, as that of defaultdict does.
-    if kind is not None and pytree.SUPPORTED_SERIALIZED_TYPES[kind].from_dumpable_context is None:
-        return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, json.loads(tree.context))
+    if tree_class is not None and pytree.SUPPORTED_SERIALIZED_TYPES[tree_class].from_dumpable_context is None:
+        return pytree.SUPPORTED_NODES[tree_class].unflatten_fn(children, json.loads(tree.context))
     return Fields(zip(tree.keys, children, strict=True)) if _is_named(tree) else tuple(children)

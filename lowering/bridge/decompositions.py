@@ -1,4 +1,4 @@
-"""PyTorch's own decompositions, as rules that take one op all the way down."""
+"""PyTorch's own decompositions, as rules that take one op a step down, or all the way."""
 
 from __future__ import annotations
 
@@ -10,30 +10,29 @@ import torch
 from torch import _decomp
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowering.bridge import operators, recurrent
+from lowering.bridge.expansion import Definition, Expansion
 from lowering.bridge.operators import Overload
 from lowering.bridge.recorder import trusted
 from lowering.errors import CannotLower
 from lowering.ir.leaves import map_leaves
-from lowering.ir.ops import is_core
+from lowering.ir.ops import families, is_core
 
 aten, prims = torch.ops.aten, torch.ops.prims
-Decomposition = Callable[..., Any]
-Level = Callable[[Overload], Decomposition | None]
+Level = Callable[[Overload], Definition | None]
 
-_MATCHED_BY_BACK_ENDS = ("quantized_decomposed", "torchao")
 _QUERIES = ("aten.sym_", "aten.size.", "aten.stride.", "aten.is_", "aten.dim.", "aten.numel.", "prim.")
 
 
-def _composite(op: Overload) -> Decomposition | None:
-    if str(op).startswith(_QUERIES) or op.namespace in _MATCHED_BY_BACK_ENDS or not operators.is_composite(op):
+def _composite(op: Overload) -> Definition | None:
+    """Quantization stays whole, since back ends match it."""
+    if str(op).startswith((*_QUERIES, *families.QUANTIZING_PREFIXES)) or not operators.is_composite(op):
         return None
 
     def definition(*args: Any, **kwargs: Any) -> Any:
         with trusted():  # export ran this same definition, and has guarded what it asks about sizes
-            if op.overloadpacket in recurrent.OPS:
+            if str(op.overloadpacket) in families.RECURRENT:
                 return recurrent.decompose_by_layer(op, *args, **kwargs)
             return op.decompose(*args, **kwargs)
 
@@ -41,20 +40,20 @@ def _composite(op: Overload) -> Decomposition | None:
 
 
 @cache
-def aliasing(op: Overload) -> Decomposition | None:
+def aliasing(op: Overload) -> Definition | None:
     """Any composite op, so that what is left says in its schema which memory it shares."""
     return _composite(op)
 
 
 @cache
-def functional(op: Overload) -> Decomposition | None:
+def functional(op: Overload) -> Definition | None:
     """The composite ops that may write to an operand or return one, such as `reshape` and `batch_norm`."""
     shares = any(formal.alias_info for formal in operators.schema_of(op).arguments)
     return _composite(op) if shares or _decomp._should_decompose_because_unsafe_op(op) else None
 
 
 @cache
-def _core_table() -> dict[Any, Decomposition]:
+def _core_table() -> dict[Any, Definition]:
     return {
         **_decomp._core_aten_decompositions_post_autograd(),
         aten._unsafe_view.default: torch.reshape,  # an earlier decomposition may have changed the operand's strides
@@ -89,7 +88,7 @@ def _var_mean(a: torch.Tensor, dim: Any = None, *, correction: Any = None, keepd
     return aten.var.correction(a, dim, correction=correction, keepdim=keepdim), a.mean(dim, keepdim)
 
 
-def _drawn_like(draw: Decomposition, a: torch.Tensor, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+def _drawn_like(draw: Definition, a: torch.Tensor, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     dtype = dtype or a.dtype
     if not (dtype.is_floating_point or dtype.is_complex):  # as `geometric` asks for whole numbers
         raise CannotLower(f"PyTorch's decomposition of it cannot draw {dtype}")
@@ -103,7 +102,7 @@ def _broadcast_in_dim(a: torch.Tensor, shape: list[int], broadcast_dimensions: l
 
 
 @cache
-def core(op: Overload) -> Decomposition | None:
+def core(op: Overload) -> Definition | None:
     """What `run_decompositions()` applies to ops outside Core ATen. A write waits until it is made functional."""
     if operators.schema_of(op).is_mutable and op.namespace != "prims":
         return _composite(op)
@@ -113,7 +112,7 @@ def core(op: Overload) -> Decomposition | None:
 
 
 @cache
-def further(op: Overload) -> Decomposition | None:
+def further(op: Overload) -> Definition | None:
     """For an op that the default table leaves: PyTorch's other decompositions, as long as they end in Core ATen."""
     name = str(op)
     if (found := core(op)) or is_core(name) or name.startswith(_QUERIES) or operators.schema_of(op).is_mutable:
@@ -125,39 +124,45 @@ def further(op: Overload) -> Decomposition | None:
     return _decomp.decomposition_table.get(op, refuse) if op.namespace == "aten" else refuse
 
 
-class _Expansion(TorchDispatchMode):
-    def __init__(self, level: Level) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._level = level
-        self.has_decomposed = self.reads_layout = False
+@cache
+def _step(op: Overload) -> Definition | None:
+    if op.namespace == "prims":
+        return _core_table().get(op)
+    if op.namespace != "aten" or str(op).startswith(_QUERIES) or operators.schema_of(op).is_mutable:
+        return _composite(op)
+    return _composite(op) or _core_table().get(op) or _decomp.decomposition_table.get(op)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if decomposition := self._level(func):
-            with self:
-                result = decomposition(*args, **kwargs)
-            self.has_decomposed = result is not NotImplemented
-            if self.has_decomposed:
-                return result
-        self.reads_layout |= func is aten.as_strided.default
-        return func(*args, **kwargs)
+def has_step(op: str) -> bool:
+    """Whether PyTorch defines the op by others. `one_step` may still decline some arguments."""
+    found = operators.find_overload(op)
+    return found is not None and _step(found) is not None
+
+
+def one_step(op: str, args: Any, kwargs: Any) -> Any:
+    """A rule: the op's own definition, with the ATen ops in that left whole."""
+    layout_stays = op.startswith(("aten.as_strided", "aten._reshape_alias"))  # the op means the layout that it is given
+    return _decompose(op, _step, _step_of_prim, args, kwargs, layout_stays)
+
+
+def _step_of_prim(op: Overload) -> Definition | None:
+    return _step(op) if op.namespace == "prims" else None
 
 
 def expanded(op: str, level: str, args: Any, kwargs: Any, layout_stays: bool) -> Any:
-    """A rule: the op, with all that the named level decomposes taken apart.
+    """A rule: the op, with all that the named level decomposes taken apart."""
+    return _decompose(op, LEVELS[level], LEVELS[level], args, kwargs, layout_stays)
 
-    A decomposition that uses `as_strided` gets copies of its operands, unless their layout is sure to stay.
-    """
-    with _ignore_backend_decomps(), _Expansion(LEVELS[level]) as expansion:
-        result = operators.resolve(op)(*args, **kwargs)
+
+def _decompose(op: str, outer: Level, inner: Level, args: Any, kwargs: Any, layout_stays: bool) -> Any:
+    """A decomposition that uses `as_strided` gets copies of its operands, unless their layout is sure to stay."""
+    expansion = Expansion(lambda func, _args, _kwargs, depth: inner(func) if depth else outer(func))
+    with _ignore_backend_decomps(), expansion:
+        result = operators.call(op, args, kwargs)
     if not expansion.has_decomposed:
         raise CannotLower("PyTorch does not decompose it for these arguments")
     if expansion.reads_layout and not layout_stays:
-        return expanded(op, level, map_leaves(args, _dense_copy), kwargs, True)
+        return _decompose(op, outer, inner, map_leaves(args, _dense_copy), kwargs, True)
     return result
 
 
@@ -165,4 +170,4 @@ def _dense_copy(leaf: Any) -> Any:
     return leaf.clone(memory_format=torch.contiguous_format) if isinstance(leaf, torch.Tensor) else leaf
 
 
-LEVELS: dict[str, Level] = {it.__name__: it for it in (aliasing, functional, core, further)}
+LEVELS: dict[str, Level] = {level.__name__: level for level in (aliasing, functional, core, further)}

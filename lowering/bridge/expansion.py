@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lowering.errors import CannotLower
 
 aten = torch.ops.aten
 _DEPTH = 40
+Definition = Callable[..., Any]
 # Asked with an op, its arguments, and its result once that is known.
 Question = Callable[[Any, Any, Any], bool]
 
@@ -22,12 +24,43 @@ class NoDefinition(CannotLower):
     """An op had to be expanded, and PyTorch does not define it by others."""
 
 
+class Expansion(TorchDispatchMode):
+    """Runs in place of each op the definition that `choose(op, args, kwargs, depth)` gives, and so for the ops in that.
+
+    An op stays whole if it is given None, or if its definition returns NotImplemented.
+    """
+
+    def __init__(self, choose: Callable[[Any, Any, Any, int], Definition | None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._choose, self._depth = choose, 0
+        self.has_decomposed = self.reads_layout = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if definition := self._choose(func, args, kwargs, self._depth):
+            self._depth += 1
+            try:
+                with self:
+                    result = definition(*args, **kwargs)
+            finally:
+                self._depth -= 1
+            self.has_decomposed = result is not NotImplemented
+            if self.has_decomposed:
+                return result
+        self.reads_layout |= func is aten.as_strided.default
+        return func(*args, **kwargs)
+
+
 def expand(must_expand: Question, op: Any, args: Any, kwargs: Any) -> Any:
     """Call `op`, expanded until `must_expand` is false of every op that is left.
 
     An in-place op, or one with `out=`, becomes its functional form and a `copy_`.
     """
-    with _Expansion(must_expand):
+    with Expansion(partial(_choose_definition, must_expand)):
         return op(*args, **kwargs)
 
 
@@ -37,42 +70,31 @@ def has_autocast_rule(op: Any, device: str) -> bool:
     return isinstance(op, operators.Overload) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-class _Expansion(TorchDispatchMode):
-    def __init__(self, must_expand: Question) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._must_expand, self._depth = must_expand, 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.namespace == "prim" or func is aten.lift_fresh.default:
-            return func(*args, **kwargs)
-        if func.namespace == "prims":  # no back end has these
-            if func is not torch.ops.prims.convert_element_type.default:
-                raise NoDefinition("no real form")
-            func, args, kwargs = aten._to_copy.default, args[:1], {"dtype": args[1]}
-        if not self._must_expand(func, (args, kwargs), None):
-            result = func(*args, **kwargs)
-            if not self._must_expand(func, (args, kwargs), result):
-                return result
-        if self._depth > _DEPTH:
-            raise NoDefinition("no real form")
-        self._depth += 1
-        try:
-            with self:
-                return _define(func, args, kwargs)
-        finally:
-            self._depth -= 1
+def _choose_definition(must_expand: Question, op: Any, args: Any, kwargs: Any, depth: int) -> Definition | None:
+    if op.namespace == "prim" or op is aten.lift_fresh.default:
+        return None
+    if op is torch.ops.prims.convert_element_type.default:
+        return lambda x, dtype: aten._to_copy.default(x, dtype=dtype)
+    if op.namespace == "prims":  # no back end has these
+        raise NoDefinition("no real form")
+    if not must_expand(op, (args, kwargs), None):
+        result = op(*args, **kwargs)
+        if not must_expand(op, (args, kwargs), result):
+            return lambda *_, **__: result
+    if depth > _DEPTH:
+        raise NoDefinition("no real form")
+    return lambda *_, **__: _define(op, args, kwargs)
 
 
 def _define(op: Any, args: Any, kwargs: Any) -> Any:
     schema = operators.schema_of(op)
     namespace, name = getattr(torch.ops, op.namespace), op.overloadpacket.__name__
-    if outs := [kwargs[it.name] for it in schema.arguments if it.is_out]:
-        inputs = {it.name: kwargs[it.name] for it in schema.arguments if it.name in kwargs and not it.is_out}
+    if outs := [kwargs[formal.name] for formal in schema.arguments if formal.is_out]:
+        inputs = {
+            formal.name: kwargs[formal.name]
+            for formal in schema.arguments
+            if formal.name in kwargs and not formal.is_out
+        }
         results = op.overloadpacket(*args, **inputs)
         pairs = list(zip(outs, results if len(outs) > 1 else [results], strict=True))
         if any(out.shape != result.shape for out, result in pairs):

@@ -40,21 +40,23 @@ class Fakes:
     def device_of(self, device: torch.device) -> Device:
         return CPU if device.type == "cpu" else self.accelerator or Device(device.type, device.index)
 
-    def of_type(self, kind: Type) -> Any:
+    def of_type(self, value_type: Type) -> Any:
         """Call it under `mode`."""
-        if isinstance(kind, TensorType):
-            if kind.layout is not Layout.strided:
-                raise CannotLower(f"it has an operand with the layout {kind.layout}")
-            shape, strides = ([self.shapes.to_torch(size) for size in sizes] for sizes in (kind.shape, kind.strides))
+        if isinstance(value_type, TensorType):
+            if value_type.layout is not Layout.strided:
+                raise CannotLower(f"it has an operand with the layout {value_type.layout}")
+            shape = [self.shapes.to_torch(size) for size in value_type.shape]
+            strides = [self.shapes.to_torch(stride) for stride in value_type.strides]
             with self.shapes.trusted():
-                dtype, device = tensors.to_torch(kind.dtype), self._device(kind.device)
+                dtype, device = tensors.to_torch(value_type.dtype), self._device(value_type.device)
                 fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                return fake if kind.offset == 0 else fake.as_strided(shape, strides, self.shapes.to_torch(kind.offset))
-        if isinstance(kind, ScalarType):
-            return self.shapes.to_torch(kind.value, kind.kind)
-        if isinstance(kind, LiteralType):
-            return kind.value
-        raise CannotLower(f"it has an operand that is an object of the class {kind}")
+                offset = value_type.offset
+                return fake if offset == 0 else fake.as_strided(shape, strides, self.shapes.to_torch(offset))
+        if isinstance(value_type, ScalarType):
+            return self.shapes.to_torch(value_type.value, value_type.kind)
+        if isinstance(value_type, LiteralType):
+            return value_type.value
+        raise CannotLower(f"it has an operand that is an object of the class {value_type}")
 
     def what_is_returned(self, node: Node) -> Literal["new memory", "the operand", "a view"]:
         """By eager PyTorch, at the sample's sizes. Where in doubt, a view.

@@ -31,7 +31,7 @@ def check_inputs(program: Program, inputs: Sequence[Any]) -> None:
         raise RunError(f"the program does not accept these inputs: {why}")
 
 
-class Outcome(NamedTuple):
+class RunResult(NamedTuple):
     outputs: list[Any]  # one for each of `program.user_outputs`
     mutated: dict[str, torch.Tensor]  # the final contents of the weights, by target, and inputs, by name, it wrote
 
@@ -69,7 +69,7 @@ class Interpreter:
         self._device = torch.device(device)
         self._batching = batching.Batching()
 
-    def run(self, program: Program, inputs: Sequence[Any]) -> Outcome:
+    def run(self, program: Program, inputs: Sequence[Any]) -> RunResult:
         """`inputs` has one entry for each of `program.user_inputs`. They are written to if the program does so."""
         values = Values(program)
         values.update(zip(program.user_inputs, inputs, strict=True))
@@ -81,7 +81,7 @@ class Interpreter:
             results = self.run_graph(program.graph, values)
         specs = list(zip(program.outputs, results, strict=True))
         mutated |= {spec.target: result for spec, result in specs if spec.kind.endswith("_mutation")}
-        return Outcome([result for spec, result in specs if spec.kind == USER_OUTPUT], mutated)
+        return RunResult([result for spec, result in specs if spec.kind == USER_OUTPUT], mutated)
 
     def run_graph(self, graph: Graph, values: Values) -> list[Any]:
         """Each value is dropped after its last use."""
@@ -148,22 +148,22 @@ class Interpreter:
         return results[0] if graph.unknown.get("is_single_tensor_return") else tuple(results)
 
     def _convert(self, arg: Arg, values: Values) -> Any:
-        kind = type(arg)
-        if kind is Value:
+        arg_class = type(arg)
+        if arg_class is Value:
             return values[arg]
-        if kind is tuple:
+        if arg_class is tuple:
             return [self._convert(item, values) for item in arg]
-        if kind is dict:
+        if arg_class is dict:
             return {key: self._convert(item, values) for key, item in arg.items()}
-        if kind is Graph:
+        if arg_class is Graph:
             return partial(self._call, arg)
-        if kind is Operator:
+        if arg_class is Operator:
             return self._overrides.get(op_of(arg.target)) or operators.resolve(op_of(arg.target))
-        if kind is Opaque:
+        if arg_class is Opaque:
             raise CannotLower("an argument is of a kind from a newer PyTorch")
-        if kind is Device:
+        if arg_class is Device:
             return torch.device("meta") if arg.kind == "meta" else self._device
-        return tensors.to_torch(arg) if kind in (DType, Layout, MemoryFormat) else arg
+        return tensors.to_torch(arg) if arg_class in (DType, Layout, MemoryFormat) else arg
 
 
 def _assert_metadata(a: torch.Tensor, size: Any = None, stride: Any = None, dtype: Any = None, **_: Any) -> None:

@@ -43,6 +43,15 @@ def resolve(op: str) -> Any:
     return _resolved[op]
 
 
+def find_overload(op: str) -> OpOverload | None:
+    """None for an op that is not registered here, or has no schema."""
+    try:
+        found = resolve(op)
+    except Unavailable:
+        return None
+    return found if isinstance(found, Overload) else None
+
+
 def call(op: str, args: Any, kwargs: Any) -> Any:
     """The op itself as a rule, for a `Tracer`."""
     return resolve(op)(*args, **kwargs)

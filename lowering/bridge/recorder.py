@@ -133,12 +133,12 @@ class Recorder(TorchDispatchMode):
         return self._add_constant(name, self._tables[make, args], device)
 
     def _add_constant(self, name: str, data: Data, device: torch.device) -> Any:
-        kind = data.type.dense(data.type.dtype, data.type.shape, self.fakes.device_of(device))
+        tensor_type = data.type.dense(data.type.dtype, data.type.shape, self.fakes.device_of(device))
         with _disable_current_modes(), self.fakes.mode:
-            fake = self.fakes.of_type(kind)
+            fake = self.fakes.of_type(tensor_type)
         value = self._template.graph.new_value(name, self.fakes.type_of(fake))
         self._values[id(fake)] = value, fake
-        self._template.constants[value] = name, Data(kind, data.blob)
+        self._template.constants[value] = name, Data(tensor_type, data.blob)
         return fake
 
     def _describe(self, leaf: Any) -> Any:

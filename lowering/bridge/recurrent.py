@@ -8,9 +8,6 @@ import torch
 
 from lowering.bridge import operators
 
-aten = torch.ops.aten
-OPS = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
-
 
 def decompose_by_layer(op: operators.Overload, *args: Any, **kwargs: Any) -> Any:
     """One call of the op for each layer, with dropout between, drawn in the order of the op's own kernel."""

@@ -101,7 +101,7 @@ class Shapes(ShapeEnv):
     def range_of(self, name: str) -> tuple[int | None, int | None]:
         """The range of a symbol that a trace made."""
         bounds = next(bounds for symbol, bounds in self.var_to_range.items() if symbol.name == name)
-        low, high = (int(it) if isinstance(it, sympy.Integer) else None for it in (bounds.lower, bounds.upper))
+        low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (bounds.lower, bounds.upper))
         return low, high
 
     def _build(self, tree: Expr) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 
 from lowering.archive.blobs import Blob, MemoryBlob
 from lowering.bridge import tensors
-from lowering.bridge.interpreter import Outcome, RunError
+from lowering.bridge.interpreter import RunError, RunResult
 from lowering.ir.program import Program
 
 
-def carry_state(program: Program, outcome: Outcome) -> Program:
+def carry_state(program: Program, outcome: RunResult) -> Program:
     """Return a program with the same graph, whose weights hold what the call wrote. Tied weights stay tied."""
     memory: dict[Blob, Any] = {}
     for target, contents in outcome.mutated.items():

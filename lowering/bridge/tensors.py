@@ -17,8 +17,8 @@ from lowering.ir.views import inverse
 
 _TO_TORCH: dict[Any, Any] = {
     member: getattr(torch, member.name)
-    for kind in (DType, Layout, MemoryFormat)
-    for member in kind
+    for enum in (DType, Layout, MemoryFormat)
+    for member in enum
     if hasattr(torch, member.name)
 }
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
@@ -41,13 +41,13 @@ def to_tensor(data: Data, memory: Any = None) -> torch.Tensor:
 
     Tensors made over one `memory`, from `data.blob.map()`, alias each other.
     """
-    kind = data.type
-    dtype = to_torch(kind.dtype)
-    if not kind.numel:
-        return torch.empty(kind.sizes, dtype=dtype)
+    tensor_type = data.type
+    dtype = to_torch(tensor_type.dtype)
+    if not tensor_type.numel:
+        return torch.empty(tensor_type.sizes, dtype=dtype)
     memory = data.blob.map() if memory is None else memory
     flat = torch.frombuffer(memory, dtype=dtype, count=len(memory) // dtype.itemsize)
-    return flat.as_strided(kind.shape, kind.strides, kind.offset)  # type: ignore[arg-type]
+    return flat.as_strided(tensor_type.shape, tensor_type.strides, tensor_type.offset)  # type: ignore[arg-type]
 
 
 def bytes_of(tensor: torch.Tensor) -> bytes:
@@ -62,7 +62,7 @@ def type_of(tensor: torch.Tensor, device: Device = CPU) -> TensorType:
 
 def types_of(inputs: Mapping[Value, Any]) -> dict[Value, Any]:
     """Each tensor as its type, as `ir.acceptance` takes inputs."""
-    return {value: type_of(it) if isinstance(it, torch.Tensor) else it for value, it in inputs.items()}
+    return {value: type_of(given) if isinstance(given, torch.Tensor) else given for value, given in inputs.items()}
 
 
 def to_data(tensor: torch.Tensor, device: Device = CPU) -> Data:
@@ -70,7 +70,7 @@ def to_data(tensor: torch.Tensor, device: Device = CPU) -> Data:
     return Data(TensorType.dense(from_torch(tensor.dtype), tuple(tensor.shape), device), MemoryBlob(bytes_of(tensor)))
 
 
-def to_data_like(tensor: torch.Tensor, kind: TensorType) -> Data:
-    """A dense copy on the device of `kind`, whose axes lie in memory in the order that those of `kind` do."""
-    dense, blob = to_data(tensor.permute(kind.axis_order), kind.device)
-    return Data(dense.permuted(inverse(kind.axis_order)), blob)
+def to_data_like(tensor: torch.Tensor, like: TensorType) -> Data:
+    """A dense copy on the device of `like`, whose axes lie in memory in the order that those of `like` do."""
+    dense, blob = to_data(tensor.permute(like.axis_order), like.device)
+    return Data(dense.permuted(inverse(like.axis_order)), blob)

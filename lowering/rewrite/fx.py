@@ -43,7 +43,7 @@ def apply_function(program: Program, function: Callable[[fx.GraphModule], Any]) 
         reader = Reader(writer, editor)
         reader.read(result if isinstance(result, fx.GraphModule) else module, program.graph)
     _check_annotations(program)
-    schemas = (operators.schema_of(operators.resolve(it.op)) for it in editor.added if it.op.startswith("aten."))
+    schemas = (operators.schema_of(operators.resolve(node.op)) for node in editor.added if node.op.startswith("aten."))
     if program.is_functional and any(schema.is_mutable for schema in schemas):
         program.fields = {**program.fields, "verifiers": ["TRAINING"]}
     return Edits(len(editor.added), len(reader.removed))

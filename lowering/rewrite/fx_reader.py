@@ -119,7 +119,7 @@ class Reader:
             if type(was) is tuple:
                 return type(now) is tuple and len(was) == len(now) and all(map(same, was, now))
             if type(was) is dict:
-                return type(now) is dict and was.keys() == now.keys() and all(same(was[it], now[it]) for it in was)
+                return type(now) is dict and was.keys() == now.keys() and all(same(was[key], now[key]) for key in was)
             return repr(was) == repr(now) or self._writer.literal(was) is now
 
         if node.target is not self._writer.target(old.op) or not same(call_of(old), (args, kwargs)):

@@ -70,7 +70,11 @@ class Writer:
             )
             unpack(returned_by(node), call, _meta_of(node))
             call.meta[ORIGIN] = self._remember(node)
-        self.named |= {(graph, it.name): self.origins[it.meta[ORIGIN]] for it in target.nodes if ORIGIN in it.meta}
+        self.named |= {
+            (graph, fx_node.name): self.origins[fx_node.meta[ORIGIN]]
+            for fx_node in target.nodes
+            if ORIGIN in fx_node.meta
+        }
         outputs = tuple(convert(graph.outputs))
         target.output(outputs[0] if graph.unknown.get("is_single_tensor_return") else outputs)
         return fx.GraphModule(root, target)
@@ -114,7 +118,7 @@ def call_of(node: Node) -> tuple[tuple[Arg, ...], dict[str, Arg]]:
     if any(keyword.iskeyword(name) for name in node.kwargs):
         given = {argument.name: argument.value for argument in node.arguments}
         formals = operators.schema_of(operators.resolve(node.op)).arguments
-        args = tuple(given.pop(it.name, it.default_value) for it in formals if not it.kwarg_only)
+        args = tuple(given.pop(formal.name, formal.default_value) for formal in formals if not formal.kwarg_only)
         if any(map(keyword.iskeyword, given)):
             raise CannotLower(f"{node.op} has an argument that Python cannot name")
         return args, given
@@ -130,7 +134,9 @@ def returned_by(node: Node) -> Arg:
 
 
 def _meta_of(node: Node) -> dict[str, Any]:
-    meta: dict[str, Any] = {"nn_module_stack": {it.call: (it.path, it.class_name) for it in node.modules}}
+    meta: dict[str, Any] = {
+        "nn_module_stack": {module.call: (module.path, module.class_name) for module in node.modules}
+    }
     if "stack_trace" in node.metadata:
         meta["stack_trace"] = node.metadata["stack_trace"]
     if (custom := custom_of(node)) is not None:
@@ -149,5 +155,5 @@ def _stand_in(op: str, error: CannotLower) -> Any:
     def unavailable(*args: Any, **kwargs: Any) -> Any:
         raise error
 
-    unavailable.__name__ = unavailable.__qualname__ = "op_" + "".join(it if it.isalnum() else "_" for it in op)
+    unavailable.__name__ = unavailable.__qualname__ = "op_" + "".join(char if char.isalnum() else "_" for char in op)
     return fx.node.has_side_effect(unavailable)

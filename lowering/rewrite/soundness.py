@@ -36,8 +36,8 @@ def _faults(tracer: Tracer, graph: Graph) -> Iterator[Problem]:
 
 def _of_region(node: Node) -> str | None:
     if node.op == "higher_order.cond":
-        flags = [kind for kind in _types(node.args[:1]) if isinstance(kind, TensorType)]
-        if any(_sampled(size) not in (1, None) for kind in flags for size in kind.shape):
+        flags = [found for found in _types(node.args[:1]) if isinstance(found, TensorType)]
+        if any(_sampled(size) not in (1, None) for flag in flags for size in flag.shape):
             return f"branches on {flags[0]}, which is not one value"
         if len(node.subgraphs) != 2:
             return "does not have two branches"
@@ -61,10 +61,10 @@ def _of_call(tracer: Tracer, node: Node) -> str | None:
         return f"does not take its arguments: {error.message}" if type(error.__cause__) in _REFUSALS else None
     except (TypeError, AssertionError) as error:  # from the kernels that are written in Python
         return f"does not take its arguments: {error}"
-    kinds = [leaf for leaf in result if leaf is not None]
-    if node.results and any(isinstance(kind, TensorType) for kind in kinds) and not _agree(kinds, node.results):
+    types = [leaf for leaf in result if leaf is not None]
+    if node.results and any(isinstance(found, TensorType) for found in types) and not _agree(types, node.results):
         recorded = ", ".join(str(value.type) for value in node.results)
-        return f"gives {', '.join(map(str, kinds))}, but the file says {recorded}"
+        return f"gives {', '.join(map(str, types))}, but the file says {recorded}"
     return None
 
 
@@ -74,8 +74,8 @@ def _missing_arguments(node: Node) -> list[str]:
     except operators.Unavailable:
         return []
     given = {argument.name: argument.value for argument in node.arguments}
-    absent = [it.name for it in formals if it.name not in given and not it.has_default_value()]
-    tensors = [it.name for it in formals if it.name in given and isinstance(it.type, torch.TensorType)]
+    absent = [formal.name for formal in formals if formal.name not in given and not formal.has_default_value()]
+    tensors = [formal.name for formal in formals if formal.name in given and isinstance(formal.type, torch.TensorType)]
     return absent + [name for name in tensors if given[name] is None or type(given[name]) is Opaque]
 
 
@@ -83,17 +83,17 @@ def _types(args: Sequence[Any]) -> list[Any]:
     return [arg.type if type(arg) is Value else arg for arg in args if arg is not None]
 
 
-def _agree(kinds: Sequence[Any], values: Sequence[Value]) -> bool:
-    return len(kinds) == len(values) and all(map(_fits, kinds, values))
+def _agree(types: Sequence[Any], values: Sequence[Value]) -> bool:
+    return len(types) == len(values) and all(map(_fits, types, values))
 
 
-def _fits(kind: Any, value: Value) -> bool:
-    if not isinstance(kind, TensorType) or not value.is_tensor:
-        return isinstance(kind, TensorType) == value.is_tensor
+def _fits(found: Any, value: Value) -> bool:
+    if not isinstance(found, TensorType) or not value.is_tensor:
+        return isinstance(found, TensorType) == value.is_tensor
     other = value.tensor
-    if (kind.dtype, kind.rank) != (other.dtype, other.rank):
+    if (found.dtype, found.rank) != (other.dtype, other.rank):
         return False
-    sizes = zip(map(_sampled, kind.shape), map(_sampled, other.shape), strict=True)
+    sizes = zip(map(_sampled, found.shape), map(_sampled, other.shape), strict=True)
     return all(a == b or None in (a, b) for a, b in sizes)
 
 

@@ -35,17 +35,17 @@ def settle(editor: Editor) -> None:
 class _Settler:
     def __init__(self, editor: Editor) -> None:
         self._editor, self._was = editor, editor.restrided
-        self._aliases = Memory.declared(editor.program)
+        self._memory = Memory.declared(editor.program)
 
     def settle(self, graph: Graph) -> None:
         for value in graph.inputs:
-            if value in self._was and self._aliases.is_pinned(value) and not self._aliases.is_written(value):
+            if value in self._was and self._memory.is_pinned(value) and not self._memory.is_written(value):
                 self._restore(value, graph.first, list(value.uses))
         for node in graph.nodes():
             if any(value in self._was for value in node.operands) and not self._infer(node):
                 self._restore_operands(node)
             for value in node.results:
-                if value in self._was and self._aliases.is_pinned(value) and not effects.aliased_by(node):
+                if value in self._was and self._memory.is_pinned(value) and not effects.aliased_by(node):
                     self._restore(value, node.next, list(value.uses))
             if node.op.startswith("higher_order."):
                 for subgraph in node.subgraphs:
@@ -67,15 +67,15 @@ class _Settler:
             inferred = self._editor.tracer.infer(node)
         except CannotLower:
             return False
-        for value, kind in zip(leaves_of(node.outputs), inferred, strict=False):
-            if type(value) is Value and isinstance(kind, TensorType) and not kind.lies_like(value.tensor):
+        for value, found in zip(leaves_of(node.outputs), inferred, strict=False):
+            if type(value) is Value and isinstance(found, TensorType) and not found.lies_like(value.tensor):
                 self._was.setdefault(value, value.tensor)
-                value.type = replace(value.tensor, strides=kind.strides, offset=kind.offset)
+                value.type = replace(value.tensor, strides=found.strides, offset=found.offset)
         return True
 
     def _restore_operands(self, node: Node) -> None:
         for value in dict.fromkeys(node.operands):
-            if value in self._was and not self._aliases.is_written(value):
+            if value in self._was and not self._memory.is_written(value):
                 self._restore(value, node, [node])
 
     def _restore(self, value: Value, before: Node, users: list[Node]) -> None:

@@ -73,10 +73,10 @@ def sizes_of(leaves: Mapping[Value, Leaf]) -> dict[str, int]:
 
 def misfit(value: Value, leaf: Leaf, sizes: Mapping[str, int]) -> str:
     """Why an input cannot be bound to this value; empty if it can. A number is inlined, so its kind counts too."""
-    kind, actual = value.type, leaf.type if isinstance(leaf, Data) else leaf
-    is_of_kind = type(leaf) is _NUMBERS[kind.kind] if isinstance(kind, ScalarType) else not isinstance(kind, ObjectType)
-    fits = is_of_kind and acceptance.fits(value, actual, sizes)
-    return "" if fits else f"the input {value.name} is {kind}, not {actual}"
+    wanted, actual = value.type, leaf.type if isinstance(leaf, Data) else leaf
+    is_wrong_number = isinstance(wanted, ScalarType) and type(leaf) is not _NUMBERS[wanted.kind]
+    fits = not is_wrong_number and not isinstance(wanted, ObjectType) and acceptance.fits(value, actual, sizes)
+    return "" if fits else f"the input {value.name} is {wanted}, not {actual}"
 
 
 def _check_ranges(program: Program, sizes: Mapping[str, int]) -> None:
@@ -87,12 +87,12 @@ def _check_ranges(program: Program, sizes: Mapping[str, int]) -> None:
 
 
 def _check_unwritten(program: Program, leaves: Mapping[Value, Leaf]) -> None:
-    aliases = Memory.declared(program)
-    written = aliases.written_inputs()
+    memory = Memory.declared(program)
+    written = memory.written_inputs()
     for value in filter(written.__contains__, leaves):
         raise CannotLower(
             f"cannot bind {value.name}: the program writes to it, and the caller would no longer see that",
-            problems=[Problem("it is written here", node.site) for node in aliases.writers(value)[:1]],
+            problems=[Problem("it is written here", node.site) for node in memory.writers(value)[:1]],
         )
 
 
@@ -114,9 +114,9 @@ def _specialise(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[s
 
 def _resized(sample: Leaf, value: Value) -> Leaf:
     """A sample at its input's new size. Its own entries are repeated, so that indices and masks stay valid."""
-    kind = value.type
-    if isinstance(kind, ScalarType):
-        return sample if isinstance(kind.value, Sym) else kind.value
+    value_type = value.type
+    if isinstance(value_type, ScalarType):
+        return sample if isinstance(value_type.value, Sym) else value_type.value
     if not isinstance(sample, Data) or sample.type.shape == value.tensor.sizes:
         return sample
     tensor = tensors.to_tensor(sample)
@@ -135,5 +135,5 @@ def _bind_number(graph: Graph, value: Value, number: Leaf) -> None:
     value.replace_uses(number, keep=owners)
     if owners and isinstance(value.type, ScalarType) and isinstance(number, int | float):
         op = "_operator.or_" if isinstance(number, bool) else "_operator.add"
-        kind = ScalarType(value.type.kind, number)
-        value.replace_uses(graph.add(op, {"a": number, "b": type(number)()}, kind, before=graph.first).result)
+        scalar_type = ScalarType(value.type.kind, number)
+        value.replace_uses(graph.add(op, {"a": number, "b": type(number)()}, scalar_type, before=graph.first).result)

@@ -9,13 +9,14 @@ import torch
 
 from lowering.bridge.interpreter import Values
 from lowering.ir.graph import Node, Value
+from lowering.ir.ops import families
 from lowering.ir.program import Program
 from lowering.rewrite.folding.turns import TurnCounter
 
 
 class Contents:
     def __init__(self, program: Program) -> None:
-        self.nodes: dict[Node, int] = {}  # the nodes that can be computed, with their positions in the program
+        self.nodes: dict[Node, int] = {}  # the nodes that can be computed, numbered in the order to run them
         self.links: dict[Value, Value] = {}  # a value at the edge of a subgraph, and the one that it is
         self._values = Values(program)
         self._done: set[Node] = set()
@@ -77,5 +78,5 @@ class Contents:
         with torch.no_grad():
             TurnCounter().step(node, values)
         self._done.add(node)
-        if node.packet.startswith(("aten.empty", "aten.new_empty")):  # the same input must give the same bytes
+        if node.packet in families.UNINITIALIZED:  # the same input must give the same bytes
             values[node.results[0]].zero_()

@@ -8,27 +8,27 @@ from lowering.analysis.memory import Memory
 from lowering.bridge import operators
 from lowering.ir import subgraphs
 from lowering.ir.graph import Node, Opaque, Value
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.ir.program import Program
-from lowering.ir.types import FLOATING, Layout, ObjectType, TensorType
+from lowering.ir.types import FLOATING, Layout, ObjectType
 
-_MATHS = ("aten.", "prims.", "_operator.", "math.", "torch.sym_", "torch._sym_")
-_CHECKS = ("aten._assert_", "aten.sym_constrain_range")
+_MATHS = ("aten.", "prims.", *families.NUMBER_PREFIXES)
 _MOST_BYTES = 1 << 31  # of one computed value
 
 
 def readable_weights(program: Program) -> list[Value]:
-    return [it for it in program.weight_inputs if (weight := program.weight_of(it)) and weight.data and _is_plain(it)]
+    plain = filter(_is_plain, program.weight_inputs)
+    return [value for value in plain if (weight := program.weight_of(value)) and weight.data]
 
 
-def unpredictable_memory(program: Program, aliases: Memory) -> set[Value]:
+def unpredictable_memory(program: Program, memory: Memory) -> set[Value]:
     """The groups of aliases whose contents can differ from call to call: state, and the weights tied to it."""
     groups = set()
     if not program.is_functional:  # nothing says what such an op does to its operands
         opaque = (node for node in program.graph.walk() if node.op.startswith("higher_order.") and not node.subgraphs)
-        groups = {aliases.group(value) for node in opaque for value in node.operands if value.is_tensor}
-    written = aliases.written_inputs(also=lambda value: aliases.group(value) in groups)
-    return groups | {aliases.group(value) for value in written if program.weight_of(value)}
+        groups = {memory.group(value) for node in opaque for value in node.operands if value.is_tensor}
+    written = memory.written_inputs(also=lambda value: memory.group(value) in groups)
+    return groups | {memory.group(value) for value in written if program.weight_of(value)}
 
 
 def can_compute(node: Node, *, autocast: bool = False) -> bool:
@@ -38,13 +38,13 @@ def can_compute(node: Node, *, autocast: bool = False) -> bool:
         is_safe = effects.is_pure(node) and all(can_compute(inner, autocast=autocast) for inner in inside)
     else:
         is_safe = _is_plain_op(node.op) and not effects.is_random(node)
-        is_safe = is_safe and (bool(node.results) or node.op.startswith(_CHECKS))
+        is_safe = is_safe and (bool(node.results) or node.op.startswith(families.CHECK_PREFIXES))
     if not is_safe or any(type(argument.value) is Opaque for argument in node.arguments):
         return False
     made = [value for value in node.results if value.is_tensor]
     if made and (node.annotations or any(value.mentions for value in made)):
         return False
-    if autocast and made and any(it.is_tensor and it.tensor.dtype in FLOATING for it in node.operands):
+    if autocast and made and any(value.is_tensor and value.tensor.dtype in FLOATING for value in node.operands):
         return False
     return all(map(_is_plain, node.results)) and all(value.tensor.extent < _MOST_BYTES for value in made)
 
@@ -61,10 +61,10 @@ def _is_plain_op(op: str) -> bool:
 
 
 def _is_plain(value: Value) -> bool:
-    kind = value.type
-    if isinstance(kind, TensorType):
-        return kind.layout is Layout.strided and kind.device.kind != "meta" and not kind.dtype.name.startswith("code")
-    return not isinstance(kind, ObjectType)
+    if not value.is_tensor:
+        return not isinstance(value.type, ObjectType)
+    tensor = value.tensor
+    return tensor.layout is Layout.strided and tensor.device.kind != "meta" and not tensor.dtype.name.startswith("code")
 
 
 def can_enter(node: Node) -> bool:

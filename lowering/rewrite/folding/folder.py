@@ -48,10 +48,10 @@ def fold(
         "branches": branches,
         "symbols": len(symbols - liveness.symbols_in(program)),
         "constants": len(added),
-        "bytes": sum(kind.nbytes for kind in added),
+        "bytes": sum(tensor.nbytes for tensor in added),
         "weights": len(old - set(program.weight_inputs)),
     }
-    return Folded(counts, store.left, all(kind.device.kind == "cpu" for kind in added))
+    return Folded(counts, store.left, all(tensor.device.kind == "cpu" for tensor in added))
 
 
 def sweep(program: Program) -> None:

@@ -35,8 +35,8 @@ def make_static(node: Node, contents: Contents, editor: Editor) -> bool:
         if x.tensor.rank and x.tensor.shape == mask.tensor.shape and (known := contents(mask)) is not None:
             return _become(node, "aten.index.Tensor", indices=tuple(map(constant, known.nonzero().unbind(1))))
     elif node.op == "aten.repeat_interleave.self_Tensor":
-        kind, dim = node.operands[0].tensor, node.arg("dim", None if node.operands[0].tensor.rank != 1 else 0)
-        if dim is not None and type(size := kind.shape[dim]) is int and (counts := contents(node.arg(1))) is not None:
+        tensor, dim = node.operands[0].tensor, node.arg("dim", None if node.operands[0].tensor.rank != 1 else 0)
+        if dim is not None and type(size := tensor.shape[dim]) is int and (counts := contents(node.arg(1))) is not None:
             indices = constant(torch.arange(size).repeat_interleave(counts))
             return _become(node, "aten.index_select.default", dim=dim, index=indices)
     elif node.op == "aten.tensor_split.tensor_indices_or_sections" and (cuts := contents(node.arg(1))) is not None:

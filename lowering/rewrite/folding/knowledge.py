@@ -6,7 +6,7 @@ values. Tensors are only marked as known here; `storing` chooses which of them b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -33,21 +33,21 @@ from lowering.rewrite.folding.turns import TooManyTurns
 
 # The factors of what each op says about a tensor.
 _QUERIES: dict[str, Callable[..., Sequence[Any]]] = {
-    "aten.sym_size.int": lambda kind, dim: [kind.shape[dim]],
-    "aten.sym_stride.int": lambda kind, dim: [kind.strides[dim]],
-    "aten.sym_storage_offset.default": lambda kind: [kind.offset],
-    "aten.sym_numel.default": lambda kind: kind.shape,
+    "aten.sym_size.int": lambda tensor, dim: [tensor.shape[dim]],
+    "aten.sym_stride.int": lambda tensor, dim: [tensor.strides[dim]],
+    "aten.sym_storage_offset.default": lambda tensor: [tensor.offset],
+    "aten.sym_numel.default": lambda tensor: tensor.shape,
 }
 
 
 class Knowledge:
     def __init__(self, program: Program, editor: Editor) -> None:
         self.program, self.editor = program, editor
-        self.aliases = Memory.of(program)
+        self.memory = Memory.of(program)
         self.contents = Contents(program)
-        self.position: dict[Node, int] = {}  # of every node that was visited, sinks too
+        self.visited: list[Node] = []  # sinks too
         self.known: set[Value] = set()
-        self.spoilt = eligibility.unpredictable_memory(program, self.aliases)  # groups of aliases
+        self.spoilt = eligibility.unpredictable_memory(program, self.memory)  # groups whose contents are unknown
         self.decided: dict[Node, Graph] = {}  # each `cond` whose predicate is known, and the branch that it takes
         self.asserts = 0
         self._symbols = Symbols(program)
@@ -63,7 +63,7 @@ class Knowledge:
         return self
 
     def _is_known(self, value: Value) -> bool:
-        return value in self.known and self.aliases.group(value) not in self.spoilt
+        return value in self.known and self.memory.group(value) not in self.spoilt
 
     def _tensor(self, value: Value) -> torch.Tensor | None:
         return self.contents[value] if self._is_known(value) else None
@@ -71,7 +71,7 @@ class Knowledge:
     def _walk(self, graph: Graph, *, certain: bool, autocast: bool) -> None:
         """`certain` says that the graph runs whenever the program does, so that an error in it is the program's."""
         for node in graph:
-            self.position[node] = len(self.position)
+            self.visited.append(node)
             for value in node.results:
                 self._symbols.resolve(value)
             if self._answer_size(node):
@@ -86,13 +86,13 @@ class Knowledge:
             if node.op.startswith("higher_order."):
                 self._enter(node, certain=certain, autocast=autocast)
             else:
-                self.spoilt.update(self.aliases.group(value) for value in self._written_by(node))
+                self._spoil_if_written(effects.written_by(node))
                 self._settle_sizes(node, certain=certain)
             self._open.update(*(data_symbols(value.type) for value in node.results))
-        self.position[graph.sink] = len(self.position)
+        self.visited.append(graph.sink)
 
-    def _written_by(self, node: Node) -> Iterator[Value]:
-        return (value for value in effects.written_by(node) if self.aliases.is_written(value))
+    def _spoil_if_written(self, values: Sequence[Value]) -> None:
+        self.spoilt.update(self.memory.group(value) for value in values if self.memory.is_written(value))
 
     def _answer_size(self, node: Node) -> bool:
         if node.op not in _QUERIES:
@@ -119,18 +119,18 @@ class Knowledge:
             node.graph.remove(node)
             return
         is_sized = all(value.is_tensor and value.tensor.is_static for value in node.results)
-        is_written = any(map(self.aliases.is_written, (*node.operands, *node.results)))
+        is_written = any(map(self.memory.is_written, (*node.operands, *node.results)))
         is_open = any(data_symbols(value.type) for value in node.results) or is_data_dependent(node)
         if now or is_written or is_open or not is_sized:
             self.contents.run(node)
             for value in node.results:
                 self._record(value, node)
-        self.contents.nodes[node] = self.position[node]
+        self.contents.nodes[node] = len(self.contents.nodes)
         self.known.update(node.results)
         for value in node.results:
             if not value.is_tensor:
                 self._inline(value)
-        if is_data_dependent(node) and len(node.results) == 1 and self.aliases.is_written(node.result):
+        if is_data_dependent(node) and len(node.results) == 1 and self.memory.is_written(node.result):
             self._start_from_constant(node)
 
     def _record(self, value: Value, node: Node) -> None:
@@ -186,16 +186,16 @@ class Knowledge:
                 problem = Problem(error.message, node.site)
                 raise CannotLower(f"{node.site.op} fails on the known values", problems=[problem]) from error
             return
-        for value, kind in zip(leaves_of(node.outputs), inferred, strict=False):
-            if type(value) is Value and isinstance(kind, TensorType):
-                self._symbols.learn(value.type, kind, fresh)
-                value.type = replace(value.tensor, shape=kind.shape, strides=kind.strides, offset=kind.offset)
+        for value, found in zip(leaves_of(node.outputs), inferred, strict=False):
+            if type(value) is Value and isinstance(found, TensorType):
+                self._symbols.learn(value.type, found, fresh)
+                value.type = replace(value.tensor, shape=found.shape, strides=found.strides, offset=found.offset)
 
     def _enter(self, node: Node, *, certain: bool, autocast: bool) -> None:
         if node.op == "higher_order.cond" and (type(flag := node.arg(0)) is not Value or self._is_known(flag)):
             self.decided[node] = node.subgraphs[0 if (self.contents[flag] if type(flag) is Value else flag) else 1]
         if node in self.decided or not eligibility.can_enter(node):
-            self.spoilt.update(self.aliases.group(it) for it in node.operands if self.aliases.is_written(it))
+            self._spoil_if_written(node.operands)
             return
         is_wrapper = node.op in subgraphs.WRAPPERS
         autocast = autocast or (node.op == subgraphs.AUTOCAST and bool(node.args[2]))
@@ -205,7 +205,7 @@ class Knowledge:
             for value in graph.inputs:
                 self._symbols.resolve(value)
             for inner, outer in list(zip(graph.inputs, passed, strict=False))[start:]:
-                if type(outer) is Value and (is_wrapper or not self.aliases.is_written(outer)):
+                if type(outer) is Value and (is_wrapper or not self.memory.is_written(outer)):
                     self._link(inner, outer)
             self._walk(graph, certain=certain and is_wrapper, autocast=autocast)
         if is_wrapper:

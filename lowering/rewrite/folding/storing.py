@@ -39,20 +39,20 @@ class Store:
     def __init__(self, knowledge: Knowledge, policy: Policy, bound: set[Value]) -> None:
         self.left: list[Problem] = []
         self._knowledge, self._policy, self._bound = knowledge, policy, bound
-        self._program, self._aliases, self._nodes = knowledge.program, knowledge.aliases, knowledge.contents.nodes
-        group = self._aliases.group
+        self._program, self._memory, self._nodes = knowledge.program, knowledge.memory, knowledge.contents.nodes
+        group = self._memory.group
         self._weight_in = {group(value): value for value in self._program.weight_inputs}
         self._sharers = Counter(weight.blob for weight in self._program.weights.values())
         self._laid_out = {
-            group(it) for node in filter(effects.reads_layout, knowledge.position) for it in node.operands
+            group(value) for node in filter(effects.reads_layout, knowledge.visited) for value in node.operands
         }
-        graphs = [it for it in self._program.graph.graphs() if not it.owner or it.owner.op not in subgraphs.WRAPPERS]
-        self._returned = {group(value) for graph in graphs for value in graph.sink.operands}
+        graphs = self._program.graph.graphs()
+        sinks = [graph.sink for graph in graphs if not graph.owner or graph.owner.op not in subgraphs.WRAPPERS]
+        self._returned = {group(value) for sink in sinks for value in sink.operands}
         self._sources: dict[Value, _Source] = {}
         for node in self._nodes:
             self._trace_sources(node)
-        self._paid_for = self._replacements_of_weights()
-        self._last_writes: dict[Value, int] = {}
+        self._paid_for = self._find_weight_replacements()
         self._constants: dict[Any, Value] = {}
 
     def apply(self) -> None:
@@ -73,7 +73,7 @@ class Store:
     def _choose(self) -> dict[Value, list[Node]]:
         """Each value to store, with the nodes that are to read the constant. Others keep their producers."""
         knowledge, readers = self._knowledge, dict[Value, list[Node]]()
-        pending = [node for node in knowledge.position if node.graph is not None and node not in self._nodes]
+        pending = [node for node in knowledge.visited if node.graph is not None and node not in self._nodes]
         staying, replayed = set(pending), set()
         for node in pending:
             for value in dict.fromkeys(node.operands):
@@ -83,9 +83,9 @@ class Store:
                     readers.setdefault(value, []).append(node)
                     continue
                 needed = [value.producer]
-                if (group := self._aliases.group(value)) not in replayed:
+                if (group := self._memory.group(value)) not in replayed:
                     replayed.add(group)
-                    needed += self._aliases.writers(group)
+                    needed += self._memory.writers(group)
                 for other in needed:
                     if other is not None and other in self._nodes and other not in staying:
                         staying.add(other)
@@ -96,8 +96,8 @@ class Store:
         return readers
 
     def _can_store(self, value: Value, reader: Node) -> bool:
-        group, producer = self._aliases.group(value), value.producer
-        if group in self._knowledge.spoilt or group in self._laid_out or not self._is_final(group, reader):
+        group, producer = self._memory.group(value), value.producer
+        if group in self._knowledge.spoilt or group in self._laid_out or self._memory.is_written_from(value, reader):
             return False
         if producer is None:
             return value in self._bound and (not value.tensor.is_contiguous or reader is self._program.graph.sink)
@@ -113,20 +113,12 @@ class Store:
         weight = self._weight_in.get(group)  # many small views could add up to a second copy of a large weight
         return weight is None or not self._is_large(weight) or self._is_freed(weight)
 
-    def _is_final(self, group: Value, reader: Node) -> bool:
-        """Whether the memory holds, when the reader runs, what it holds at the end."""
-        position = self._knowledge.position
-        if group not in self._last_writes:
-            writes = (position.get(node, len(position)) for node in self._aliases.writers(group))
-            self._last_writes[group] = max(writes, default=-1)
-        return position[reader] > self._last_writes[group]
-
     def _is_large(self, value: Value) -> bool:
         return value.is_tensor and value.tensor.nbytes > self._policy.limit
 
     def _is_too_large(self, value: Value) -> bool:
         """Whether its size is the one reason that a value is not stored."""
-        if not self._is_large(value) or value in self._paid_for or self._aliases.group(value) in self._weight_in:
+        if not self._is_large(value) or value in self._paid_for or self._memory.group(value) in self._weight_in:
             return False
         return not self._is_widened(value) and (self._policy.weights or not self._source(value).only_weights)
 
@@ -138,10 +130,10 @@ class Store:
     def _source(self, value: Value) -> _Source:
         value = self._knowledge.contents.origin(value)
         if value not in self._sources:
-            kind, spec = value.tensor, self._program.inputs.get(value)
-            is_stored = spec is not None and value not in self._bound and kind.dtype is not DType.bool
+            tensor, spec = value.tensor, self._program.inputs.get(value)
+            is_stored = spec is not None and value not in self._bound and tensor.dtype is not DType.bool
             is_weight = spec is not None and spec.kind is not InputKind.CONSTANT
-            self._sources[value] = _Source(kind.numel, kind.dtype.itemsize if is_stored else _NOT_NARROW, is_weight)
+            self._sources[value] = _Source(tensor.numel, tensor.dtype.itemsize if is_stored else _NOT_NARROW, is_weight)
         return self._sources[value]
 
     def _trace_sources(self, node: Node) -> None:
@@ -157,7 +149,7 @@ class Store:
         is_alone = stored is not None and self._sharers[stored.blob] == 1 and not weight.mentions
         return is_alone and all(node in self._nodes for node in weight.uses)
 
-    def _replacements_of_weights(self) -> set[Value]:
+    def _find_weight_replacements(self) -> set[Value]:
         """Large values that can be stored because the large weights that they come from then go."""
         paid: set[Value] = set()
         seen: set[Node] = set()
@@ -170,14 +162,17 @@ class Store:
                 for value in (*node.operands, *node.results):
                     if self._is_large(value) and value not in values:
                         values[value] = None
-                        near = [it for it in (value.producer, *value.uses) if it in self._nodes and it not in seen]
-                        seen.update(it for it in near if it)
-                        region += (it for it in near if it)
-            exits = [it for it in values if it.producer and any(node not in self._nodes for node in it.uses)]
-            if any(self._aliases.group(it) in self._weight_in or self._is_widened(it) for it in exits):
+                        for other in (value.producer, *value.uses):
+                            if other is not None and other in self._nodes and other not in seen:
+                                seen.add(other)
+                                region.append(other)
+            made = (value for value in values if value.producer)
+            exits = [value for value in made if any(node not in self._nodes for node in value.uses)]
+            if any(self._memory.group(value) in self._weight_in or self._is_widened(value) for value in exits):
                 continue  # that one is not stored, and so keeps its weights; a view costs nothing as it is
-            freed = sum(it.tensor.nbytes for it in values if it in self._program.inputs and self._is_freed(it))
-            if sum(it.tensor.nbytes for it in exits) <= freed + self._policy.limit:
+            weights = (value for value in values if value in self._program.inputs)
+            freed = sum(weight.tensor.nbytes for weight in weights if self._is_freed(weight))
+            if sum(value.tensor.nbytes for value in exits) <= freed + self._policy.limit:
                 paid.update(exits)
         return paid
 
@@ -206,7 +201,7 @@ class Store:
         operand = subgraphs.capture(graph, constant)
         restrided = self._knowledge.editor.restrided
         passes_on = reader is graph.sink or reader.subgraphs or value in values_in(effects.aliased_by(reader))
-        if passes_on and self._aliases.group(value) in self._returned:
+        if passes_on and self._memory.group(value) in self._returned:
             like = value.producer or (graph.first if len(graph) else None)
             operand = graph.add("aten.clone.default", {"self": operand}, constant.type, before=reader, like=like).result
         if constant in restrided:

@@ -55,11 +55,11 @@ class Symbols:
                     self.bindings.setdefault(name, number)
 
 
-def data_symbols(kind: Type) -> set[str]:
-    return {name for size in expressions_in(kind) for name in size.symbols if depends_on_data(name)}
+def data_symbols(value_type: Type) -> set[str]:
+    return {name for size in expressions_in(value_type) for name in size.symbols if depends_on_data(name)}
 
 
-def _entries(kind: Type) -> tuple[Sym | Number, ...]:
-    if isinstance(kind, TensorType):
-        return (*kind.shape, *kind.strides, kind.offset)
-    return (kind.value,) if isinstance(kind, ScalarType) else ()
+def _entries(value_type: Type) -> tuple[Sym | Number, ...]:
+    if isinstance(value_type, TensorType):
+        return (*value_type.shape, *value_type.strides, value_type.offset)
+    return (value_type.value,) if isinstance(value_type, ScalarType) else ()

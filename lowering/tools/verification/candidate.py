@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lowering.bridge import tensors
-from lowering.bridge.interpreter import Outcome, RunError
+from lowering.bridge.interpreter import RunError, RunResult
 from lowering.ir import bundle, storage
 from lowering.ir.bound import bound_inputs
 from lowering.ir.graph import Value
@@ -68,7 +68,7 @@ class Candidate:
         by_name = restored | self.translate(inputs)
         return [by_name[name] for name in self._dtypes]
 
-    def run(self, case: Case, runner: Runner) -> Outcome:
+    def run(self, case: Case, runner: Runner) -> RunResult:
         """Run on the original's inputs. Raises `RunError` if it does not take them."""
         if len(self._ours) != len(self._theirs):
             ours = ", ".join(value.name for value in self._ours)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lowering.bridge import higher_order, operators
-from lowering.bridge.interpreter import Interpreter, Observer, Outcome, RunError, Values
+from lowering.bridge.interpreter import Interpreter, Observer, RunError, RunResult, Values
 from lowering.bridge.state import carry_state
 from lowering.errors import CannotLower, LoweringError, Problem
 from lowering.ir import targets
@@ -44,7 +44,7 @@ class Runner(Interpreter):
         self._sizes: dict[str, Any] = {}
         self.entered: set[Graph] = set()
 
-    def run(self, program: Program, inputs: Sequence[Any], earlier: Sequence[Any] | None = None) -> Outcome:
+    def run(self, program: Program, inputs: Sequence[Any], earlier: Sequence[Any] | None = None) -> RunResult:
         """The inputs are left as they were. A call on the `earlier` ones comes first, and is not observed."""
         with seeded(self.seed):
             if earlier is not None:
@@ -53,7 +53,7 @@ class Runner(Interpreter):
                 self._observe, self._turns = observe, 0
             return self._run_once(program, inputs)
 
-    def _run_once(self, program: Program, inputs: Sequence[Any]) -> Outcome:
+    def _run_once(self, program: Program, inputs: Sequence[Any]) -> RunResult:
         self._sizes = sizes_of(dict(zip(program.user_inputs, inputs, strict=True)))
         copies = copies_of(inputs)
         if self._jitter:

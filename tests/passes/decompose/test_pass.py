@@ -101,7 +101,7 @@ def test_requirements_name_the_nodes_that_break_them_in_subgraphs_too(tmp_path):
         return hidden.nonzero().t()
 
     program = storage.load(export(function, [torch.randn(3, 4)], tmp_path / "a.pt2"))
-    found = {name: [it.site.op for it in requirements.unmet(program, name)] for name in requirements.NAMES}
+    found = {name: [problem.site.op for problem in requirements.unmet(program, name)] for name in requirements.NAMES}
     assert found["real"] == ["aten.fft_irfft"]
     assert found["static"] == ["aten.nonzero"]
     assert {"aten.fft_irfft", "aten.t"} <= set(found["core-aten"]) and "aten.nonzero" not in found["core-aten"]

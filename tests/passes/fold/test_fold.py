@@ -38,7 +38,7 @@ def fold(tmp_path):
         module = model if isinstance(model, nn.Module) else Function(model)
         source = export(module, (x, *bound), tmp_path / "in.pt2", **options)
         names = "+".join(value.name for value in storage.load(source).user_inputs[1:])
-        given = ",".join(filter(None, [f"bind={names}" * bool(bound), spelling]))
+        given = ",".join(filter(None, [f"bind={names}" if bound else "", spelling]))
         run.report = lower(source, tmp_path / "out.pt2", f"fold:{given}" if given else "fold", verify=True)
         others = [torch.randn_like(x), torch.randn_like(x)]
         with torch.no_grad():

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lowering.analysis.conjugates import CONJUGATE
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.rewrite.editor import Editor
 
 _MAY_RETURN_LAZY = ("aten.fft_i", "aten.linalg_", "aten.svd", "higher_order.")
@@ -24,7 +23,7 @@ def resolve_before_viewing(editor: Editor) -> bool:
                 editor.expand(node, _resolved_pairs, node.operands[0])
                 changed = True
         elif (
-            node.packet in CONJUGATE
+            node.packet in families.CONJUGATIONS
             or node.op.startswith(_MAY_RETURN_LAZY)
             or not lazy.isdisjoint(effects.aliased_by(node))
         ):

@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 
+from lowering.ir.ops import families
 from lowering.ir.views import inverse
 
 aten = torch.ops.aten
 
-RESHAPES = frozenset(f"aten.{name}" for name in "view _unsafe_view squeeze unsqueeze alias detach lift_fresh".split())
-PARTS = frozenset(f"aten.{name}" for name in "select slice diagonal unbind split split_with_sizes".split())
-_REARRANGEMENTS = frozenset(
-    f"aten.{name}" for name in "permute transpose t view_as_real view_as_complex _conj _neg_view".split()
+INVERTIBLE = (
+    families.SQUEEZES
+    | families.ALIASES
+    | families.aten("view _unsafe_view lift_fresh select slice diagonal unbind split split_with_sizes")
+    | families.aten("permute transpose t view_as_real view_as_complex _conj _neg_view")
 )
-INVERTIBLE = RESHAPES | PARTS | _REARRANGEMENTS
 
 
-def written_back(op: str, whole: torch.Tensor, new: torch.Tensor, index: int, given: dict[str, Any]) -> Any:
+def write_back(op: str, whole: torch.Tensor, new: torch.Tensor, index: int, given: dict[str, Any]) -> Any:
     """`new` stands for result `index` of the view `op(whole, **given)`."""
     dim = given.get("dim", 0)
     match op.split(".")[1]:
@@ -48,7 +49,7 @@ def written_back(op: str, whole: torch.Tensor, new: torch.Tensor, index: int, gi
     return new.reshape(whole.shape)
 
 
-def written_at(
+def write_at(
     base: torch.Tensor, new: torch.Tensor, order: tuple[int, ...], strides: tuple[int, ...], offset: int
 ) -> torch.Tensor:
     """For any other view of a dense base, whose axes lie in `order`: write to the places that its strides reach."""

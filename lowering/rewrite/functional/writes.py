@@ -10,15 +10,15 @@ from collections import Counter
 from typing import Any, NoReturn
 
 from lowering.analysis.memory import Memory
-from lowering.bridge import operators
 from lowering.errors import CannotLower, Problem
 from lowering.ir.graph import Arg, Argument, Graph, Node, Operator, Value, values_in
 from lowering.ir.leaves import leaves_of
 from lowering.ir.ops import effects
 from lowering.ir.program import InputKind, OutputSpec, Program
 from lowering.ir.types import TensorType
-from lowering.passes.decompose import counterparts, inverses, overlap
 from lowering.rewrite.editor import Editor, hand_over
+from lowering.rewrite.functional import counterparts, inverses, overlap
+from lowering.rewrite.functional.counterparts import written_names
 from lowering.rewrite.strides import laid_out
 from lowering.rewrite.tracer import TraceError
 
@@ -30,18 +30,16 @@ _MUTATION = {
 _RESIZES = ("aten.resize_", "aten.resize_as_")
 
 
-def written_names(node: Node) -> tuple[str, ...]:
-    try:
-        return () if node.op.startswith("higher_order.") else counterparts.written_names(node.op)
-    except operators.Unavailable:
-        return ()
+def written_places(node: Node) -> list[Value]:
+    """What the op's schema says that it writes to. Unlike `effects.written_by`, it is exact for custom ops."""
+    return [value for name in written_names(node.op) for value in values_in(node.arg(name, None))]
 
 
 def remove_writes(editor: Editor) -> int:
     """Returns how many nodes wrote in place."""
     count = 0
     for graph in editor.program.graph.graphs():
-        if writes := sum(bool(written_names(node)) for node in graph):
+        if writes := sum(bool(written_names(node.op)) for node in graph):
             _Places(editor, graph).rewrite()
             editor.forget_memory()
             count += writes
@@ -72,11 +70,11 @@ class _Places:
         self._return_mutations()
 
     def _visit(self, node: Node) -> None:
-        names = written_names(node)
+        names = written_names(node.op)
         if names and counterparts.changes_only_metadata(node.op):
             self._make_view(node)
             names = ()
-        places = [value for name in names for value in values_in(node.arg(name, None))]
+        places = written_places(node) if names else []
         if self._has_overlap(node, places):
             if not node.op.startswith("aten._foreach_"):
                 _refuse(node, "it writes to memory that another of its operands shares")
@@ -127,12 +125,11 @@ class _Places:
             ]
             single = self._graph.add(node.op, arguments, before=node, like=node)
             if entry == count - 1:
-                hand_over(node, single)
-                self._graph.remove(node)
+                self._editor.replace(node, (), heir=single, is_checked=False)
             self._visit(single)
 
     def _refresh(self, node: Node) -> None:
-        if changes := {it: now for it in node.operands if (now := self._read(it, node)) is not it}:
+        if changes := {place: now for place in node.operands if (now := self._read(place, node)) is not place}:
             node.substitute(changes)
 
     def _read(self, place: Value, before: Node) -> Value:
@@ -167,7 +164,7 @@ class _Places:
     def _write_purely(self, node: Node, places: list[Value], given: dict[str, Arg]) -> None:
         try:
             own, contents = self._compute(node, places)
-            hand_over(node, next((it.producer for it in contents if it.producer), node.previous))
+            hand_over(node, next((new.producer for new in contents if new.producer), node.previous))
             for place, new in zip(places, contents, strict=True):
                 self._write(place, new, node)
         except TraceError as error:
@@ -196,7 +193,7 @@ class _Places:
             return self._wrap_custom_op(node, given)
         if node.packet == "aten.copy_" and self._can_take(places[0], given["src"]):
             return [], [given["src"]]
-        own, contents = self._editor.call(counterparts.purely, node.op, given, before=node)
+        own, contents = self._editor.call(counterparts.compute_purely, node.op, given, before=node)
         return own, contents
 
     def _can_take(self, place: Value, source: Arg) -> bool:
@@ -209,13 +206,13 @@ class _Places:
         return is_part and not is_whole and (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device)
 
     def _wrap_custom_op(self, node: Node, given: dict[str, Arg]) -> tuple[list[Any], list[Value]]:
-        written = [given.get(name) for name in counterparts.written_names(node.op)]
-        if any(counterparts.returned_names(node.op)) or not all(type(it) is Value for it in written):
+        written = [given.get(name) for name in written_names(node.op)]
+        if any(counterparts.returned_names(node.op)) or not all(type(arg) is Value for arg in written):
             _refuse(node, "it is a custom op that returns what it writes, or writes to a list")
-        arguments = [Argument("", Operator(node.target)), *(Argument(key, it, True) for key, it in given.items())]
-        own = [it.type if type(it) is Value else None for it in node.outputs] or [None]
-        kinds = [*own, *(it.type for it in values_in(written))]
-        outputs = self._graph.add("higher_order.auto_functionalized", arguments, kinds, before=node, like=node).outputs
+        arguments = [Argument("", Operator(node.target)), *(Argument(key, arg, True) for key, arg in given.items())]
+        own = [output.type if type(output) is Value else None for output in node.outputs] or [None]
+        types = [*own, *(value.type for value in values_in(written))]
+        outputs = self._graph.add("higher_order.auto_functionalized", arguments, types, before=node, like=node).outputs
         return list(outputs[: len(own)]), list(outputs[len(own) :])
 
     def _write(self, place: Value, new: Value, node: Node) -> None:
@@ -230,12 +227,16 @@ class _Places:
             for view, producer in views:
                 given = {argument.name: argument.value for argument in producer.arguments[1:]}
                 whole, index = self._read(self._parent[view], node), producer.results.index(view)
-                new = call(inverses.written_back, producer.op, whole, new, index, given, before=node)
+                new = call(inverses.write_back, producer.op, whole, new, index, given, before=node)
         else:
-            kind, order = place.tensor, base.tensor.axis_order
-            if not _is_dense(base.tensor) or any(it.tensor.dtype != kind.dtype or it.is_complex for it in chain):
+            view_type, order = place.tensor, base.tensor.axis_order
+            if not _is_dense(base.tensor) or any(
+                link.tensor.dtype != view_type.dtype or link.is_complex for link in chain
+            ):
                 _refuse(node, "it writes through a view that cannot be inverted")
-            new = call(inverses.written_at, self._read(base, node), new, order, kind.strides, kind.offset, before=node)
+            new = call(
+                inverses.write_at, self._read(base, node), new, order, view_type.strides, view_type.offset, before=node
+            )
         if not new.tensor.lies_like(base.tensor):
             new = call(laid_out, new, base.tensor.axis_order, before=node)
         self._editor.note_strides(new, base.tensor)
@@ -273,11 +274,11 @@ def _find_passed_through(program: Program, graph: Graph) -> dict[Node, list[int]
     owners = [node for node in graph if node.op.startswith("higher_order.") and node.subgraphs]
     if not owners:
         return {}
-    aliases, found = Memory.declared(program), {}
+    memory, found = Memory.declared(program), {}
     for node in owners:
-        groups = [aliases.group(value) for value in (*node.operands, *node.results)]
+        groups = [memory.group(value) for value in (*node.operands, *node.results)]
         sharers = Counter(groups)
-        shared = {aliases.group(result) for result in node.results if sharers[aliases.group(result)] > 1}
+        shared = {memory.group(result) for result in node.results if sharers[memory.group(result)] > 1}
         found[node] = [position for position, group in enumerate(groups) if group in shared]
     return found
 
@@ -286,5 +287,5 @@ def _is_same_view(a: TensorType, b: TensorType) -> bool:
     return (a.shape, a.strides, a.offset) == (b.shape, b.strides, b.offset)
 
 
-def _is_dense(kind: TensorType) -> bool:
-    return kind.offset == 0 and kind.extent == kind.nbytes
+def _is_dense(tensor_type: TensorType) -> bool:
+    return tensor_type.offset == 0 and tensor_type.extent == tensor_type.nbytes

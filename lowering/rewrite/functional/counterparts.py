@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from lowering.bridge import operators
-from lowering.bridge.operators import Overload
 from lowering.errors import CannotLower
 
 _IMPLIED_BY_OUT = frozenset(["dtype", "layout", "device", "pin_memory"])
@@ -18,19 +17,21 @@ _IMPLIED_BY_OUT = frozenset(["dtype", "layout", "device", "pin_memory"])
 @cache
 def written_names(op: str) -> tuple[str, ...]:
     """The arguments that a registered op writes to."""
-    found = operators.resolve(op)
-    formals = operators.schema_of(found).arguments if isinstance(found, Overload) else ()
-    return tuple(it.name for it in formals if it.alias_info and it.alias_info.is_write)
+    found = None if op.startswith("higher_order.") else operators.find_overload(op)
+    formals = operators.schema_of(found).arguments if found else ()
+    return tuple(formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write)
 
 
 @cache
 def returned_names(op: str) -> tuple[str | None, ...]:
     """For each return, the written argument that it is, or None for a result of its own."""
     schema = operators.schema_of(operators.resolve(op))
-    names = {min(it.alias_info.before_set, default=""): it.name for it in schema.arguments if it.alias_info}
-    return tuple(
-        names.get(min(it.alias_info.before_set, default="")) if it.alias_info else None for it in schema.returns
-    )
+    names = {_alias_set(formal): formal.name for formal in schema.arguments if formal.alias_info}
+    return tuple(names.get(_alias_set(result)) if result.alias_info else None for result in schema.returns)
+
+
+def _alias_set(formal: Any) -> str:
+    return str(min(formal.alias_info.before_set, default=""))
 
 
 def changes_only_metadata(op: str) -> bool:
@@ -47,9 +48,9 @@ def counterpart(op: str) -> str | None:
     stem = re.sub("^__i", "__", name) if name.startswith("__") else name.removesuffix("_")
     for candidate in (f"{stem}_functional", stem):
         packet: Any = getattr(getattr(torch.ops, namespace), candidate, None)
-        for overload in (getattr(packet, it) for it in packet.overloads()) if packet else ():
+        for overload in (getattr(packet, form) for form in packet.overloads()) if packet else ():
             schema = operators.schema_of(overload)
-            formals = {key: kind for key, kind in _types_by_name(schema).items() if key not in implied}
+            formals = {key: spelling for key, spelling in _types_by_name(schema).items() if key not in implied}
             if not schema.is_mutable and formals == wanted:
                 return str(overload)
     return None
@@ -73,20 +74,22 @@ def _complete_arguments(op: str, given: dict[str, Any]) -> dict[str, Any]:
     return defaults | given
 
 
-def purely(op: str, given: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+def compute_purely(op: str, given: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     """A rule: the op's own results, and the new contents of each tensor that it writes."""
     pure = counterpart(op)
     if pure is None:
         raise CannotLower("PyTorch has no functional form of it")
     function, given = operators.resolve(pure), _complete_arguments(op, given)
     formals = operators.schema_of(function).arguments
-    args = [given.get(it.name, it.default_value) for it in formals if not it.kwarg_only]
-    results = function(*args, **{it.name: given[it.name] for it in formals if it.kwarg_only and it.name in given})
+    args = [given.get(formal.name, formal.default_value) for formal in formals if not formal.kwarg_only]
+    keywords = [formal.name for formal in formals if formal.kwarg_only]
+    results = function(*args, **{name: given[name] for name in keywords if name in given})
     results = list(results) if len(operators.schema_of(function).returns) > 1 else [results]
     own = returned_names(op).count(None)
     contents = []
     for name, new in zip(written_names(op), results[own:], strict=True):
         old: Any = given.get(name)
-        pairs = zip(old, new, strict=True) if isinstance(old, tuple) else [(old, new)] * (old is not None)
-        contents += [now.to(was.dtype) for was, now in pairs]
+        if old is not None:
+            pairs = zip(old, new, strict=True) if isinstance(old, tuple) else [(old, new)]
+            contents += [now.to(was.dtype) for was, now in pairs]
     return results[:own], contents

@@ -42,16 +42,20 @@ def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _spell_out_casts(editor: Editor, node: Node, devices: frozenset[str]) -> None:
     """Whatever autocast's policy for an op, it runs the op in the dtype that the result was recorded with."""
-    results = [it.tensor.dtype for it in node.results if it.is_tensor]
+    results = [value.tensor.dtype for value in node.results if value.is_tensor]
     if not results or not node.op.startswith("aten.") or effects.written_by(node):
         return
     dtype = REAL_OF.get(results[0], results[0])
-    floats = [it for it in dict.fromkeys(node.operands) if it.is_tensor and it.tensor.dtype in FLOATING]
-    others = [it for it in floats if it.tensor.device.kind in devices and it.tensor.dtype not in (dtype, DType.float64)]
+    floats = [value for value in dict.fromkeys(node.operands) if value.is_tensor and value.tensor.dtype in FLOATING]
+    others = [
+        value
+        for value in floats
+        if value.tensor.device.kind in devices and value.tensor.dtype not in (dtype, DType.float64)
+    ]
     if not others or dtype not in FLOATING:
         return
     op = operators.resolve(node.op)
-    if any(has_autocast_rule(op, kind) for kind in devices) or not _holds_as_it_is(editor, node):
+    if any(has_autocast_rule(op, device) for device in devices) or not _holds_as_it_is(editor, node):
         node.substitute({value: editor.call(_cast, value, dtype, before=node) for value in others})
         if not _holds_as_it_is(editor, node):
             problem = node.problem("the casts inside it cannot be told from its result")
