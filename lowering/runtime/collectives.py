@@ -76,7 +76,7 @@ class ProcessGroups(Collectives):
             if mesh.sizes[axis] == mesh.ranks and is_served:
                 self._groups[axis] = None
             else:  # every rank must make every group, in the same order
-                rows = [mesh.peers(it, axis) for it in range(mesh.ranks) if mesh.coordinates(it)[axis] == 0]
+                rows = [mesh.peers(number, axis) for number in range(mesh.ranks) if mesh.coordinates(number)[axis] == 0]
                 self._groups[axis] = dist.new_subgroups_by_enumeration(rows, backend=backend)[0]
 
     def all_reduce(self, x: Tensor, axis: int) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from lowering.archive.blobs import Blob
 from lowering.bridge import calls, tensors
-from lowering.bridge.interpreter import Interpreter, Outcome, Values, check_inputs
+from lowering.bridge.interpreter import Interpreter, RunResult, Values, check_inputs
 from lowering.ir.graph import Value
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.runtime.devices import copy_back, move_to, usable
@@ -28,7 +28,7 @@ def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = "cpu", pref
 
 def interpret(
     folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any], earlier: Sequence[Any] | None = None
-) -> Outcome:
+) -> RunResult:
     staged = load(folder, manifest)
     if earlier is not None:
         staged._run(earlier)
@@ -68,7 +68,7 @@ class Staged:
         return program
 
     @torch.no_grad()
-    def _run(self, inputs: Sequence[Any]) -> Outcome:
+    def _run(self, inputs: Sequence[Any]) -> RunResult:
         schedule, first = self._schedule, self._open_stage(0)
         check_inputs(first, inputs)
         given = dict(zip(schedule.inputs, inputs, strict=True))
@@ -77,14 +77,15 @@ class Staged:
             for value in program.user_inputs:
                 values[value] = live.pop(value.name) if value.name in spent else live[value.name]
             results = zip(self._interpreter.run_graph(program.graph, values), program.outputs, strict=True)
-            live.update(zip(stage.outputs, (it for it, spec in results if spec.tensor_type == USER_OUTPUT), strict=True))
+            outputs = [item for item, spec in results if spec.kind == USER_OUTPUT]
+            live.update(zip(stage.outputs, outputs, strict=True))
             values.clear()
         self._write_back(live)
         for name in schedule.mutated_inputs:
             copy_back(given[name], live[name])
         mutated = {target: self._state[name] for name, target in schedule.state.items()}
         mutated |= {name: given[name] for name in schedule.mutated_inputs}
-        return Outcome([live[name] for name in schedule.outputs], mutated)
+        return RunResult([live[name] for name in schedule.outputs], mutated)
 
     def _write_back(self, live: Mapping[str, Any]) -> None:
         """A functional program returns the new contents of what it mutates. One may be a view of another's old."""

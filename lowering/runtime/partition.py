@@ -15,7 +15,7 @@ from lowering.analysis.sharding import record
 from lowering.analysis.sharding.mesh import Mesh
 from lowering.analysis.sharding.placements import Rank
 from lowering.bridge import calls, tensors
-from lowering.bridge.interpreter import Interpreter, Outcome, RunError, Values, check_inputs
+from lowering.bridge.interpreter import Interpreter, RunError, RunResult, Values, check_inputs
 from lowering.bridge.state import carry_state
 from lowering.errors import BadInput
 from lowering.ir import storage
@@ -81,13 +81,13 @@ class RankProgram:
         values.update(held)
         results = list(zip(program.outputs, self._interpreter.run_graph(program.graph, values), strict=True))
         # A functional program returns the new contents of what it mutates. One may be a view of another's old.
-        if writes := [(spec.target, it.clone()) for spec, it in results if spec.kind.endswith("_mutation")]:
-            targets = {program.inputs[value].target or value.name: it for value, it in held.items()}
+        if writes := [(spec.target, item.clone()) for spec, item in results if spec.kind.endswith("_mutation")]:
+            targets = {program.inputs[value].target or value.name: item for value, item in held.items()}
             for target, new in writes:
                 targets[target].copy_(new)
         for value in self._written.intersection(given):
             copy_back(given[value], held[value])
-        outputs = (it for spec, it in results if spec.kind == USER_OUTPUT)
+        outputs = (item for spec, item in results if spec.kind == USER_OUTPUT)
         return calls.unflatten(program.out_tree, outputs, program.named_tuples)
 
 
@@ -98,7 +98,7 @@ def interpret(
     earlier: Sequence[Any] | None = None,
     *,
     agree: Callable[[Any, Any], bool],
-) -> Outcome:
+) -> RunResult:
     """`agree` says whether two ranks' results count as the same."""
     mesh = _mesh_of(folder, manifest)
     programs = [_open(folder, manifest, mesh, rank) for rank in range(mesh.ranks)]
@@ -110,21 +110,21 @@ def interpret(
     first, *others = outcomes = simulation.run(mesh, programs, inputs)
     for rank, other in enumerate(others, 1):
         pairs = {f"output {at}": pair for at, pair in enumerate(zip(first.outputs, other.outputs, strict=True))}
-        pairs |= {name: (it, other.mutated.get(name)) for name, it in first.mutated.items() if name not in split}
+        pairs |= {name: (item, other.mutated.get(name)) for name, item in first.mutated.items() if name not in split}
         if differing := [name for name, pair in pairs.items() if not agree(*pair)]:
             raise RunError(f"ranks 0 and {rank} disagree on {differing[0]}")
     joined = {name: _join_parts(name, split[name], mesh, outcomes) for name in first.mutated if name in split}
-    return Outcome(first.outputs, first.mutated | joined)
+    return RunResult(first.outputs, first.mutated | joined)
 
 
-def _join_parts(name: str, entry: Any, mesh: Mesh, outcomes: Sequence[Outcome]) -> torch.Tensor:
+def _join_parts(name: str, entry: Any, mesh: Mesh, outcomes: Sequence[RunResult]) -> torch.Tensor:
     """A split buffer that the ranks wrote to, whole."""
     try:
         placements = record.from_json(entry["placements"], mesh)
         whole = outcomes[0].mutated[name].new_zeros(entry["shape"])
         for number, outcome in enumerate(outcomes):
             runs = [Rank.of(mesh, number).runs(size, dim, placements) for dim, size in enumerate(whole.shape)]
-            indices = [torch.tensor([at for run in it for at in run]) for it in runs]
+            indices = [torch.tensor([at for run in kept for at in run]) for kept in runs]
             whole[torch.meshgrid(*indices, indexing="ij")] = outcome.mutated[name]
     except (KeyError, TypeError, IndexError, RuntimeError, AssertionError) as error:
         raise BadInput(f"what the manifest says of the weight {name} does not fit the programs") from error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,10 @@ def _names(raw: Any) -> list[str]:
     return [text.checked(name, str) for name in text.checked(raw, list)]
 
 
+def _table(raw: Any, read: Callable[[Any], Any]) -> dict[str, Any]:
+    return {name: read(entry) for name, entry in text.checked(raw, dict).items()}
+
+
 class Schedule:
     def __init__(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         self.label = str(folder / MANIFEST)
@@ -31,21 +35,23 @@ class Schedule:
             call = manifest["call"]
             self.arguments = None if call["arguments"] is None else _names(call["arguments"])
             self.in_tree, self.out_tree = (Tree.loads(text.checked(call[side], str)) for side in ("inputs", "outputs"))
-            self.named_tuples = {name: _names(it) for name, it in text.checked(call["named_tuples"], dict).items()}
+            self.named_tuples = _table(call["named_tuples"], _names)
             rows = text.checked(manifest["stages"], list)
             if [row["file"] for row in rows] != manifest["files"]:
                 raise ValueError("its stages are not its files")
-            self.stages = [StageFile(folder / it["file"], _names(it["inputs"]), _names(it["outputs"])) for it in rows]
-            self.state = {name: text.checked(it, str) for name, it in text.checked(manifest["state"], dict).items()}
+            self.stages: list[StageFile] = []
+            for row in rows:
+                self.stages.append(StageFile(folder / row["file"], _names(row["inputs"]), _names(row["outputs"])))
+            self.state = _table(manifest["state"], lambda target: text.checked(target, str))
             self.inputs = [entry["name"] for entry in manifest["inputs"]]
             self.mutated_inputs, self.outputs = _names(manifest["mutated_inputs"]), _names(manifest["outputs"])
-            self.writes = [_names([it["to"], it["from"]]) for it in text.checked(manifest["writes"], list)]
+            self.writes = [_names([row["to"], row["from"]]) for row in text.checked(manifest["writes"], list)]
             self._check_call()
             self._check_flow()
         final = {*self.outputs, *self.mutated_inputs, *(name for write in self.writes for name in write)}
-        last = {name: stage.path for stage in self.stages for name in (*stage.outputs, *stage.inputs) if name not in final}
+        last = {name: stage.path for stage in self.stages for name in (*stage.outputs, *stage.inputs)}
         # For each stage, the values that nothing needs once it has them.
-        self.spent = [{name for name in stage.inputs if last.get(name) == stage.path} for stage in self.stages]
+        self.spent = [{name for name in stage.inputs if last[name] == stage.path} - final for stage in self.stages]
 
     def _check_call(self) -> None:
         sides = self.in_tree.children

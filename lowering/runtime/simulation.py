@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lowering.analysis.sharding.mesh import Mesh
-from lowering.bridge.interpreter import Interpreter, Outcome, RunError
+from lowering.bridge.interpreter import Interpreter, RunError, RunResult
 from lowering.ir.program import Program
 from lowering.runtime.collectives import Collectives
 
@@ -62,26 +62,26 @@ class _Simulated(Collectives):
         return torch.cat(self._of_peers("all_gather", x, axis)).contiguous()
 
     def reduce_scatter(self, x: Tensor, axis: int) -> Tensor:
-        return reduce(torch.add, (self._own(it, axis) for it in self._of_peers("reduce_scatter", x, axis)))
+        return reduce(torch.add, (self._own(peer, axis) for peer in self._of_peers("reduce_scatter", x, axis)))
 
     def all_to_all(self, x: Tensor, axis: int) -> Tensor:
-        return torch.cat([self._own(it, axis) for it in self._of_peers("all_to_all", x, axis)]).contiguous()
+        return torch.cat([self._own(peer, axis) for peer in self._of_peers("all_to_all", x, axis)]).contiguous()
 
     def broadcast(self, x: Tensor, axis: int) -> Tensor:
         return self._of_peers("broadcast", x, axis)[0].clone()
 
 
-def run(mesh: Mesh, programs: Sequence[Program], inputs: Sequence[Any]) -> list[Outcome]:
+def run(mesh: Mesh, programs: Sequence[Program], inputs: Sequence[Any]) -> list[RunResult]:
     """Every rank starts from the caller's random state, as ranks with one seed do."""
     meeting, stream = _Meeting(mesh.ranks), torch.get_rng_state()
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, RunResult] = {}
     errors: list[Exception] = []
 
     def run_rank(rank: int) -> None:
         with meeting.turn:
             try:
                 torch.set_rng_state(stream)
-                copies = [it.clone() if isinstance(it, Tensor) else it for it in inputs]
+                copies = [item.clone() if isinstance(item, Tensor) else item for item in inputs]
                 interpreter = Interpreter(_Simulated(mesh, rank, meeting).overrides())
                 outcomes[rank] = interpreter.run(programs[rank], copies)
                 meeting.exchange(rank, None)
