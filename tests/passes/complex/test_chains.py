@@ -40,7 +40,7 @@ def chain(seed):
         chance, made = random.Random(seed), [a, b, r]
         for _ in range(14):
             step = chance.choice(chance.choice([FRESH, VIEWS, WRITES]))
-            complexes, reals = ([x for x in made if x.is_complex() == kind][-4:] for kind in (True, False))
+            complexes, reals = ([x for x in made if x.is_complex() == wanted][-4:] for wanted in (True, False))
             made.append(step(chance.choice(complexes), chance.choice(complexes), chance.choice(reals)))
         return [x.clone() for x in made]
 
