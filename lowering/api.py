@@ -12,7 +12,7 @@ from lowering.driver import pipeline
 from lowering.errors import BadInput, LoweringError
 from lowering.ir import storage
 from lowering.ir.program import Program
-from lowering.passes import options, registry
+from lowering.passes import custom, options, registry
 from lowering.passes.base import Pass
 
 if TYPE_CHECKING:
@@ -43,8 +43,6 @@ def _as_program(source: Any) -> Program:
 def _as_pass(step: Any) -> Pass:
     if isinstance(step, str):
         return registry.parse(step)
-    from lowering.passes import custom
-
     return step if isinstance(step, Pass) else options.build(custom.from_function(step), {})
 
 

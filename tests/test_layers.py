@@ -4,10 +4,13 @@ import ast
 import os
 import re
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 from subprocess import run
 
 import pytest
+
+from lowering.passes import discovery, registry
 
 ROOT = Path(__file__).parents[1]
 # From the bottom up. A folder imports only itself and those below it.
@@ -16,7 +19,6 @@ LAYERS = [
     "passes", "runtime", "tools", "driver", "api", "__init__", "lower_model_cli",
 ]  # fmt: skip
 WITHOUT_TORCH = {*LAYERS[: LAYERS.index("bridge")], "driver", "lower_model_cli"}
-SHARED_BY_PASSES = {"base", "options", "registry", "custom"}
 PRIVATE_TO_TORCH = re.compile(r"torch(\.\w+)*\._[a-zA-Z]")
 
 
@@ -37,11 +39,11 @@ def imports(modules):
     for name, nodes in modules.items():
         for node in nodes:
             if isinstance(node, ast.Import):
-                found += [(name, it.name) for it in node.names]
+                found += [(name, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 parents = [*(name.split(".")[: -node.level] if node.level else ()), *filter(None, [node.module])]
-                found += [(name, ".".join([*parents, it.name])) for it in node.names]
-    assert ("lowering.driver.pipeline", "lowering.passes.registry") in found
+                found += [(name, ".".join([*parents, alias.name])) for alias in node.names]
+    assert ("lowering.driver.pipeline", "lowering.passes.options") in found
     return found
 
 
@@ -59,8 +61,18 @@ def test_imports_point_down(imports):
 
 
 def test_a_pass_imports_nothing_of_another(imports):
-    among = [pair for pair in imports if all(it.startswith("lowering.passes.") for it in pair)]
-    assert [(a, b) for a, b in among if b.split(".")[2] not in {a.split(".")[2], *SHARED_BY_PASSES}] == []
+    among = [pair for pair in imports if all(module.startswith("lowering.passes.") for module in pair)]
+    passes = set(registry.names())
+    assert [(name, used) for name, used in among if used.split(".")[2] in passes - {name.split(".")[2]}] == []
+
+
+def test_the_modules_that_passes_share_form_no_cycle(imports):
+    shared = {f"lowering.passes.{name}" for name in set(discovery.module_names()) - set(registry.names())}
+    sorter = TopologicalSorter()
+    for name, used in imports:
+        if name in shared:
+            sorter.add(name, ".".join(used.split(".")[:3]))
+    assert shared <= set(sorter.static_order())
 
 
 def test_the_lower_layers_and_the_command_line_never_import_torch(imports):
@@ -75,12 +87,13 @@ def test_only_the_bridge_uses_what_is_private_to_torch(modules, imports):
         if isinstance(node, ast.Attribute) and node.attr.startswith("_")
     ]
     # An op whose name starts with an underscore is part of the file format.
-    uses = [it for it in imports + attributes if PRIVATE_TO_TORCH.match(it[1]) and not it[1].startswith("torch.ops.")]
+    uses = [(name, used) for name, used in imports + attributes if PRIVATE_TO_TORCH.match(used)]
+    uses = [(name, used) for name, used in uses if not used.startswith("torch.ops.")]
     assert uses and [(name, used) for name, used in uses if part(name) != "bridge"] == []
 
 
 def test_only_the_command_line_prints(modules, imports):
-    printers = {name for name, nodes in modules.items() for it in nodes if getattr(it, "id", None) == "print"}
+    printers = {name for name, nodes in modules.items() for node in nodes if getattr(node, "id", None) == "print"}
     printers |= {name for name, used in imports if used.partition(".")[0] in ("rich", "typer")}
     assert set(map(part, printers)) == {"lower_model_cli"}
 
@@ -111,6 +124,7 @@ def test_help_imports_nothing_slow(line):
         ("run . --out-dir out -p prune --diff --report report.md", 0),
         ("run llama.pt2 -o out -p shard:mesh=tp2,plan=auto -p partition", 0),
         ("run llama.pt2 -o out -p offload", 0),
+        ("run llama.pt2 -o out --require real,static,core-aten", 3),
         ("run mel.pt2 -o out -p complex -p decompose -p offload -p vision", 2),
     ],
 )

@@ -17,6 +17,7 @@ from lowering.driver.report import Report
 from lowering.errors import Mismatch
 from lowering.ir import bundle, storage
 from lowering.ir.program import Program
+from lowering.passes.applying import Checkpoint
 from lowering.support.failures import BUG, Failure
 
 Announce = Callable[[str], None]
@@ -77,18 +78,18 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
     size, before = job.source.stat().st_size, Outline.of(program)
     original = program.copy() if job.verify else None
     passes = pipeline.Run(program, job.passes)
-    steps: list[pipeline.Step] = []
+    steps: list[Checkpoint] = []
     for position, step in enumerate(job.passes):
         announce(step.name)
         passes.apply(step, with_diff=job.diff)
         if job.verify:
-            steps += passes.latest_steps()
+            steps += passes.take_checkpoints()
         if dump := job.dumps.get(position):
             storage.save(passes.sign(program.copy()), dump)
     passes.sign(program)
     parts = passes.reports[-1].changes.bundle if passes.reports else None
     # A report goes from a batch's worker to its parent, so it holds nothing of the program.
-    entries = [it._replace(changes=replace(it.changes, bundle=None)) for it in passes.reports]
+    entries = [entry._replace(changes=replace(entry.changes, bundle=None)) for entry in passes.reports]
     after = Outline.of(program) if job.passes else before
     report = Report(str(job.source), str(job.destination or ""), before, after, entries, size, requirements=job.require)
     report.dumps = list(map(str, job.dumps.values()))
@@ -96,7 +97,8 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
     if not parts:
         requirements.check(program, job.require)
     announce("writing")
-    with _folder(job, program, parts, report) if parts else _file(job, program, report) as result:
+    draft = _stage_folder(job, program, parts, report) if parts else _stage_file(job, program, report)
+    with draft as result:
         if original is not None:
             from lowering.tools.verification import compare
 
@@ -112,10 +114,10 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
 
 
 @contextlib.contextmanager
-def _file(job: Job, program: Program, report: Report) -> Iterator[Callable[[], Program | Path]]:
+def _stage_file(job: Job, program: Program, report: Report) -> Iterator[Callable[[], Program | Path]]:
     """Write a draft, and yield the way to read it back. It becomes the output if the block ends well."""
     if job.dry_run or job.destination is None:
-        report.output_bytes, report.is_size_estimated = _size(program), True
+        report.output_bytes, report.is_size_estimated = _count_bytes(program), True
         yield lambda: program
         return
     with staged_file(job.destination) as draft:
@@ -126,11 +128,13 @@ def _file(job: Job, program: Program, report: Report) -> Iterator[Callable[[], P
 
 
 @contextlib.contextmanager
-def _folder(job: Job, whole: Program, parts: bundle.Bundle, report: Report) -> Iterator[Callable[[], Program | Path]]:
-    """Like `_file`. Parts run only from a folder, so a dry run that verifies writes them to a temporary one."""
+def _stage_folder(
+    job: Job, whole: Program, parts: bundle.Bundle, report: Report
+) -> Iterator[Callable[[], Program | Path]]:
+    """Like `_stage_file`. Parts run only from a folder, so a dry run that verifies writes them to a temporary one."""
     from tempfile import TemporaryDirectory
 
-    def checked() -> Iterator[tuple[str, Program]]:
+    def check_parts() -> Iterator[tuple[str, Program]]:
         for name, part in parts.programs():
             requirements.check(part, job.require)
             report.files.append(name)
@@ -138,14 +142,14 @@ def _folder(job: Job, whole: Program, parts: bundle.Bundle, report: Report) -> I
             del part  # each is dropped before the next is made
 
     if job.dry_run and not job.verify:
-        report.output_bytes, report.is_size_estimated = sum(_size(part) for _, part in checked()), True
+        report.output_bytes, report.is_size_estimated = sum(_count_bytes(part) for _, part in check_parts()), True
         yield lambda: whole
         return
     with TemporaryDirectory() if job.dry_run or job.destination is None else bundle.staged(job.destination) as draft:
-        report.output_bytes = bundle.write(parts._replace(programs=checked), whole, Path(draft))
+        report.output_bytes = bundle.write(parts._replace(programs=check_parts), whole, Path(draft))
         yield lambda: Path(draft)
 
 
-def _size(program: Program) -> int:
+def _count_bytes(program: Program) -> int:
     """What the members would hold. Each is read, so that a dry run finds the damage that a real one would."""
     return sum(len(chunk) for blob in storage.members_of(program).values() for chunk in blob.chunks())

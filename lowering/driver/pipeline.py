@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from lowering.analysis import liveness
 from lowering.driver.report import PassReport
 from lowering.errors import BadInput, LoweringError
 from lowering.ir import history
 from lowering.ir.program import Program
-from lowering.ir.validation import Invalid, validate
-from lowering.passes import options, registry
+from lowering.passes import options
+from lowering.passes.applying import Checkpoint, apply_pass
 from lowering.passes.base import Pass
 
 
@@ -21,20 +19,12 @@ def check_order(passes: Sequence[Pass]) -> None:
     for position, step in enumerate(passes):
         later = list(passes[position + 1 :])
         if step.writes_folder and later:
-            both = any(it.writes_folder for it in later)
+            both = any(other.writes_folder for other in later)
             raise BadInput(
                 f"{step.name} splits the program into several, so {later[0].name} cannot follow it",
                 hint="a run takes only one pass that writes a folder" if both else f"put {step.name} last",
             )
         step.check_order(list(passes[:position]), later)
-
-
-class Step(NamedTuple):
-    """One model as a pass left it."""
-
-    spelling: str
-    result: Program
-    error_bound: float
 
 
 class Run:
@@ -55,27 +45,25 @@ class Run:
             from lowering.tools.diff import compare
 
             diff = compare(earlier, self.program, quick=True)
-            diff.old, diff.new = (
-                diff.old._replace(path=f"before {step.name}"),
-                diff.new._replace(path=f"after {step.name}"),
-            )
+            diff.old = diff.old._replace(path=f"before {step.name}")
+            diff.new = diff.new._replace(path=f"after {step.name}")
             reports[0] = reports[0]._replace(diff=diff)
         self.reports += reports
 
-    def latest_steps(self) -> list[Step]:
+    def take_checkpoints(self) -> list[Checkpoint]:
         """A copy of each model as the latest pass left it."""
         models = self.program.copy().models
         return [
-            Step(report.spelling, model, report.changes.error_bound or 0)
+            Checkpoint(report.spelling, model, report.changes.error_bound or 0)
             for model, report in zip(models, self.reports[-len(models) :], strict=True)
         ]
 
     def sign(self, program: Program) -> Program:
         """Record the passes so far in the history of the program, or of a copy of it."""
         for model in program.models:
-            if done := [it for it in self.reports if it.model == model.name]:
-                bound = sum(it.changes.error_bound or 0 for it in done)
-                history.record(model, self._digest, [it.spelling for it in done], bound)
+            if done := [report for report in self.reports if report.model == model.name]:
+                bound = sum(report.changes.error_bound or 0 for report in done)
+                history.record(model, self._digest, [report.spelling for report in done], bound)
         return program
 
 
@@ -89,7 +77,7 @@ def apply(program: Program, passes: Sequence[Pass]) -> list[PassReport]:
 
 
 def fault_in(original: Callable[[], Program]) -> BadInput | None:
-    """Whether a crash is the input's doing. Every node is inferred anew, which is too slow to do on every run."""
+    """The input's fault, if one explains a crash. Every node is inferred anew, which is too slow for every run."""
     with contextlib.suppress(Exception):  # then the first error stands
         from lowering.rewrite.soundness import first_fault
 
@@ -99,30 +87,13 @@ def fault_in(original: Callable[[], Program]) -> BadInput | None:
     return None
 
 
-def _reconciled(parts: Iterable[tuple[str, Program]], kinds: list[type[Pass]]) -> Iterator[tuple[str, Program]]:
-    for name, part in parts:
-        for kind in kinds:
-            kind.reconcile(part)
-        yield name, part
-
-
 def _apply_one(program: Program, step: Pass, is_one_of_several: bool) -> PassReport:
     start = time.perf_counter()
     try:
-        others = [kind for kind in registry.recorded_in(program) if kind.name != step.name]
-        for kind in others:
-            kind.make_way(program, step)
-        changes = step.apply(program)
-        changes.warnings += (warning for kind in others for warning in kind.reconcile(program))
-        if others and (parts := changes.bundle):
-            changes.bundle = parts._replace(programs=lambda: _reconciled(parts.programs(), others))
-        liveness.drop_unused_ranges(program)
-        validate(program)
+        changes = apply_pass(program, step)
     except LoweringError as error:
         place = f"{step.name}, in the model {program.name}" if is_one_of_several else step.name
         error.message = f"{place}: {error.message.removeprefix(f'{step.name}: ')}"
         raise
-    except Invalid as error:
-        raise AssertionError(f"the pass {step.name} left an invalid program: {error}") from error
     fidelity = changes.fidelity or step.fidelity
     return PassReport(step.name, options.spell(step), program.name, fidelity, time.perf_counter() - start, changes)

@@ -23,21 +23,19 @@ def expand(sources: Sequence[Path]) -> list[Path]:
             found.append(source)
             continue
         try:
-            paths = [it for it in sorted(source.iterdir()) if it.suffix.lower() == ".pt2" and it.name[0] != "."]
+            paths = [path for path in source.iterdir() if path.suffix.lower() == ".pt2" and path.name[0] != "."]
         except OSError as error:
             raise BadInput(f"{source}: {error.strerror}") from error
-        if not (files := [it for it in paths if not os.path.isdir(it)]):
+        if not (files := [path for path in paths if not os.path.isdir(path)]):
             raise BadInput(f"{source} is a folder with no .pt2 file")
-        found += files
+        found += sorted(files)
     return found
 
 
 def into_folder(template: Job, sources: Sequence[Path], folder: Path | None) -> list[Job]:
     """A job for each input. An output keeps its input's name; one that is a folder drops the extension."""
-    return [
-        replace(template, source=it, destination=folder and folder / (it.stem if template.writes_folder else it.name))
-        for it in sources
-    ]
+    named = ((source, source.stem if template.writes_folder else source.name) for source in sources)
+    return [replace(template, source=source, destination=folder and folder / name) for source, name in named]
 
 
 def settings_files(job: Job) -> list[Path]:
@@ -69,7 +67,7 @@ def check(jobs: Sequence[Job], reads: Sequence[Path], writes: Sequence[Path]) ->
 def check_output(path: Path, reads: Iterable[Path]) -> None:
     """For a command that writes one file."""
     _check_writable(path, as_folder=False)
-    if _identity(path) in map(_identity, reads):
+    if _resolve(path) in map(_resolve, reads):
         raise BadInput(f"will not replace {path}: this command reads it")
 
 
@@ -83,7 +81,7 @@ def _check_dumps(job: Job) -> None:
             raise BadInput(f"--dump-after: what {name} gives is the output itself")
 
 
-def _identity(path: Path) -> str:
+def _resolve(path: Path) -> str:
     real = os.path.realpath(path)
     return real.casefold() if sys.platform == "darwin" else real
 
@@ -92,17 +90,17 @@ def _check_clashes(jobs: Sequence[Job], reads: Iterable[Path], writes: Iterable[
     """No path is written twice, and nothing that the run reads is replaced, but an input by its own output."""
     outputs: dict[str, Job] = {}
     for job in jobs:
-        if job.destination and (other := outputs.setdefault(_identity(job.destination), job)) is not job:
+        if job.destination and (other := outputs.setdefault(_resolve(job.destination), job)) is not job:
             hint = "rename one, or lower them in separate runs"
             raise BadInput(f"{other.source} and {job.source} would both be written to {job.destination}", hint=hint)
-    settings = set(map(_identity, reads))
-    needed = settings | {_identity(job.source) for job in jobs}
+    settings = set(map(_resolve, reads))
+    needed = settings | {_resolve(job.source) for job in jobs}
     for key, job in outputs.items():
-        if key in settings or (key in needed and key != _identity(job.source)):
+        if key in settings or (key in needed and key != _resolve(job.source)):
             raise BadInput(f"will not replace {job.destination}: this run reads it")
     taken = set(outputs)
     for path in (*writes, *(dump for job in jobs for dump in job.dumps.values())):
-        if (key := _identity(path)) in needed:
+        if (key := _resolve(path)) in needed:
             raise BadInput(f"will not replace {path}: this run reads it")
         if key in taken:
             raise BadInput(f"{path} would be written twice")
@@ -121,7 +119,7 @@ def _check_writable(path: Path, *, as_folder: bool, folder_hint: str = "") -> No
     if os.path.exists(real) and not (real.is_dir() if as_folder else real.is_file()):
         kind = "not a folder" if as_folder else "a folder" if real.is_dir() else "not a regular file"
         raise BadInput(f"cannot write {path}: it is {kind}", hint=folder_hint if real.is_dir() else "")
-    parent = next(it for it in (real, *real.parents)[not as_folder :] if os.path.exists(it))
+    parent = next(filter(os.path.exists, (real, *real.parents) if as_folder else real.parents))
     if not parent.is_dir():
         raise BadInput(f"cannot write {path}: {parent} is not a folder")
     if not os.access(parent, os.W_OK | os.X_OK):

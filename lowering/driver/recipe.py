@@ -32,28 +32,28 @@ class Recipe:
 
 
 def read(path: Path) -> Recipe:
-    table = _without_nulls(userfiles.read_table(path))
+    table = _drop_nulls(userfiles.read_table(path))
     keys = {options.normal(key): key for key in table}
     if key := keys.get("version"):
-        with _at(path, key):
+        with _locate_errors(path, key):
             _check_version(options.Option("version", int, None, "").read(table[key]))
     found: dict[str, Any] = {}
     for key, raw in table.items():
         name = options.normal(key)
         if name == "passes" and keys[name] == key:
-            found[name] = _passes(path, key, raw)
+            found[name] = _read_passes(path, key, raw)
         elif name != "version":
-            with _at(path, key):
+            with _locate_errors(path, key):
                 if keys[name] != key:
                     raise BadInput(f"{name} is given twice")
-                found[name] = _setting(name, raw, path.parent)
+                found[name] = _read_setting(name, raw, path.parent)
     if "passes" not in found:
         raise BadInput(f"{path}: the recipe has no passes", hint='write passes = ["complex"], or [] for none')
     return Recipe(**found)
 
 
 @contextlib.contextmanager
-def _at(path: Path, *words: str) -> Iterator[None]:
+def _locate_errors(path: Path, *words: str) -> Iterator[None]:
     """Give an error the line of the last of `words`."""
     try:
         yield
@@ -65,7 +65,7 @@ def _at(path: Path, *words: str) -> Iterator[None]:
         raise
 
 
-def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
+def _drop_nulls(table: dict[str, Any]) -> dict[str, Any]:
     """JSON's null stands for the default."""
     return {key: raw for key, raw in table.items() if raw is not None}
 
@@ -77,7 +77,7 @@ def _check_version(version: int) -> None:
         raise BadInput(f"there is no version {version}", hint=f"write version = {VERSION}")
 
 
-def _setting(name: str, raw: Any, folder: Path) -> Any:
+def _read_setting(name: str, raw: Any, folder: Path) -> Any:
     if name not in _SETTINGS:
         if name in registry.names():
             hint = f'a pass is a table [[passes]] with name = "{name}"'
@@ -90,28 +90,28 @@ def _setting(name: str, raw: Any, folder: Path) -> Any:
     return requirements.parse(value) if name == "require" else value
 
 
-def _passes(path: Path, key: str, entries: Any) -> tuple[Pass, ...]:
+def _read_passes(path: Path, key: str, entries: Any) -> tuple[Pass, ...]:
     steps: list[Pass] = []
     seen: list[str] = []
     for entry in entries if isinstance(entries, list) else [entries]:
-        given = _without_nulls(entry) if isinstance(entry, dict) else {"name": entry}
-        text = given.pop(next((it for it in given if options.normal(it) == "name"), ""), None)
+        given = _drop_nulls(entry) if isinstance(entry, dict) else {"name": entry}
+        text = given.pop(next((word for word in given if options.normal(word) == "name"), ""), None)
         if not isinstance(text, str):
-            with _at(path, key, *seen, *list(given)[:1]):
+            with _locate_errors(path, key, *seen, *list(given)[:1]):
                 raise BadInput(f"pass {len(steps) + 1} has no name", hint='write [[passes]], then name = "complex"')
         seen.append(text.partition(":")[0].strip())
-        with _at(path, key, *seen):
-            steps.append(_pass(text, given, path.parent))
+        with _locate_errors(path, key, *seen):
+            steps.append(_read_pass(text, given, path.parent))
     return tuple(steps)
 
 
-def _pass(text: str, given: dict[str, Any], folder: Path) -> Pass:
-    kind, inline = registry.split(text)
+def _read_pass(text: str, given: dict[str, Any], folder: Path) -> Pass:
+    pass_class, inline = registry.split(text)
     if twice := inline.keys() & given.keys():
-        raise BadInput(f"{kind.name}: {min(twice)} is given twice")
+        raise BadInput(f"{pass_class.name}: {min(twice)} is given twice")
     try:
-        return options.build(kind, inline | given, folder)
+        return options.build(pass_class, inline | given, folder)
     except options.BadOption as error:
-        if (key := options.normal(error.key)) in _KEYS and key not in options.options_of(kind):
+        if (key := options.normal(error.key)) in _KEYS and key not in options.options_of(pass_class):
             error.hint = f"{key} is a key of the recipe: move it above the first [[passes]]"
         raise

@@ -86,9 +86,8 @@ class Report:
         found = changes(before, after)
         if part == "weights":
             old, new = self.before.checksums, self.after.checksums
-            found += (
-                Change(it, kind, kind) for it, kind in before.items() if after.get(it) == kind and old[it] != new[it]
-            )
+            same_type = (name for name in before if after.get(name) == before[name])
+            found += (Change(name, before[name], after[name]) for name in same_type if old[name] != new[name])
         return found
 
     @property
@@ -116,7 +115,7 @@ class Report:
             counts = {"bytes": size, "nodes": outline.nodes, "weight_bytes": outline.weight_bytes}
             return {"path": path or None, **counts, "ops": dict(sorted(outline.ops.items()))}
 
-        changed = {part: [it._asdict() for it in self.changed(part)] for part in PARTS}
+        changed = {part: [change._asdict() for change in self.changed(part)] for part in PARTS}
         return {
             "version": VERSION,
             "tool": lowering.__version__,
@@ -124,7 +123,7 @@ class Report:
             "output": side(self.output, self.output_bytes, self.after) | {"files": self.files},
             "written": self.written,
             "passes": [entry.to_json() for entry in self.passes],
-            "changed": changed | {"modules": [it.to_json() for it in self.modules]},
+            "changed": changed | {"modules": [module.to_json() for module in self.modules]},
             "requirements": list(self.requirements),
             "verification": None if self.verification is None else self.verification.to_json(),
             "dumps": self.dumps,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import IntEnum, StrEnum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from lowering.errors import Problem
@@ -21,6 +21,30 @@ class Fidelity(StrEnum):
     EXACT = "exact"  # the same bits
     ROUNDING = "rounding"  # the same mathematics in another order
     LOSSY = "lossy"
+
+
+class Trait(StrEnum):
+    """What a pass does. Passes and tools ask for these, and never for a pass by its name."""
+
+    REWRITES = "rewrites"  # replaces nodes or splits the graph, so records that name its nodes no longer hold
+    ADDS_VALUES = "adds_values"
+    CHANGES_SHAPES = "changes_shapes"
+    FOLDS = "folds"  # computes constants, which can make sizes static
+    LISTS_QPARAMS = "lists_qparams"  # its `describe`, in detail, is what `inspect --qparams` shows
+
+
+class Phase(IntEnum):
+    """A pass's place where the order is ours to choose. Folding leaves less to lower; records describe the result."""
+
+    BIND = auto()
+    FOLD = auto()
+    TYPES = auto()
+    OPS = auto()
+    WEIGHTS = auto()
+    RECORDS = auto()
+    PLACEMENTS = auto()
+    CLEAN_UP = auto()
+    SPLIT = auto()
 
 
 def option(default: T, help: str) -> T:
@@ -56,6 +80,9 @@ class Pass(ABC):
 
     name: ClassVar[str]
     fidelity: ClassVar[Fidelity]
+    # Read these two from the class: on an instance, a plug-in's option of the same name hides them.
+    traits: ClassVar[tuple[Trait, ...]] = ()
+    phase: ClassVar[Phase] = Phase.OPS
     writes_folder: ClassVar[bool] = False  # such a pass comes last, and returns a bundle
 
     @abstractmethod
@@ -87,7 +114,7 @@ class Pass(ABC):
 
     @classmethod
     def undo(cls, program: Program) -> tuple[Program, str] | None:
-        """For `verify`: a copy without a lossy step that has no error bound but is reversible, and words for that."""
+        """For `verify`: return a copy with this pass reversed, and a note for the report."""
         return None
 
     @classmethod
@@ -97,7 +124,7 @@ class Pass(ABC):
 
     @classmethod
     def abridge(cls, annotation: Any) -> str | None:
-        """For listings: one of this pass's annotations, with its values spelt, in fewer words than its JSON."""
+        """For listings: a short form of one of this pass's annotations, whose values are given by name."""
         return None
 
     @classmethod

@@ -10,7 +10,7 @@ from lowering.ir.graph import Value
 from lowering.ir.program import Data, Program
 from lowering.ir.samples import Leaf
 from lowering.ir.types import LiteralType
-from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.passes.base import Changes, Fidelity, Pass, Phase, Trait, option
 from lowering.passes.options import Size
 from lowering.support.sections import Section, Table, plural, size_text
 
@@ -26,6 +26,8 @@ class Fold(Pass):
 
     name = "fold"
     fidelity = Fidelity.EXACT
+    phase = Phase.FOLD
+    traits = (Trait.REWRITES, Trait.FOLDS)
 
     bind: tuple[str, ...] = option((), "Inputs to fix at their values in `inputs`, or else at the archive's samples.")
     inputs: Path | None = option(None, "A safetensors file of values, by input name. Without `bind`, all are bound.")
@@ -45,17 +47,19 @@ class Fold(Pass):
         if strays and not given:
             naming.find_inputs(program, strays)  # raises, with the nearest names
         chosen = naming.find_inputs(program, self.bind or [value.name for value in given])
-        leaves = _values_of(program, chosen, given)
+        leaves = _find_values(program, chosen, given)
         file = self.inputs.name if self.inputs else ""
-        rows = [(value.name, _shown(leaf), file if value in given else "the sample") for value, leaf in leaves.items()]
+        rows = [(value.name, _spell(leaf), file if value in given else "the sample") for value, leaf in leaves.items()]
         folded = folder.fold(program, Policy(self.max_bytes), leaves)
         counts = folded.counts
         warnings = [f"{file} holds {', '.join(strays)}, which the program does not take"] if strays else []
         if empty := sum(weight.lacks_data for weight in program.weights.values()):
             warnings.append(f"what follows from {plural(empty, 'weight')} with no data was not folded")
         summary = f"folded {plural(counts['nodes'], 'node')} into {plural(counts['constants'], 'constant')}"
+        if leaves:
+            summary = f"bound {plural(len(leaves), 'input')} and {summary}"
         return Changes(
-            f"bound {plural(len(leaves), 'input')} and " * bool(leaves) + f"{summary} ({size_text(counts['bytes'])})",
+            f"{summary} ({size_text(counts['bytes'])})",
             counts={"inputs": len(leaves), **counts},
             tables=[Table("Bound inputs", ("input", "value", "from"), rows)] if rows else [],
             data={"bound": [value.name for value in leaves]},
@@ -66,13 +70,13 @@ class Fold(Pass):
 
     @classmethod
     def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
-        if not (bound := {name: _shown(leaf) for name, leaf in bound_inputs(program).items()}):
+        if not (bound := {name: _spell(leaf) for name, leaf in bound_inputs(program).items()}):
             return None
         table = Table("", ("input", "value"), list(bound.items()))
         return Section("Bound inputs", ["These are constants now, and are no longer passed."], [table], bound)
 
 
-def _values_of(program: Program, chosen: list[Value], given: dict[Value, Leaf]) -> dict[Value, Leaf]:
+def _find_values(program: Program, chosen: list[Value], given: dict[Value, Leaf]) -> dict[Value, Leaf]:
     fixed = {value: value.type.value for value in chosen if isinstance(value.type, LiteralType)}
     known = (samples.read(program) if set(chosen) - given.keys() - fixed.keys() else {}) | fixed | given
     if missing := [value.name for value in chosen if value not in known]:
@@ -81,5 +85,5 @@ def _values_of(program: Program, chosen: list[Value], given: dict[Value, Leaf]) 
     return {value: known[value] for value in chosen}
 
 
-def _shown(leaf: Leaf) -> str:
+def _spell(leaf: Leaf) -> str:
     return str(leaf.type) if isinstance(leaf, Data) else repr(leaf)

@@ -23,6 +23,7 @@ Size = NewType("Size", int)  # a count of bytes, which may be given with a unit
 REQUIRED = dataclasses.MISSING
 _BOOLS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SCALARS = {bool: "true | false", int: "N", float: "NUMBER", Path: "FILE", str: "TEXT", Size: "SIZE"}
+_SIZE_HINT = "write bytes, as in 65536, 500kB or 2MiB"
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?(?:e\+?\d{1,2})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
@@ -39,7 +40,7 @@ class Option(NamedTuple):
     @property
     def choices(self) -> list[str]:
         """The fixed words among the values that it takes."""
-        words = (("true", "false") if it is bool else _words(it) for it in _alternatives(self.type))
+        words = (("true", "false") if member is bool else _words(member) for member in _alternatives(self.type))
         return [word for group in words for word in group]
 
     def read(self, raw: Any, folder: Path = Path()) -> Any:
@@ -47,11 +48,8 @@ class Option(NamedTuple):
         try:
             return _convert(raw, self.type, folder)
         except ValueError as error:
-            message = f"{self.name} takes {self.takes}, not {raw!r}"
-            hint = (
-                "write bytes, as in 65536, 500kB or 2MiB" if self.type is Size else suggestion(str(raw), self.choices)
-            )
-            raise BadInput(message, hint=hint) from error
+            hint = _SIZE_HINT if self.type is Size else suggestion(str(raw), self.choices)
+            raise BadInput(f"{self.name} takes {self.takes}, not {raw!r}", hint=hint) from error
 
 
 class BadOption(BadInput):
@@ -61,11 +59,11 @@ class BadOption(BadInput):
 
 
 @cache
-def options_of(kind: type[Pass]) -> dict[str, Option]:
-    hints = typing.get_type_hints(kind)
+def options_of(pass_class: type[Pass]) -> dict[str, Option]:
+    hints = typing.get_type_hints(pass_class)
     return {
         field.name: Option(field.name, hints[field.name], field.default, field.metadata.get("help", ""))
-        for field in dataclasses.fields(kind)
+        for field in dataclasses.fields(pass_class)
         if field.init
     }
 
@@ -73,11 +71,11 @@ def options_of(kind: type[Pass]) -> dict[str, Option]:
 def _alternatives(hint: Any) -> list[Any]:
     """Fixed words come first: in `Path | Literal["auto"]`, "auto" is not a file."""
     members = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else [hint]
-    return sorted((it for it in members if it is not type(None)), key=lambda it: not _words(it))
+    return sorted((member for member in members if member is not type(None)), key=lambda member: not _words(member))
 
 
 def _words(hint: Any) -> dict[str, Any]:
-    return {str(it): it for it in typing.get_args(hint)} if typing.get_origin(hint) is Literal else {}
+    return {str(word): word for word in typing.get_args(hint)} if typing.get_origin(hint) is Literal else {}
 
 
 def _item_of(hint: Any) -> Any:
@@ -85,16 +83,18 @@ def _item_of(hint: Any) -> Any:
 
 
 def can_read(hint: Any) -> bool:
-    kinds = _alternatives(hint)
-    return bool(kinds) and all(
-        _words(it) or it in _SCALARS or (_item_of(it) and can_read(_item_of(it))) for it in kinds
+    members = _alternatives(hint)
+    return bool(members) and all(
+        _words(member) or member in _SCALARS or (_item_of(member) and can_read(_item_of(member))) for member in members
     )
 
 
 def _describe(hint: Any) -> str:
     return " | ".join(
-        f"{_describe(_item_of(it))}+..." if _item_of(it) else " | ".join(_words(it)) or _SCALARS.get(it, "TEXT")
-        for it in _alternatives(hint)
+        f"{_describe(_item_of(member))}+..."
+        if _item_of(member)
+        else " | ".join(_words(member)) or _SCALARS.get(member, "TEXT")
+        for member in _alternatives(hint)
     )
 
 
@@ -103,9 +103,9 @@ def normal(word: str) -> str:
     return word.strip().lower().replace("-", "_")
 
 
-def build(kind: type[Pass], given: Mapping[str, Any], folder: Path = Path()) -> Pass:
+def build(pass_class: type[Pass], given: Mapping[str, Any], folder: Path = Path()) -> Pass:
     """Make a pass from options given as text, or as a recipe's values."""
-    known, values = {normal(name): it for name, it in options_of(kind).items()}, {}
+    known, values = {normal(name): option for name, option in options_of(pass_class).items()}, {}
     for key, raw in given.items():
         try:
             if not (option := known.get(normal(key))):
@@ -115,13 +115,13 @@ def build(kind: type[Pass], given: Mapping[str, Any], folder: Path = Path()) -> 
                 raise BadInput(f"{option.name} is given twice")
             values[option.name] = option.read(raw, folder)
         except BadInput as error:
-            fault = BadOption(f"{kind.name}: {error.message}", hint=error.hint)
+            fault = BadOption(f"{pass_class.name}: {error.message}", hint=error.hint)
             fault.key = key
             raise fault from error
     for option in known.values():
         if option.default is REQUIRED and option.name not in values:
-            raise BadInput(f"{kind.name} needs {option.name}={option.takes}")
-    return kind(**values)
+            raise BadInput(f"{pass_class.name} needs {option.name}={option.takes}")
+    return pass_class(**values)
 
 
 def _convert(raw: Any, hint: Any, folder: Path) -> Any:
@@ -131,12 +131,12 @@ def _convert(raw: Any, hint: Any, folder: Path) -> Any:
             return _convert(raw, other, folder)
     if item := _item_of(last):
         items = raw if isinstance(raw, list) else str(raw).split("+") if isinstance(raw, str) else [raw]
-        return typing.get_origin(last)(_convert(it, item, folder) for it in items)
+        return typing.get_origin(last)(_convert(entry, item, folder) for entry in items)
     if isinstance(raw, list) and last is str:
-        return "+".join(_convert(it, str, folder) for it in raw)
+        return "+".join(_convert(entry, str, folder) for entry in raw)
     if not isinstance(raw, str | int | float) or not (text := text_of(raw).strip()):
         raise ValueError(raw)
-    if words := _BOOLS if last is bool else {normal(word): it for word, it in _words(last).items()}:
+    if words := _BOOLS if last is bool else {normal(word): meaning for word, meaning in _words(last).items()}:
         if (word := normal(text).removeprefix("torch.")) not in words:
             raise ValueError(raw)
         return words[word]
@@ -145,7 +145,7 @@ def _convert(raw: Any, hint: Any, folder: Path) -> Any:
     if last is Size:
         return read_size(text)
     if last is Path:
-        return _path(text, folder)
+        return _read_path(text, folder)
     if isinstance(value := last(text), float) and not math.isfinite(value):
         raise ValueError(raw)
     return value
@@ -159,11 +159,11 @@ def read_size(text: str) -> int:
     return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
-def _path(text: str, folder: Path) -> Path:
+def _read_path(text: str, folder: Path) -> Path:
     """A shell does not expand the `~` of `plan=~/plan.toml`, and a recipe may have been written on Windows."""
     if "\0" in text:
         raise ValueError(text)
-    path, slashed = (folder / os.path.expanduser(it) for it in (text, text.replace("\\", "/")))
+    path, slashed = (folder / os.path.expanduser(form) for form in (text, text.replace("\\", "/")))
     return slashed if not os.path.exists(path) and os.path.exists(slashed) else path
 
 

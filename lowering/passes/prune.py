@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lowering.analysis import liveness
 from lowering.ir.program import Program, stored_bytes
-from lowering.passes.base import Changes, Fidelity, Obstacle, Pass
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, Phase
 from lowering.support.sections import plural, size_text
 
 
@@ -18,10 +18,11 @@ class Prune(Pass):
 
     name = "prune"
     fidelity = Fidelity.EXACT
+    phase = Phase.CLEAN_UP
 
     def apply(self, program: Program) -> Changes:
         nodes = liveness.remove_dead_nodes(program)
-        targets, size = _unused(program)
+        targets, size = _find_unused(program)
         program.remove_weights(liveness.unused_weights(program))
         program.weights = {target: weight for target, weight in program.weights.items() if target not in targets}
         weights = f"{plural(len(targets), 'unused weight')} ({size_text(size)})"
@@ -32,11 +33,11 @@ class Prune(Pass):
 
     @classmethod
     def obstacles(cls, program: Program) -> list[Obstacle]:
-        targets, size = _unused(program)
+        targets, size = _find_unused(program)
         return [Obstacle(f"{plural(len(targets), 'unused weight')} ({size_text(size)})", cls.name)] if size else []
 
 
-def _unused(program: Program) -> tuple[set[str], int]:
+def _find_unused(program: Program) -> tuple[set[str], int]:
     """The unused weights, and the bytes that only they hold."""
     unused = set(liveness.unused_weights(program))
     used = {program.inputs[value].target for value in program.weight_inputs if value not in unused}

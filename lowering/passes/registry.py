@@ -1,66 +1,48 @@
-"""Find passes by name. A built-in pass is the module of that name here, and is imported when asked for."""
+"""Find a pass by its name, be it built in or a plug-in, and read its spelling."""
 
 from __future__ import annotations
 
-import importlib
-import os
 import re
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from lowering.errors import BadInput, suggestion
-from lowering.passes import options
+from lowering.passes import custom, options
 from lowering.passes.base import Pass
+from lowering.passes.discovery import find_built_in, module_names
 
 if TYPE_CHECKING:
     from lowering.ir.program import Program
 
-_NOT_PASSES = ("base", "options", "registry", "custom")
-
-
-@cache
-def _built_in() -> tuple[str, ...]:
-    folder = os.path.dirname(__file__)
-    found = (
-        name.removesuffix(".py")
-        for name in os.listdir(folder)
-        if name.endswith(".py") or os.path.exists(os.path.join(folder, name, "__init__.py"))
-    )
-    return tuple(sorted(it for it in found if it.isidentifier() and it[0] != "_" and it not in _NOT_PASSES))
+_JOIN_HINT = "a list joins with +, as in key=a+b"
 
 
 def names() -> list[str]:
     """The built-in passes. To name them or to find one loads no plug-in."""
-    return list(_built_in())
+    return list(filter(find_built_in, module_names()))
 
 
 def find(name: str) -> type[Pass]:
-    if (key := name.strip().lower()) in names():
-        members = vars(importlib.import_module(f"lowering.passes.{key}")).values()
-        kinds = (it for it in members if isinstance(it, type) and issubclass(it, Pass))
-        return next(kind for kind in kinds if vars(kind).get("name") == key)
-    from lowering.passes import custom
-
-    if kind := custom.find(name.strip()):
-        return kind
-    raise BadInput(f"there is no pass {name!r}", hint=_advice(key, [*names(), *custom.names()]))
+    if pass_class := find_built_in(name) or custom.find(name.strip()):
+        return pass_class
+    raise BadInput(f"there is no pass {name!r}", hint=_advise(name.strip().lower(), [*names(), *custom.names()]))
 
 
 def recorded_in(*programs: Program) -> list[type[Pass]]:
     """The built-in passes under whose names any of the programs is annotated."""
-    return [find(name) for name in names() if any(name in program.annotations for program in programs)]
+    keys = (name for name in module_names() if any(name in program.annotations for program in programs))
+    return list(filter(None, map(find_built_in, keys)))
 
 
 def abridge(key: str, annotation: Any) -> str | None:
     """None if no pass has short words for the annotation, or if it is malformed."""
     try:
-        text = find(key).abridge(annotation) if key in _built_in() else None
+        text = owner.abridge(annotation) if (owner := find_built_in(key)) and owner.name == key else None
     except (LookupError, TypeError, ValueError, AttributeError):
         return None
     return text if text and text.isprintable() else None
 
 
-def _advice(name: str, known: list[str]) -> str:
+def _advise(name: str, known: list[str]) -> str:
     first, *rest = re.split(r"[,+=; ]+", name)
     if first in known and rest:
         if all(word in known for word in rest):
@@ -76,26 +58,31 @@ def _advice(name: str, known: list[str]) -> str:
 def split(text: str) -> tuple[type[Pass], dict[str, str]]:
     """Read `name` or `name:key=value,key=value`. A key that takes true or false may stand alone, for true."""
     name, _, rest = text.partition(":")
-    kind, given = find(name), dict[str, str]()
+    pass_class, given = find(name), dict[str, str]()
     for entry in filter(str.strip, rest.split(",")):
         key, equals, value = entry.partition("=")
         if not equals:
-            known = options.options_of(kind)
-            option, value = known.get(options.normal(key)), "true"
-            if option is None or value not in option.choices:
-                meant = [f"{it.name}={key}" for it in known.values() if key in it.choices]
-                hint = f"write {option.name}={option.takes}" if option else suggestion(key, [*meant, *known])
-                lacking = (
-                    "a list joins with +, as in key=a+b"
-                    if given
-                    else f"`lower-model passes {kind.name}` lists the options"
-                )
-                hint = f"did you mean {meant[0]}?" if meant else hint or lacking
-                raise BadInput(f"{kind.name}: {entry!r} is not of the form key=value", hint=hint)
+            _check_flag(pass_class, entry, follows_another=bool(given))
+            value = "true"
         if key.strip() in given:
-            raise BadInput(f"{kind.name}: {key} is given twice", hint="a list joins with +, as in key=a+b")
+            raise BadInput(f"{pass_class.name}: {key} is given twice", hint=_JOIN_HINT)
         given[key.strip()] = value
-    return kind, given
+    return pass_class, given
+
+
+def _check_flag(pass_class: type[Pass], key: str, *, follows_another: bool) -> None:
+    known = options.options_of(pass_class)
+    if (named := known.get(options.normal(key))) and "true" in named.choices:
+        return
+    if meant := [option.name for option in known.values() if key in option.choices]:
+        hint = f"did you mean {meant[0]}={key}?"
+    elif named:
+        hint = f"write {named.name}={named.takes}"
+    else:
+        hint = suggestion(key, known) or (
+            _JOIN_HINT if follows_another else f"`lower-model passes {pass_class.name}` lists the options"
+        )
+    raise BadInput(f"{pass_class.name}: {key!r} is not of the form key=value", hint=hint)
 
 
 def parse(text: str) -> Pass:

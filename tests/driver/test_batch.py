@@ -23,7 +23,7 @@ def test_a_batch_gives_the_bytes_of_single_runs_and_a_table():
     result = command("run", ".", "--out-dir", "out", "-p", "prune", "-j", "2", "--report", "r.md")
     assert sorted(os.listdir("out")) == ["llama.pt2", "mel.pt2"]
     # A file's size depends on where it was exported, since it holds the paths of its source lines.
-    sizes = " -> ".join(size_text(os.path.getsize(it)) for it in ("llama.pt2", "out/llama.pt2"))
+    sizes = " -> ".join(size_text(os.path.getsize(path)) for path in ("llama.pt2", "out/llama.pt2"))
     assert "2 done" in result.stdout and sizes in result.stdout and result.stderr == ""
     assert "| `llama.pt2` | done |" in Path("r.md").read_text()
     command("run", "llama.pt2", "-o", "single.pt2", "-p", "prune")

@@ -100,7 +100,7 @@ def test_the_command_line_adds_passes_and_overrides_settings():
     report = command_json(
         "run", "llama.pt2", "-n", "--recipe", "r.toml", "-p", "complex", "--no-verify", "--require=real"
     )
-    assert [it["name"] for it in report["passes"]] == ["prune", "complex"]
+    assert [entry["name"] for entry in report["passes"]] == ["prune", "complex"]
     assert (report["verification"], report["requirements"]) == (None, ["static", "real"])
     assert "this run reads it" in command("run", "mel.pt2", "-o", "r.toml", "--recipe", "r.toml", status=2).stderr
 

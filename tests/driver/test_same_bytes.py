@@ -18,6 +18,9 @@ RUNS = [
     "q_llama_static prune qdq:mode=fold",
     "llama shard:mesh=tp2,plan={plan}",
 ]
+# A pass that needs no special input or option needs no line above.
+NAMED = {word.partition(":")[0] for run in RUNS for word in run.split()[1:]}
+RUNS += [f"llama {name}" for name in registry.names() if name not in NAMED]
 SCRIPT = """
 import json, sys
 from lower_model_cli.main import execute
@@ -32,15 +35,15 @@ def lower_all(folder, runs, hash_seed):
     lines = []
     for name, *passes in map(str.split, runs):
         source = shutil.copy(fixtures.path(name), folder / f"{folder.name}-{len(lines)}.pt2")
-        steps = [f"--pass={it.format(plan=plan)}" for it in passes]
-        lines.append(["run", str(source), "-o", str(folder / "out" / name), "--quiet", *steps])
+        steps = [f"--pass={step.format(plan=plan)}" for step in passes]
+        output = folder / "out" / f"{name}-{passes[0].partition(':')[0]}"
+        lines.append(["run", str(source), "-o", str(output), "--quiet", *steps])
     environment = os.environ | {"PYTHONHASHSEED": hash_seed}
     subprocess.run([sys.executable, "-c", SCRIPT, json.dumps(lines)], env=environment, check=True)
-    return {it.relative_to(folder): it.read_bytes() for it in (folder / "out").rglob("*") if it.is_file()}
+    return {path.relative_to(folder): path.read_bytes() for path in (folder / "out").rglob("*") if path.is_file()}
 
 
 def test_every_pass_gives_the_same_bytes_twice(tmp_path):
-    assert {word.partition(":")[0] for run in RUNS for word in run.split()[1:]} == set(registry.names())
     # In the other order, each run finds other rules already traced.
     first, second = lower_all(tmp_path / "one", RUNS, "1"), lower_all(tmp_path / "another", RUNS[::-1], "2")
     assert first.keys() == second.keys() and len(first) > len(RUNS)

@@ -99,11 +99,11 @@ def test_the_parameters_of_a_function_are_its_options():
     def mine(module, count: int, mode: Literal["a", "b"] = "a", scale=1.5, names: "list[str] | None" = None, log=print):
         pass
 
-    kind = custom.from_function(mine)
-    step = options.build(kind, {"count": "2", "MODE": "B", "scale": "2", "names": "x+y"})
+    pass_class = custom.from_function(mine)
+    step = options.build(pass_class, {"count": "2", "MODE": "B", "scale": "2", "names": "x+y"})
     assert vars(step) == {"count": 2, "mode": "b", "scale": 2.0, "names": ["x", "y"]}
     with pytest.raises(lowering.BadInput, match="mine needs count=N"):
-        options.build(kind, {})
+        options.build(pass_class, {})
     with pytest.raises(ValueError, match="a pass named prune already"):
         lowering.graph_pass(name="prune")(mine)
 

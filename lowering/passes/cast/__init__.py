@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from lowering.ir.program import Program, stored_bytes
 from lowering.ir.types import DType
-from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.passes.base import Changes, Fidelity, Pass, Phase, Trait, option
 from lowering.passes.cast.report import changes_of, error_bound
 from lowering.support.sections import plural, size_text
 
@@ -24,6 +24,8 @@ class Cast(Pass):
 
     name = "cast"
     fidelity = Fidelity.LOSSY
+    phase = Phase.WEIGHTS
+    traits = (Trait.REWRITES, Trait.ADDS_VALUES)
 
     storage: Literal["float8_e4m3fn", "float8_e5m2", "bfloat16", "float16"] = option(
         "float8_e4m3fn", "The dtype that the weights are stored in."

@@ -5,7 +5,7 @@ from typing import Literal
 
 from lowering.errors import CannotLower, Problem
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, Phase, Trait, option
 from lowering.passes.complex import regions
 from lowering.support.sections import Table, plural
 
@@ -22,6 +22,8 @@ class RemoveComplex(Pass):
 
     name = "complex"
     fidelity = Fidelity.ROUNDING
+    phase = Phase.TYPES
+    traits = (Trait.REWRITES, Trait.CHANGES_SHAPES)
 
     io: Literal["real", "keep"] = option("real", "keep: leave inputs and outputs complex, and convert at the edge.")
     truncate_double: bool = option(False, "Compute complex128, and the float64 around it, in float32.")
@@ -36,11 +38,10 @@ class RemoveComplex(Pass):
         from lowering.analysis.structure.selection import select
 
         chosen = select(program, self.only, self.skip)
-        found, before = regions.regions(program), _count(program)
+        found, before = regions.regions(program), _count_nodes(program)
         if not found and not before:
-            return Changes(
-                "no complex value", _counts(0, 0, 0), data={"regions": [], "notes": []}, fidelity=Fidelity.EXACT
-            )
+            counts = {"lowered": 0, "regions": 0, "left": 0}
+            return Changes("no complex value", counts, data={"regions": [], "notes": []}, fidelity=Fidelity.EXACT)
 
         from lowering.passes.complex.extension import load_installed
         from lowering.passes.complex.steps import lower
@@ -58,9 +59,9 @@ class RemoveComplex(Pass):
         summary = f"lowered {plural(before - len(left), 'complex node')} in {plural(len(found), 'region')}"
         return Changes(
             summary + (f", and left {len(left):,}" if left else ""),
-            _counts(before - len(left), len(found), len(left)),
-            [_table(program, found)] if found else [],
-            {"regions": [region._asdict() for region in found], "notes": [it.reason for it in outcome.notes]},
+            {"lowered": before - len(left), "regions": len(found), "left": len(left)},
+            [_tabulate_regions(program, found)] if found else [],
+            {"regions": [region._asdict() for region in found], "notes": [note.reason for note in outcome.notes]},
             left,
             [f"{note.reason} ({note.site})" for note in outcome.notes] + broken,
             Fidelity.LOSSY if outcome.narrowed else None,
@@ -76,22 +77,18 @@ class RemoveComplex(Pass):
             return [Obstacle(plural(values, "complex value"), f"{cls.name}:unsupported=keep"), Obstacle(what, "")]
         if values:
             return [Obstacle(plural(values, "complex value"), cls.name)]
-        return [Obstacle(plural(hidden, "Fourier transform"), cls.name)] if (hidden := _count(program)) else []
+        return [Obstacle(plural(hidden, "Fourier transform"), cls.name)] if (hidden := _count_nodes(program)) else []
 
 
-def _count(program: Program) -> int:
+def _count_nodes(program: Program) -> int:
     return sum(regions.is_complex(node) and not node.subgraphs for node in program.graph.walk())
 
 
-def _counts(lowered: int, found: int, left: int) -> dict[str, int]:
-    return {"lowered": lowered, "regions": found, "left": left}
-
-
-def _table(program: Program, found: list[regions.Region]) -> Table:
+def _tabulate_regions(program: Program, found: list[regions.Region]) -> Table:
     from lowering.analysis.structure.grouping import by_block
 
-    def sources(region: regions.Region) -> str:
-        return ", ".join(name.removeprefix(f"{region.module}.") for name in region.sources)
-
-    rows = [(it.module or "(top level)", it.nodes, sources(it), ", ".join(it.sinks)) for it in found]
+    rows = []
+    for region in found:
+        sources = ", ".join(name.removeprefix(f"{region.module}.") for name in region.sources)
+        rows.append((region.module or "(top level)", region.nodes, sources, ", ".join(region.sinks)))
     return Table("Regions", ["module", "nodes", "from", "to"], by_block(program, rows))

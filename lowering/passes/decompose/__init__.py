@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.passes.base import Changes, Fidelity, Pass, Phase, Trait, option
 from lowering.support.sections import Table, plural
 
 
@@ -21,6 +21,8 @@ class Decompose(Pass):
 
     name = "decompose"
     fidelity = Fidelity.ROUNDING
+    phase = Phase.OPS
+    traits = (Trait.REWRITES,)
 
     to: Literal["functional", "core"] = option("core", "functional keeps ops such as linear and attention whole")
 

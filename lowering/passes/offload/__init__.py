@@ -1,19 +1,18 @@
 from __future__ import annotations
 
-import re
+from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import TYPE_CHECKING, Literal
 
 from lowering.errors import BadInput, CannotLower
-from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.passes.base import Changes, Fidelity, Pass, Phase, Trait, option
 from lowering.passes.offload.report import changes_of
+from lowering.passes.options import read_size
 from lowering.support.sections import size_text
 
 if TYPE_CHECKING:
     from lowering.ir.program import Program
 
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?(?:e\d{1,2})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 _OUTPUT_KINDS = ("user_output", "token", "buffer_mutation", "parameter_mutation", "user_input_mutation")
 
 
@@ -28,6 +27,8 @@ class Offload(Pass):
 
     name = "offload"
     fidelity = Fidelity.EXACT
+    phase = Phase.SPLIT
+    traits = (Trait.REWRITES,)
     writes_folder = True
 
     blocks: int | None = option(None, "The most blocks in a stage.")
@@ -40,17 +41,17 @@ class Offload(Pass):
         if self.blocks is not None and self.level == "leaf":
             raise BadInput("offload: level=leaf cuts between layers, so it takes no blocks", hint="give one of them")
         if self.max_bytes is not None:
-            _bytes_in(self.max_bytes)
+            _read_limit(self.max_bytes)
 
     def apply(self, program: Program) -> Changes:
         from lowering.ir import signature
         from lowering.ir.bundle import Bundle
         from lowering.ir.program import OutputSpec
-        from lowering.passes.offload import regions
         from lowering.passes.offload.cuts import Cutter
-        from lowering.passes.offload.flow import Flow
-        from lowering.passes.offload.holdings import Holdings
         from lowering.passes.offload.stages import Stages
+        from lowering.rewrite.cutting import regions
+        from lowering.rewrite.cutting.flow import Flow
+        from lowering.rewrite.cutting.holdings import Holdings
 
         if odd := next((spec.kind for spec in program.outputs if spec.kind not in _OUTPUT_KINDS), None):
             raise CannotLower(f"the program has an output of the unknown kind {odd}")
@@ -61,14 +62,14 @@ class Offload(Pass):
         opened = regions.open_all(whole)
         holdings = Holdings(whole)
         cutter = Cutter(whole, holdings)
-        limit = None if self.max_bytes is None else _bytes_in(self.max_bytes)
+        limit = None if self.max_bytes is None else _read_limit(self.max_bytes)
         by_layer = self.level == "leaf"
         if not by_layer and limit is None and not cutter.structure.stacks:
             raise CannotLower("no stack of blocks was found", hint="level=leaf and max_bytes=SIZE cut between layers")
         blocks = self.blocks or (None if by_layer or limit else 1)
         pieces = cutter.stages(by_layer=by_layer, blocks=blocks, max_bytes=limit)
         flow = Flow(whole, holdings, [piece.nodes for piece in pieces])
-        stages = Stages(whole, holdings, flow, opened)
+        stages = Stages(flow, opened)
         held = [{holdings.weights[value].blob for value in stage.weights} for stage in flow.stages]
         notes = [
             {"modules": list(piece.modules), "nodes": len(stage.nodes), "weight_bytes": holdings.size_of(blobs)}
@@ -79,16 +80,15 @@ class Offload(Pass):
         unread = {weight.blob for weight in holdings.weights.values()} - stored
         changes.counts["unused_bytes"] = unused = holdings.size_of(unread)
         changes.counts["state_bytes"] = holdings.size_of(stored & holdings.state.keys())
-        changes.summary += f"; left out {size_text(unused)} that nothing reads" * bool(unused)
+        changes.summary += f"; left out {size_text(unused)} that nothing reads" if unused else ""
         if lost := sorted(program.annotations.keys() - {"history"}):
             changes.warnings.append(f"the stages lack what {', '.join(lost)} recorded of the program as a whole")
-        changes.bundle = Bundle("offload", stages.programs, lambda: stages.manifest(program, notes))
+        changes.bundle = Bundle(self.name, stages.programs, lambda: stages.manifest(program, notes))
         return changes
 
 
-def _bytes_in(text: str | int) -> int:
-    if match := _SIZE.fullmatch(str(text).strip().replace("_", "")):
-        power = " kmgt".index((match[2] or " ").lower())
-        if size := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power):
+def _read_limit(text: str | int) -> int:
+    with suppress(ValueError):
+        if (size := read_size(str(text))) > 0:
             return size
     raise BadInput(f"offload: max_bytes takes a size above zero, such as 500MB or 2GiB, not {text!r}")

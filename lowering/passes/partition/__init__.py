@@ -11,7 +11,7 @@ from lowering.analysis.sharding.transfers import Move, draws_of, traffic_of
 from lowering.errors import BadInput, CannotLower
 from lowering.ir.bundle import Bundle
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Pass, option
+from lowering.passes.base import Changes, Fidelity, Pass, Phase, Trait, option
 from lowering.passes.partition.devices import drop_ordinals
 from lowering.passes.partition.ranks import RankBuilder
 from lowering.support.sections import Section, plural
@@ -28,6 +28,8 @@ class Partition(Pass):
 
     name = "partition"
     fidelity = Fidelity.ROUNDING
+    phase = Phase.SPLIT
+    traits = (Trait.REWRITES,)
     writes_folder = True
 
     wide_sums: bool = option(True, "Make and send the partial sums of float16 and bfloat16 in float32.")
@@ -40,8 +42,9 @@ class Partition(Pass):
         completion = record.complete_again(program, mesh)
         record.erase(program)
         traffic = traffic_of(completion)
-        moves = Counter(it.move.value for it in traffic.transfers if it.move.is_collective)
+        moves = Counter(transfer.move.value for transfer in traffic.transfers if transfer.move.is_collective)
         moves.update(Move.BROADCAST.value for _, _, axes in draws_of(completion) for _ in axes)
+        collectives = dict(sorted(moves.items()))
         weights = [value for value in program.weight_inputs if value.is_tensor and is_split(completion.of(value))]
         readers = Counter(program.inputs[value].target for value in program.weight_inputs)
         if shared := [name for value in weights if readers[name := program.inputs[value].target] > 1]:
@@ -52,18 +55,18 @@ class Partition(Pass):
                 yield f"rank{rank}.pt2", RankBuilder(completion, traffic, rank, wide_sums=self.wide_sums).build()
 
         def manifest() -> dict[str, Any]:
-            split = {
-                program.inputs[it].target: {"shape": it.tensor.shape, "placements": record.to_json(completion.of(it))}
-                for it in weights
-            }
-            return {"mesh": mesh.to_json(), "collectives": dict(sorted(moves.items())), "split_weights": split}
+            split = {}
+            for value in weights:
+                placements = record.to_json(completion.of(value))
+                split[program.inputs[value].target] = {"shape": value.tensor.shape, "placements": placements}
+            return {"mesh": mesh.to_json(), "collectives": collectives, "split_weights": split}
 
-        listed = ", ".join(f"{count:,} {op}" for op, count in sorted(moves.items())) or "no collective"
+        listed = ", ".join(f"{count:,} {op}" for op, count in collectives.items()) or "no collective"
         return Changes(
             f"{plural(mesh.ranks, 'program')} on the mesh {mesh}, each with {listed}",
             counts={"ranks": mesh.ranks, "collectives": moves.total(), "split_weights": len(weights)},
-            data={"mesh": mesh.to_json(), "collectives": dict(sorted(moves.items()))},
-            bundle=Bundle("partition", programs, manifest),
+            data={"mesh": mesh.to_json(), "collectives": collectives},
+            bundle=Bundle(self.name, programs, manifest),
         )
 
     @classmethod

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from lowering.analysis.structure.selection import select
 from lowering.errors import BadInput, CannotLower
+from lowering.ir.ops import families
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, Phase, Trait, option
 from lowering.passes.qdq import abridging, folding, listing, ops, records, restoring, seal
 from lowering.passes.qdq.analysis import Analysis
 from lowering.passes.qdq.report import VERSION, Survey
 from lowering.passes.qdq.seal import State
 from lowering.support.sections import Section, plural
 
-_REWRITES = ("cast", "complex", "decompose", "fold", "offload", "partition", "vision")
 _CHANGED = "the graph changed after its Q/DQ nodes were folded, so their records no longer hold"
 _START_OVER = "go back to the program that has its Q/DQ nodes, and make qdq:mode=fold the last change to it"
 _STATE_TEXT = {
@@ -38,6 +38,8 @@ class Qdq(Pass):
 
     name = "qdq"
     fidelity = Fidelity.EXACT
+    phase = Phase.RECORDS
+    traits = (Trait.LISTS_QPARAMS,)
 
     mode: Literal["annotate", "fold", "restore"] = option("annotate", "What happens to the Q/DQ nodes.")
     only: tuple[str, ...] = option((), "Fold and report on these modules alone: globs, or kinds such as @attention.")
@@ -49,7 +51,7 @@ class Qdq(Pass):
         for step in later if self.mode == "fold" else ():
             if isinstance(step, Qdq) and step.mode == "restore":
                 break
-            if step.name in _REWRITES:
+            if Trait.REWRITES in type(step).traits:
                 cure = "use mode=annotate" if step.writes_folder else f"put -p {step.name} before -p qdq:mode=fold"
                 raise BadInput(f"{step.name} would change the graph under the records of qdq:mode=fold", hint=cure)
 
@@ -60,28 +62,28 @@ class Qdq(Pass):
         if state is State.NONE and self.mode == "restore":
             raise CannotLower("there are no records to restore from", hint="qdq:mode=fold writes them")
         if state is State.FOLDED and self.mode == "annotate":
-            whole = _unfolded(program)
+            whole = _restore_copy(program)
             survey = Survey(Analysis(whole), select(whole, self.only, self.skip))
-            return _changes("the program is folded, and its records stand", _surveyed(survey))
+            return _report_survey("the program is folded, and its records stand", _fill_survey(survey))
         was_folded = state is State.FOLDED
         restored = restoring.restore(program) if was_folded else 0
         records.erase(program)
         analysis, selected = Analysis(program), select(program, self.only, self.skip)
-        survey = _surveyed(Survey(analysis, selected))
+        survey = _fill_survey(Survey(analysis, selected))
         recorded = f"recorded the parameters of {plural(survey.counts['tensors'], 'tensor')}"
         if self.mode == "fold":
             folded = folding.fold(analysis, selected)
-            changes = _changes(f"{recorded}, and removed {plural(folded.nodes, 'Q/DQ node')}", survey)
+            changes = _report_survey(f"{recorded}, and removed {plural(folded.nodes, 'Q/DQ node')}", survey)
             changes.counts |= {"removed": folded.nodes, "copies": folded.copies}
             changes.left = folded.left
             changes.fidelity = Fidelity.LOSSY if folded.nodes != restored else None
         elif self.mode == "restore":
             folding.annotate(analysis)
-            changes = _changes(f"put back {plural(restored, 'Q/DQ node')}", survey)
+            changes = _report_survey(f"put back {plural(restored, 'Q/DQ node')}", survey)
             changes.counts["restored"] = restored
         else:
             folding.annotate(analysis)
-            changes = _changes(recorded, survey)
+            changes = _report_survey(recorded, survey)
         changes.left += analysis.unread
         if not analysis.calls and not analysis.unread:
             changes.summary = "found no quantize or dequantize op"
@@ -91,7 +93,7 @@ class Qdq(Pass):
     @classmethod
     def make_way(cls, program: Program, step: Pass) -> None:
         """Records keep the values that they name alive, which would change what a rewrite does."""
-        if step.name in _REWRITES and seal.state(program) in (State.ANNOTATED, State.OUTDATED):
+        if Trait.REWRITES in type(step).traits and seal.state(program) in (State.ANNOTATED, State.OUTDATED):
             records.erase(program)
         elif step.writes_folder and seal.state(program) is State.FOLDED:
             records.update_graph(program.graph, seal="")  # no part will have this graph, and `reconcile` says so
@@ -112,7 +114,7 @@ class Qdq(Pass):
     def undo(cls, program: Program) -> tuple[Program, str] | None:
         if seal.state(program) is not State.FOLDED:
             return None
-        return _unfolded(program), "with the folded Q/DQ nodes put back"
+        return _restore_copy(program), "with the folded Q/DQ nodes put back"
 
     @classmethod
     def describe(cls, program: Program, *, detailed: bool = False) -> Section | None:
@@ -120,8 +122,8 @@ class Qdq(Pass):
         head = {"version": VERSION, "records": state.name.lower()}
         if state is State.BROKEN:
             return Section("Quantization", [_CHANGED], data=head)
-        whole = _unfolded(program) if state is State.FOLDED else program
-        is_quantized = any(node.op in ops.QDQ or ops.is_fake_quantize(node) for node in whole.graph.walk())
+        whole = _restore_copy(program) if state is State.FOLDED else program
+        is_quantized = any(node.op in families.QDQ or ops.is_fake_quantize(node) for node in whole.graph.walk())
         if not is_quantized and not detailed:
             return None
         analysis = Analysis(whole)
@@ -143,21 +145,23 @@ class Qdq(Pass):
 
     @classmethod
     def obstacles(cls, program: Program) -> list[Obstacle]:
-        count = 0 if records.KEY in program.annotations else sum(node.op in ops.QDQ for node in program.graph.walk())
+        count = (
+            0 if records.KEY in program.annotations else sum(node.op in families.QDQ for node in program.graph.walk())
+        )
         return [Obstacle(f"{plural(count, 'Q/DQ node')} with no records", cls.name)] if count else []
 
 
-def _unfolded(program: Program) -> Program:
+def _restore_copy(program: Program) -> Program:
     whole = program.copy()
     restoring.restore(whole)
     return whole
 
 
-def _surveyed(survey: Survey) -> Survey:
+def _fill_survey(survey: Survey) -> Survey:
     survey.overview()
     survey.details()
     return survey
 
 
-def _changes(summary: str, survey: Survey) -> Changes:
+def _report_survey(summary: str, survey: Survey) -> Changes:
     return Changes("\n".join([summary, *survey.lines]), survey.counts, survey.tables, survey.data)

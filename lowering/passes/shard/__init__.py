@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,18 +9,21 @@ from lowering.analysis.sharding.mesh import Mesh
 from lowering.analysis.sharding.placements import is_split
 from lowering.errors import BadInput, CannotLower
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, Phase, Trait, option
 from lowering.passes.shard import markers, report
 from lowering.passes.shard.run import Run
 from lowering.support.sections import Section, Table, plural
 
-# The passes that cannot follow this one, in the same run or on its output. For any other, `reconcile` is enough.
-_NOT_AFTER = {
-    "cast": "it adds values, which would have no placement",
-    "complex": "it changes the shapes that the placements refer to",
-    "fold": "it does not fold nodes that have a placement",
-    "vision": "it does not fold nodes that have a placement",
+# Why a pass with one of these traits cannot follow, in this run or a later one. For any other, `reconcile` is enough.
+_HARMS = {
+    Trait.ADDS_VALUES: "it adds values, which would have no placement",
+    Trait.CHANGES_SHAPES: "it changes the shapes that the placements refer to",
+    Trait.FOLDS: "it does not fold nodes that have a placement",
 }
+
+
+def _find_harm(step: Pass) -> str | None:
+    return next((harm for trait, harm in _HARMS.items() if trait in type(step).traits), None)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Shard(Pass):
 
     name = "shard"
     fidelity = Fidelity.EXACT
+    phase = Phase.PLACEMENTS
 
     mesh: tuple[str, ...] = option(
         (), "The axes and their sizes: tp2, or dp2+tp2. By default, the markers' or the plan's."
@@ -46,7 +49,7 @@ class Shard(Pass):
         if self.mesh:
             Mesh.parse(self.mesh)
         for step in later:
-            if harm := _NOT_AFTER.get(step.name):
+            if harm := _find_harm(step):
                 raise BadInput(f"{step.name} cannot follow shard: {harm}", hint=f"put -p {step.name} before -p shard")
 
     def apply(self, program: Program) -> Changes:
@@ -55,7 +58,7 @@ class Shard(Pass):
 
     @classmethod
     def make_way(cls, program: Program, step: Pass) -> None:
-        if (harm := _NOT_AFTER.get(step.name)) and not step.is_idle(program):
+        if (harm := _find_harm(step)) and not step.is_idle(program):
             hint = f"start from the program before shard, and put -p {step.name} before -p shard"
             raise CannotLower(f"the program is sharded, and {harm}", hint=hint)
 
@@ -70,9 +73,8 @@ class Shard(Pass):
         if (mesh := record.mesh_of(program)) is None:
             return None
         placements = record.input_placements(program, mesh)
-        weights = {value: it for value, it in placements.items() if program.inputs[value].target}
-        counts = Counter(map(is_split, weights.values()))
-        line = f"mesh {mesh}: {counts[True]:,} of {plural(len(weights), 'weight')} split"
+        weights = [placements[value] for value in placements if program.inputs[value].target]
+        line = f"mesh {mesh}: {sum(map(is_split, weights)):,} of {plural(len(weights), 'weight')} split"
         tables: list[Table] = [report.placements_table(program, mesh, placements)] if detailed else []
         return Section("Sharding", [line], tables, report.placements_data(program, mesh, placements))
 

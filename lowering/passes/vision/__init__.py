@@ -9,7 +9,7 @@ from lowering.authoring.grids.config import geometry_of
 from lowering.authoring.grids.geometry import USUAL_MERGE, Grid, count_patches, read_grid, spell
 from lowering.errors import BadInput, CannotLower, Problem
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, option
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, Phase, Trait, option
 from lowering.passes.vision import record, roles
 from lowering.rewrite.folding.dependence import data_dependent_nodes
 from lowering.support.sections import Section, Table, plural
@@ -28,6 +28,8 @@ class Vision(Pass):
 
     name = "vision"
     fidelity = Fidelity.ROUNDING
+    phase = Phase.BIND
+    traits = (Trait.REWRITES, Trait.FOLDS)
 
     grid: str | None = option(None, "Frames, height and width of each image in patches, as in 1x6x10+2x4x4.")
     video_grid: str | None = option(None, "The same for the videos of a model that takes images too.")
@@ -41,7 +43,7 @@ class Vision(Pass):
     keep: tuple[str, ...] = option((), "Inputs to leave in the signature.")
 
     def __post_init__(self) -> None:
-        """The history spells the options, and 1X6X10 is to give the bytes that 1x6x10 does."""
+        """The options go into the file's history, and 1X6X10 must give the same bytes as 1x6x10."""
         for name in ("grid", "video_grid"):
             if isinstance(text := getattr(self, name), str):
                 object.__setattr__(self, name, text.lower())
@@ -83,8 +85,10 @@ class Vision(Pass):
         remaining = data_dependent_nodes(program.graph)
         done = [f"bound {plural(len(rows), 'input')} for the grid {named}" if named else "found no grid to bind"]
         done.append(f"folded {plural(folded.counts['nodes'], 'node')}")
-        done += [f"batched {calls.before:,} attention calls into {calls.after:,}"] * bool(calls.before)
-        done += [f"made {plural(linear, 'patch embedding')} linear"] * bool(linear)
+        if calls.before:
+            done.append(f"batched {calls.before:,} attention calls into {calls.after:,}")
+        if linear:
+            done.append(f"made {plural(linear, 'patch embedding')} linear")
         return Changes(
             "; ".join(done),
             counts={

@@ -25,35 +25,41 @@ def provenance(program: Program) -> tuple[str, dict[str, Any]]:
     version = program.fields["schema_version"]
     schema, torch = f"{version['major']}.{version.get('minor')}", program.fields.get("torch_version")
     data = {"model": program.name, "torch": torch, "schema": schema, "dialect": dialect(program)}
-    return (
-        f"exported by {f'torch {torch}' if torch else 'an unknown torch'} (schema {schema}, {data['dialect']} dialect)",
-        data,
-    )
+    exporter = f"torch {torch}" if torch else "an unknown torch"
+    return f"exported by {exporter} (schema {schema}, {data['dialect']} dialect)", data
 
 
-def _type_json(kind: Type | None, spell: Listing) -> dict[str, Any]:
+def _type_json(value_type: Type | None, spell: Listing) -> dict[str, Any]:
     """A size is a number, or the text of an expression."""
-    if not isinstance(kind, TensorType):
-        return {"type": "object" if kind is None else spell.type(kind), "dtype": None, "shape": None, "device": None}
-    shape = [size if isinstance(size, int) else spell.size(size) for size in kind.shape]
-    text = f"{kind.dtype}[{', '.join(map(str, shape))}]"
-    return {"type": text, "dtype": kind.dtype.name, "shape": shape, "device": str(kind.device)}
+    if not isinstance(value_type, TensorType):
+        return {
+            "type": "object" if value_type is None else spell.type(value_type),
+            "dtype": None,
+            "shape": None,
+            "device": None,
+        }
+    shape = [size if isinstance(size, int) else spell.size(size) for size in value_type.shape]
+    text = f"{value_type.dtype}[{', '.join(map(str, shape))}]"
+    return {"type": text, "dtype": value_type.dtype.name, "shape": shape, "device": str(value_type.device)}
 
 
 def signature(program: Program) -> Section:
     spell, paths = Listing(str), input_names(program)
-    inputs = [{"name": it.name, "argument": paths[it], **_type_json(it.type, spell)} for it in program.user_inputs]
-    rows = [("input", it.name, spell.stored_type(it.type)) for it in program.user_inputs]
+    given = program.user_inputs
+    inputs = [{"name": value.name, "argument": paths[value], **_type_json(value.type, spell)} for value in given]
+    rows = [("input", value.name, spell.stored_type(value.type)) for value in given]
     outputs, labels = [], output_names(program)
     specs = [spec for spec in program.outputs if spec.kind == USER_OUTPUT]
     for position, (arg, path) in enumerate(zip(program.user_outputs, program.out_tree.paths(), strict=True)):
-        kind = arg.type if type(arg) is Value else LiteralType(arg)
-        outputs.append({"name": str(position), "path": path_text(path), **_type_json(kind, spell)})
+        value_type = arg.type if type(arg) is Value else LiteralType(arg)
+        outputs.append({"name": str(position), "path": path_text(path), **_type_json(value_type, spell)})
         if (spec := specs[position]).role:
             outputs[-1] |= {"role": spec.role, "of": spec.target or None}
-        rows.append(("loss" if spec.role == "loss_output" else "output", labels[position], spell.type(kind)))
-    written = _written(program)
-    rows += (("writes", name, spell.type(kind)) for name, kind in fold_paths(written.items(), program.weights))
+        rows.append(("loss" if spec.role == "loss_output" else "output", labels[position], spell.type(value_type)))
+    written = _find_written(program)
+    rows += (
+        ("writes", name, spell.type(value_type)) for name, value_type in fold_paths(written.items(), program.weights)
+    )
     ranges = {spell.expression(parse(key)): bounds for key, bounds in program.ranges.items()}
     for key, bounds in program.ranges.items():
         if not any(map(depends_on_data, symbols_of(parse(key)))):
@@ -68,27 +74,28 @@ def signature(program: Program) -> Section:
         "guards": program.guards,
         "has_samples": bool(program.samples.size),
     }
-    tables = [Table("", ["", "name", "type"], rows, 40), Table("", ["guard"], [(it,) for it in program.guards], 5)]
+    guards = [(guard,) for guard in program.guards]
+    tables = [Table("", ["", "name", "type"], rows, 40), Table("", ["guard"], guards, 5)]
     return Section("Signature", [f"forward{data['call']} -> {data['returns']}"], tables, data)
 
 
-def _written(program: Program) -> dict[str, Type]:
+def _find_written(program: Program) -> dict[str, Type]:
     """The buffers and inputs that a call changes, in place or through an output."""
     names = {value: spec.target or value.name for value, spec in program.inputs.items()}
     targets = {spec.target for spec in program.outputs if spec.kind.endswith("_mutation")}
     one_of_each = {node.op: node for node in program.graph.walk()}.values()
     if any(effects.written_by(node) or "norm" in node.op for node in one_of_each):  # a norm writes only in training
-        aliases = Memory.declared(program)
-        targets.update(name for value, name in names.items() if value.is_tensor and aliases.is_written(value))
+        memory = Memory.declared(program)
+        targets.update(name for value, name in names.items() if value.is_tensor and memory.is_written(value))
     return {name: value.type for value, name in names.items() if name in targets}
 
 
 def weights(program: Program) -> Section:
     """The largest come first. Weights that differ only in the number of their block share a row."""
     spell, kinds = Listing(str), {spec.target: spec.kind.name.lower() for spec in program.inputs.values()}
-    types = {id(it.type): it.type for it in program.weights.values()}
-    described = {key: _type_json(kind, spell) for key, kind in types.items()}
-    sizes = {key: kind.nbytes if kind else 0 for key, kind in types.items()}
+    types = {id(weight.type): weight.type for weight in program.weights.values()}
+    described = {key: _type_json(value_type, spell) for key, value_type in types.items()}
+    sizes = {key: value_type.nbytes if value_type else 0 for key, value_type in types.items()}
     owners: dict[Any, str] = {}
     items, rows = [], []
     for name, weight in program.weights.items():
@@ -98,23 +105,25 @@ def weights(program: Program) -> Section:
         items.append(
             {"name": name, "kind": kinds.get(name), **described[id(weight.type)], "bytes": size, "shares": shared}
         )
-        text = (spell.type(weight.type) if weight.type else "object") + " pickled" * weight.is_pickled
-        rows.append((name, (text + f", shares memory with {owner}" * bool(shared), size)))
+        text = spell.type(weight.type) if weight.type else "object"
+        if weight.is_pickled:
+            text += " pickled"
+        rows.append((name, (f"{text}, shares memory with {owner}" if shared else text, size)))
     stored = stored_bytes(program.weights.values())
-    by_dtype = Counter(it["dtype"] or "object" for it in items).most_common()
+    by_dtype = Counter(item["dtype"] or "object" for item in items).most_common()
     line = f"{plural(len(items), 'weight')}, {size_text(stored)}"
-    line += f" ({', '.join(f'{count:,} {dtype}' for dtype, count in by_dtype)})" * bool(by_dtype)
+    if by_dtype:
+        line += f" ({', '.join(f'{count:,} {dtype}' for dtype, count in by_dtype)})"
     if absent := stored_bytes(weight for weight in program.weights.values() if weight.lacks_data):
         line += f"; the file holds no data for {'them' if absent == stored else size_text(absent)}"
     folded = sorted(fold_paths(rows, program.weights), key=lambda row: -row[1][1])
-    table = Table(
-        "", ["name", "type", "size"], [(name, text, size_text(size)) for name, (text, size) in folded], _LARGEST
-    )
+    largest = [(name, text, size_text(size)) for name, (text, size) in folded]
+    table = Table("", ["name", "type", "size"], largest, _LARGEST)
     return Section("Weights", [line], [table], {"bytes": stored, "items": items})
 
 
 def ops(program: Program) -> Section:
-    counts = sorted(Counter(node.op for node in program.graph.walk()).items(), key=lambda it: (-it[1], it[0]))
+    counts = sorted(Counter(node.op for node in program.graph.walk()).items(), key=lambda row: (-row[1], row[0]))
     line = f"{plural(sum(count for _, count in counts), 'node')}, {plural(len(counts), 'distinct op')}"
     if subgraphs := len(program.graph.graphs()) - 1:
         line += f", {plural(subgraphs, 'subgraph')}"
@@ -126,7 +135,7 @@ def runs(program: Program) -> Section:
     entries = [map_values(entry, lambda value: value.name) for entry in history.entries(program)]
     lines = []
     for entry in entries:
-        flags = " ".join(f"-p {it}" for it in history.passes_of(entry))
+        flags = " ".join(f"-p {spelling}" for spelling in history.passes_of(entry))
         lines.append(f"version {entry.get('tool')}: {flags}")
         lines += [f"  of the input {entry['input']}"] if "input" in entry else []
         lines += [f"  lossy, with an error bound of {entry['error_bound']}"] if "error_bound" in entry else []
@@ -134,7 +143,7 @@ def runs(program: Program) -> Section:
 
 
 def obstacles(found: list[Obstacle], command: str) -> Section:
-    rows = [(it.what, f"-p {it.fix}" if it.fix else "no pass") for it in found]
+    rows = [(what, f"-p {fix}" if fix else "no pass") for what, fix in found]
     lines = [] if found else ["none found"]
-    data = {"items": [{"what": it.what, "fix": it.fix or None} for it in found], "command": command or None}
+    data = {"items": [{"what": what, "fix": fix or None} for what, fix in found], "command": command or None}
     return Section("Obstacles", lines, [Table("", ["what", "fix"], rows, None)], data)

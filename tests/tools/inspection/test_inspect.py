@@ -39,20 +39,21 @@ def small(tmp_path_factory):
 
 def obstacles(path):
     found = inspect(path, Request()).to_json()["obstacles"]
-    return {it["what"]: it["fix"] for it in found["items"]}, found["command"]
+    return {item["what"]: item["fix"] for item in found["items"]}, found["command"]
 
 
 def test_ops_and_weights_are_those_that_stock_pytorch_finds():
     path = fixtures.path("llama4_text")
     stock, found = torch.export.load(path), command_json("inspect", path)
-    graphs = (it.graph for it in stock.graph_module.modules() if isinstance(it, torch.fx.GraphModule))
-    calls = [it.target for graph in graphs for it in graph.nodes if it.op == "call_function" and it.target != getitem]
+    graphs = (module.graph for module in stock.graph_module.modules() if isinstance(module, torch.fx.GraphModule))
+    nodes = (node for graph in graphs for node in graph.nodes)
+    calls = [node.target for node in nodes if node.op == "call_function" and node.target != getitem]
     assert {op: count for op, count in found["ops"].items() if op.startswith("aten.")} == Counter(
-        str(it) for it in calls if str(it).startswith("aten.")
+        str(target) for target in calls if str(target).startswith("aten.")
     )
     assert found["nodes"] == len(calls) and found["bytes"] == path.stat().st_size
-    assert {it["name"]: (it["shape"], it["bytes"]) for it in found["weights"]["items"]} == {
-        name: (list(it.shape), it.nbytes) for name, it in (stock.state_dict | stock.constants).items()
+    assert {item["name"]: (item["shape"], item["bytes"]) for item in found["weights"]["items"]} == {
+        name: (list(tensor.shape), tensor.nbytes) for name, tensor in (stock.state_dict | stock.constants).items()
     }
 
 
@@ -61,10 +62,10 @@ def test_the_signature_has_names_ranges_and_writes_and_tied_weights_count_once(s
     signature = found["signature"]
     (symbol,) = signature["ranges"]
     assert (signature["call"], signature["returns"], signature["writes"]) == ("(x, *, scale)", "{'y': _}", ["count"])
-    assert [(it["name"], it["shape"]) for it in signature["inputs"]] == [("x", [symbol, 4]), ("scale", [4])]
+    assert [(item["name"], item["shape"]) for item in signature["inputs"]] == [("x", [symbol, 4]), ("scale", [4])]
     assert signature["ranges"][symbol] == {"min": 3, "max": 64}
     assert found["weights"]["bytes"] == 2 * 64 + 8
-    assert [it["shares"] for it in found["weights"]["items"] if it["shares"]] == ["first.weight"]
+    assert [item["shares"] for item in found["weights"]["items"] if item["shares"]] == ["first.weight"]
 
 
 def test_the_graph_has_shapes_and_modules_and_can_be_limited_to_one(small):
@@ -136,7 +137,7 @@ def test_a_folder_has_a_row_for_each_program(tmp_path):
 def test_a_tree_too_wide_for_the_terminal_is_split_and_loses_no_cell():
     path = fixtures.path("q_llama_static")
     narrow, whole = (
-        command("inspect", path, "--blocks", env=os.environ | {"COLUMNS": it}).stdout for it in ("80", "300")
+        command("inspect", path, "--blocks", env=os.environ | {"COLUMNS": width}).stdout for width in ("80", "300")
     )
     assert set(narrow.split()) == set(whole.split())
     assert (narrow.count(" post_attention_layernorm "), whole.count(" post_attention_layernorm ")) == (2, 1)
