@@ -24,7 +24,7 @@ _HOME = {
     "complex_rule": "passes.complex.extension",
     "Complex": "passes.complex.number",
     "grid_tensors": "authoring.grids.api",
-    "export_tower": "authoring.grids.api",
+    "export_tower": "authoring.towers",
     "shard_tensor": "authoring.marker",
     "Program": "ir.program",
     "LoweringError": "errors",
@@ -53,8 +53,9 @@ __all__ = [
 if TYPE_CHECKING:
     from lowering import runtime
     from lowering.api import load, lower, save, verify
-    from lowering.authoring.grids.api import export_tower, grid_tensors
+    from lowering.authoring.grids.api import grid_tensors
     from lowering.authoring.marker import shard_tensor
+    from lowering.authoring.towers import export_tower
     from lowering.errors import BadInput, CannotLower, LoweringError
     from lowering.ir.program import Program
     from lowering.passes.complex.extension import complex_rule

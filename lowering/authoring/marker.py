@@ -44,8 +44,7 @@ def shard_tensor(
         raise TypeError(f'shard_tensor: the mesh must give each name a size, as {{"tp": 2}} does, not be {mesh!r}')
     if not isinstance(placements, tuple | list):
         raise TypeError(f'shard_tensor: give a list with an entry for each dim, as in [None, "tp"], not {placements!r}')
-    entries = [
-        "+".join(map(str, it)) if isinstance(it, tuple | list) else "" if it is None else str(it) for it in placements
-    ]
+    groups = (entry if isinstance(entry, tuple | list) else [] if entry is None else [entry] for entry in placements)
+    entries = ["+".join(map(str, axes)) for axes in groups]
     marked: torch.Tensor = torch.ops.lowering.shard_tensor(x, list(mesh), list(mesh.values()), entries)
     return marked

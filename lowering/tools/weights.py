@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from lowering.analysis.structure.selection import Match
+from lowering.analysis.structure.selection import Selection
 from lowering.analysis.structure.stacks import Structure
 from lowering.archive.staging import staged_file
 from lowering.errors import CannotLower
@@ -39,33 +39,31 @@ def export(
     tensors: dict[str, Data] = {}
     objects: list[str] = []
     for model in program.models:
-        for target in _selected(model, only, skip):
+        for target in _select_weights(model, only, skip):
             name, weight = f"{model.name}.{target}" if program.others else target, model.weights[target]
             if weight.type is None and weight.is_constant:
                 objects += [] if state_dict else [name]
             elif not (state_dict and weight.is_constant):
-                tensors[name] = _contents(model, target)
+                tensors[name] = _read_weight(model, target)
     pairs = [name for name, data in tensors.items() if data.type.is_complex and data.type.dtype not in _NAMES]
     tensors |= {name: tensors[name].as_pairs() for name in pairs}
-    first: dict[Any, str] = {}
-    for name, data in tensors.items():
-        first.setdefault(data.identity, name)
-    tied = {name: it for name, data in tensors.items() if (it := first[data.identity]) != name and data.type.numel}
+    first = {data.identity: name for name, data in reversed(tensors.items())}
+    tied = {name: to for name, data in tensors.items() if (to := first[data.identity]) != name and data.type.numel}
     written = {name: data for name, data in tensors.items() if not (tied_once and name in tied)}
     size = _write(written, path, (tied if tied_once else {}) | {"format": "pt"})
     lines = [f"{plural(len(written), 'tensor')}, {size_text(size)}"]
-    lines += (f"{name} is tied to {it}, and is {'left out' if tied_once else 'a copy'}" for name, it in tied.items())
+    lines += (f"{name} is tied to {to}, and is {'left out' if tied_once else 'a copy'}" for name, to in tied.items())
     lines += (f"{name} is written as real pairs: safetensors lacks its dtype" for name in pairs)
     lines += (f"{name} is left out: it is an object, not a tensor" for name in objects)
     facts = {"output": os.fspath(path), "tensors": list(written), "bytes": size}
     return Section(f"Wrote {path}", lines, (), facts | {"tied": tied, "as_pairs": pairs, "objects": objects})
 
 
-def _selected(program: Program, only: Sequence[str], skip: Sequence[str]) -> list[str]:
+def _select_weights(program: Program, only: Sequence[str], skip: Sequence[str]) -> list[str]:
     if not only and not skip:
         return list(program.weights)
     structure = Structure(program)
-    wanted, unwanted = Match(program, structure, only, "--only"), Match(program, structure, skip, "--skip")
+    wanted, unwanted = Selection(program, structure, only, "--only"), Selection(program, structure, skip, "--skip")
     return [
         program.inputs[value].target
         for scope in structure.scopes.root.walk()
@@ -75,7 +73,7 @@ def _selected(program: Program, only: Sequence[str], skip: Sequence[str]) -> lis
     ]
 
 
-def _contents(program: Program, target: str) -> Data:
+def _read_weight(program: Program, target: str) -> Data:
     weight, why = program.weights[target], ""
     if weight.type is None or weight.is_pickled:
         why = "it is a pickled tensor subclass, which is never opened"
@@ -96,9 +94,9 @@ def _write(tensors: dict[str, Data], path: str | os.PathLike[str], metadata: dic
     ordered = sorted(tensors.items(), key=lambda entry: -entry[1].type.dtype.itemsize)
     header: dict[str, Any] = {_METADATA: metadata}
     end = 0
-    for name, (kind, _) in ordered:
-        header[name] = {"dtype": _NAMES[kind.dtype], "shape": kind.sizes, "data_offsets": [end, end + kind.nbytes]}
-        end += kind.nbytes
+    for name, (tensor, _) in ordered:
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.sizes, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with staged_file(path) as draft, draft.open("wb") as file:

@@ -37,9 +37,9 @@ def expected_of(grid, merge, window, patch, side):
         "cu_seqlens": theirs.get_vision_cu_seqlens(grid),
         "position_ids": theirs.get_vision_position_ids(grid, merge),
         **{
-            name: it
+            name: tensor
             for names, pair in zip(definitions.PAIRS, pairs, strict=True)
-            for name, it in zip(names, pair, strict=True)
+            for name, tensor in zip(names, pair, strict=True)
         },
     }
 
@@ -71,7 +71,7 @@ def test_the_conventions_of_other_towers_equal_theirs(blocks, merge, side, bicub
     grid = scaled(blocks, [merge] * 4)
     geometry = Geometry((merge,), None, None, side, bicubic, aligned, zeros, False, True, True, merge)
     families = definitions.standard, definitions.frames, definitions.pooling
-    ours = {name: it for family in families for name, it in family(read_grid(grid), geometry).items()}
+    ours = {name: tensor for family in families for name, tensor in family(read_grid(grid), geometry).items()}
     mode, padding = "bicubic" if bicubic else "bilinear", "zeros" if zeros else "border"
     indices, weights = theirs.get_vision_interpolation_indices_and_weights(grid, side, mode, aligned, merge, padding)
     pooled = kimi.get_vision_temporal_merge_index(grid, merge, merge)

@@ -44,7 +44,7 @@ def test_a_cast_program_gives_its_float8_weights_and_their_scales(tmp_path):
     lower(fixtures.path("gpt2"), tmp_path / "cast.pt2", "cast")
     command("weights", tmp_path / "cast.pt2", "-o", tmp_path / "out.safetensors", "--only", "@attention", "--skip=*.0")
     stock = torch.export.load(tmp_path / "cast.pt2").state_dict
-    expected = {name: it.data for name, it in stock.items() if ".h.1.attn." in name}
+    expected = {name: tensor.data for name, tensor in stock.items() if ".h.1.attn." in name}
     assert len(expected) == 6
     torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), expected, **EXACTLY)
 

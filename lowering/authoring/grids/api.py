@@ -1,20 +1,17 @@
-"""The public functions for vision towers."""
+"""`lowering.grid_tensors`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from lowering.authoring.grids import definitions
 from lowering.authoring.grids.config import geometry_of
-from lowering.authoring.grids.geometry import USUAL_MERGE, count_patches, read_grid, rows_of, spell
+from lowering.authoring.grids.geometry import USUAL_MERGE, read_grid
 from lowering.errors import BadInput, suggestion
-
-if TYPE_CHECKING:
-    from torch.export import ExportedProgram
 
 _NAMES = ("cu_seqlens", "position_ids", *(name for pair in definitions.PAIRS for name in pair))
 
@@ -44,22 +41,3 @@ def grid_tensors(
     given = {name: tensor for name, tensor in supplied.items() if tensor is not None}
     computed = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
     return computed | {name: given[name] for name in definitions.usable(given)}
-
-
-def export_tower(
-    tower: torch.nn.Module, grid: Any, pixels: torch.Tensor | None = None, **constants: Any
-) -> ExportedProgram:
-    """Export a Hugging Face vision tower for one grid, ready for the `vision` pass.
-
-    The program takes the pixels and `grid_thw`, and fails on another grid. `pixels` is a sample, needed only
-    where their shape does not follow from the patch embedding. `constants` are further arguments of the tower.
-    """
-    from lowering.bridge import towers
-
-    images = read_grid(grid)
-    if not isinstance(tower, torch.nn.Module):
-        raise TypeError(f"expected a vision tower, which is a torch.nn.Module, not {type(tower).__name__}")
-    name = towers.grid_parameter(tower)
-    rows = rows_of(images, 2 if name.endswith(("_hw", "_hws", "_sizes")) else 3)
-    samples = towers.likely_pixels(tower, count_patches(images)) if pixels is None else [pixels]
-    return towers.export(tower, torch.tensor(rows), spell(images), samples, constants)

@@ -68,7 +68,8 @@ def segments(grid: Grid, geometry: Geometry) -> Tensors:
 
 def positions(grid: Grid, geometry: Geometry) -> Tensors:
     at = _patches(grid, geometry.merges(grid))
-    return {"position_ids": np.stack([at.frame] * geometry.time_axis + [at.row, at.column], axis=1)}
+    axes = [at.frame, at.row, at.column] if geometry.time_axis else [at.row, at.column]
+    return {"position_ids": np.stack(axes, axis=1)}
 
 
 def windows(grid: Grid, geometry: Geometry) -> Tensors:
@@ -157,5 +158,5 @@ def standard(grid: Grid, geometry: Geometry) -> Tensors:
 
 def usable(supplied: Collection[str]) -> list[str]:
     """Of the names of tensors that a caller supplies, those that are used: half a pair is not."""
-    halves = {name for pair in PAIRS for name in pair if not all(it in supplied for it in pair)}
+    halves = {name for pair in PAIRS for name in pair if not all(half in supplied for half in pair)}
     return [name for name in supplied if name not in halves]

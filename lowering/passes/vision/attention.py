@@ -11,7 +11,7 @@ import torch
 from lowering.bridge import operators
 from lowering.bridge.recorder import constant
 from lowering.ir.graph import Graph, Node, Value, map_values
-from lowering.ir.ops import is_core
+from lowering.ir.ops import families, is_core
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.views import permutation_of
@@ -20,10 +20,9 @@ from lowering.passes.vision.chains import Chain
 from lowering.passes.vision.shapes import reshaped
 from lowering.rewrite.editor import Editor
 
-_CATS = ("aten.cat.default", "aten.concat.default", "aten.concatenate.default")
-_SPLITS = tuple(
-    f"aten.{name}" for name in "split split_copy split_with_sizes split_with_sizes_copy chunk tensor_split".split()
-)
+_CATS = families.functional_overloads(families.CONCATENATIONS)
+_SPLITS = families.with_copies(families.SPLITS)
+_SLICES = families.SLICES | families.aten("slice_copy")
 Runs = tuple[tuple[int, int], ...]  # of positions along an axis: the first, and how many
 
 
@@ -49,7 +48,7 @@ def batch_segments(program: Program) -> Calls:
         editor.may_go = None
         batcher = _Batcher(editor)
         counts = [batcher.rewrite(cat) for cat in cats]
-    return Calls(sum(it.before for it in counts), sum(it.after for it in counts))
+    return Calls(sum(calls.before for calls in counts), sum(calls.after for calls in counts))
 
 
 class _Batcher:
@@ -67,59 +66,59 @@ class _Batcher:
             groups.setdefault(chain.signature if chain.attention_calls else at, []).append(at)
         if len(groups) == len(found) or self._is_disturbed(found, cat):
             return Calls(0, 0)
-        dim = cat.arg("dim", 0) % cat.result.tensor.rank
-        core = self.editor.program.is_functional and all(is_core(it.op) for c in found for it in c.nodes)
-        pieces = [self._batched([found[at] for at in group], cat, dim, core) for group in groups.values()]
+        dim = cat.arg("dim") % cat.result.tensor.rank
+        core = self.editor.program.is_functional and all(is_core(node.op) for chain in found for node in chain.nodes)
+        pieces = [self._batch_group([found[at] for at in group], cat, dim, core) for group in groups.values()]
         lengths = [part.tensor.sizes[dim] for part in cat.operands]
         order = [at for group in groups.values() for at in group]
         starts = dict(zip(order, accumulate((lengths[at] for at in order), initial=0), strict=False))
-        runs = _merged([(starts[at], length) for at, length in enumerate(lengths)])
-        self.editor.expand(cat, _assembled, pieces, dim, runs)
+        runs = _merge_runs([(starts[at], length) for at, length in enumerate(lengths)])
+        self.editor.expand(cat, _assemble, pieces, dim, runs)
         after = sum(found[group[0]].attention_calls for group in groups.values())
         return Calls(sum(chain.attention_calls for chain in found), after)
 
     def _is_plain(self, cat: Node) -> bool:
-        kind, graph = cat.result.tensor, cat.result.graph
-        if cat.annotations or not kind.is_static or self._memory.is_pinned(cat.result) or _is_under_autocast(graph):
+        result, parts = cat.result, cat.operands
+        if cat.annotations or self._memory.is_pinned(result) or _is_under_autocast(result.graph):
             return False
-        alike = all((it.tensor.dtype, it.tensor.rank) == (kind.dtype, kind.rank) for it in cat.operands)
-        return alike and len(set(cat.operands)) == len(cat.operands) and all(it.tensor.is_static for it in cat.operands)
+        tensors = [value.tensor for value in (result, *parts)]
+        is_alike = len({(tensor.dtype, tensor.rank) for tensor in tensors}) == 1
+        return is_alike and len(set(parts)) == len(parts) and all(tensor.is_static for tensor in tensors)
 
     def _is_disturbed(self, found: list[Chain], cat: Node) -> bool:
         """Whether memory that the chains read is written while they run. Batched, they all run at their end."""
         nodes = [node for chain in found for node in chain.nodes]
-        nodes += (leaf.producer for chain in found for leaf in chain.leaves if leaf.producer and self._segment(leaf))
-        values = {value for node in nodes for value in (*node.operands, *node.results)}
-        memory = self._memory
-        return any(
-            len({memory.version(value, node) for node in (*nodes, cat)}) > 1
-            for value in filter(memory.is_written, values)
+        nodes += (
+            leaf.producer for chain in found for leaf in chain.leaves if leaf.producer and self._find_segment(leaf)
         )
+        values = {value for node in nodes for value in (*node.operands, *node.results)}
+        written = filter(self._memory.is_written, values)
+        return any(len({self._memory.version(value, node) for node in (*nodes, cat)}) > 1 for value in written)
 
-    def _batched(self, group: list[Chain], cat: Node, dim: int, core: bool) -> Value:
+    def _batch_group(self, group: list[Chain], cat: Node, dim: int, core: bool) -> Value:
         """The group's results, joined along `dim`."""
         model, count = group[0], len(group)
         if not model.attention_calls:
             return model.result
         like = model.nodes[0]
         stacked = {
-            leaf: self._stacked([chain.leaves[at] for chain in group], cat, like, core)
+            leaf: self._stack_parts([chain.leaves[at] for chain in group], cat, like, core)
             for at, leaf in enumerate(model.leaves)
         }
         for node in model.nodes:
             stacked[node.result] = self._replay(node, stacked, count, cat, core)
-        result: Value = self.editor.call(_joined, stacked[model.result], count, dim, core, before=cat)
+        result: Value = self.editor.call(_join, stacked[model.result], count, dim, core, before=cat)
         return result
 
-    def _stacked(self, parts: list[Value], cat: Node, like: Node, core: bool) -> Any:
-        segments = [segment for part in parts if (segment := self._segment(part))]
+    def _stack_parts(self, parts: list[Value], cat: Node, like: Node, core: bool) -> Any:
+        segments = [segment for part in parts if (segment := self._find_segment(part))]
         if len(segments) < len(parts) or len({segment[:2] for segment in segments}) > 1:
             return parts[0] if len(parts) == 1 else self.editor.call(_cat, parts, before=cat, like=like)
         source, dim, _ = segments[0]
-        runs = _merged([(segment.start, parts[0].tensor.sizes[dim]) for segment in segments])
-        return self.editor.call(_gathered, source, dim, runs, len(parts), core, before=cat, like=like)
+        runs = _merge_runs([(segment.start, parts[0].tensor.sizes[dim]) for segment in segments])
+        return self.editor.call(_gather, source, dim, runs, len(parts), core, before=cat, like=like)
 
-    def _segment(self, value: Value) -> _Segment | None:
+    def _find_segment(self, value: Value) -> _Segment | None:
         """Where a value lies in the tensor that it was cut from."""
         node = value.producer
         if value in self._segments or node is None or not node.operands or not node.operands[0].is_tensor:
@@ -133,7 +132,7 @@ class _Batcher:
             if starts[-1] == source.tensor.sizes[dim] and not any(part.mentions for part in node.results):
                 pairs = zip(node.results, starts, strict=False)
                 self._segments.update((part, _Segment(source, dim, start)) for part, start in pairs)
-        elif node.packet in ("aten.slice", "aten.slice_copy", "aten.narrow") and node.arg("step", 1) == 1:
+        elif node.packet in _SLICES and node.arg("step", 1) == 1:
             dim = node.arg("dim", 0) % source.tensor.rank
             start = slice(node.arg("start", None), None).indices(source.tensor.sizes[dim])[0]
             self._segments[value] = _Segment(source, dim, start)
@@ -146,11 +145,11 @@ class _Batcher:
         if node.packet in chains.RESHAPES or node.packet in chains.EXPANSIONS:
             if x.tensor.shape == shape:
                 return x
-            rule: Any = reshaped if node.packet in chains.RESHAPES else _expanded
+            rule: Any = reshaped if node.packet in chains.RESHAPES else _expand
             return self.editor.call(rule, x, shape, core, before=cat, like=node)
         if node.packet in chains.PERMUTATIONS:
-            return self.editor.call(_permuted, x, permutation_of(node), count, core, before=cat, like=node)
-        args, kwargs = map_values((node.args, node.kwargs), lambda it: stacked[it] if it in operands else it)
+            return self.editor.call(_permute, x, permutation_of(node), count, core, before=cat, like=node)
+        args, kwargs = map_values((node.args, node.kwargs), lambda arg: stacked[arg] if arg in operands else arg)
         return self.editor.call(operators.call, node.op, args, kwargs, before=cat, like=node)
 
 
@@ -162,7 +161,7 @@ def _is_under_autocast(graph: Graph) -> bool:
     return False
 
 
-def _merged(runs: list[tuple[int, int]]) -> Runs:
+def _merge_runs(runs: list[tuple[int, int]]) -> Runs:
     merged = [runs[0]]
     for start, length in runs[1:]:
         if start == sum(merged[-1]):
@@ -176,47 +175,47 @@ def _positions(runs: Runs) -> torch.Tensor:
     return torch.cat([torch.arange(start, start + length) for start, length in runs])
 
 
-def _selected(x: torch.Tensor, dim: int, runs: Runs) -> torch.Tensor:
+def _select_runs(x: torch.Tensor, dim: int, runs: Runs) -> torch.Tensor:
     if len(runs) > 1:
         return x.index_select(dim, constant("segment_rows", _positions, runs, device=x.device))
     ((start, length),) = runs
     return x if length == x.shape[dim] else x[(slice(None),) * dim + (slice(start, start + length),)]
 
 
-def _moved(x: torch.Tensor, axis: int, to: int) -> torch.Tensor:
-    order = [it for it in range(x.dim()) if it != axis]
+def _move_axis(x: torch.Tensor, axis: int, to: int) -> torch.Tensor:
+    order = [dim for dim in range(x.dim()) if dim != axis]
     return x.permute(*order[:to], axis, *order[to:])
 
 
-def _gathered(source: torch.Tensor, dim: int, runs: Runs, count: int, core: bool) -> torch.Tensor:
+def _gather(source: torch.Tensor, dim: int, runs: Runs, count: int, core: bool) -> torch.Tensor:
     """Segments of `source` along `dim`, stacked. A first axis of 1 gives way, so the rank does not grow."""
-    x = _selected(source, dim, runs)
+    x = _select_runs(source, dim, runs)
     if count == 1 or dim == 0:
         return x
     outer, inner = tuple(x.shape[:dim]), (x.shape[dim] // count, *x.shape[dim + 1 :])
     if outer[0] == 1:
-        return _moved(x.view(*outer[1:], count, *inner), dim - 1, 0)
-    return reshaped(_moved(x.view(*outer, count, *inner), dim, 0), (count * outer[0], *outer[1:], *inner), core)
+        return _move_axis(x.view(*outer[1:], count, *inner), dim - 1, 0)
+    return reshaped(_move_axis(x.view(*outer, count, *inner), dim, 0), (count * outer[0], *outer[1:], *inner), core)
 
 
-def _joined(x: torch.Tensor, count: int, dim: int, core: bool) -> torch.Tensor:
-    """Stacked segments, end to end along `dim`: the inverse of `_gathered`."""
+def _join(x: torch.Tensor, count: int, dim: int, core: bool) -> torch.Tensor:
+    """Stacked segments, end to end along `dim`: the inverse of `_gather`."""
     if count == 1 or dim == 0:
         return x
     one = (x.shape[0] // count, *x.shape[1:])
     if prod(one[:dim]) > 1:
-        x = _moved(x, 0, dim - 1) if one[0] == 1 else _moved(x.view(count, *one), 0, dim)
+        x = _move_axis(x, 0, dim - 1) if one[0] == 1 else _move_axis(x.view(count, *one), 0, dim)
     return reshaped(x, (*one[:dim], count * one[dim], *one[dim + 1 :]), core)
 
 
-def _permuted(x: torch.Tensor, order: tuple[int, ...], count: int, core: bool) -> torch.Tensor:
+def _permute(x: torch.Tensor, order: tuple[int, ...], count: int, core: bool) -> torch.Tensor:
     if order[0] == 0 or count == 1:
         return x.permute(order)
     x = x.view(count, x.shape[0] // count, *x.shape[1:]).permute(0, *(axis + 1 for axis in order))
     return reshaped(x, (count * x.shape[1], *x.shape[2:]), core)
 
 
-def _expanded(x: torch.Tensor, shape: tuple[int, ...], core: bool) -> torch.Tensor:
+def _expand(x: torch.Tensor, shape: tuple[int, ...], core: bool) -> torch.Tensor:
     return x.expand(shape)
 
 
@@ -224,8 +223,8 @@ def _cat(parts: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(parts)
 
 
-def _assembled(pieces: list[torch.Tensor], dim: int, runs: Runs) -> torch.Tensor:
+def _assemble(pieces: list[torch.Tensor], dim: int, runs: Runs) -> torch.Tensor:
     """The pieces hold the segments by length. `runs` put them back in their order."""
     if len(pieces) == 1:
         return pieces[0].clone(memory_format=torch.contiguous_format)
-    return _selected(torch.cat(pieces, dim), dim, runs)
+    return _select_runs(torch.cat(pieces, dim), dim, runs)

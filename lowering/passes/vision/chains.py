@@ -7,28 +7,20 @@ a chain if it treats the entries along that axis independently, or only moves it
 from __future__ import annotations
 
 import re
-from functools import cache
 from typing import Any, NamedTuple
 
-import torch
-
-from lowering.bridge import operators
+from lowering.ir import ops
 from lowering.ir.graph import Node, Value, map_values
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
+from lowering.ir.ops.families import ATTENTION, SOFTMAXES, aten, with_copies
 
-
-def _aten(names: str) -> frozenset[str]:
-    return frozenset(f"aten.{name}{suffix}" for name in names.split() for suffix in ("", "_copy"))
-
-
-RESHAPES = _aten("view _unsafe_view reshape flatten unflatten squeeze unsqueeze")
-PERMUTATIONS = _aten("permute transpose swapaxes swapdims mT")
-EXPANSIONS = _aten("expand")
-_ELEMENTWISE = _aten("to _to contiguous clone alias detach dropout full_like zeros_like ones_like masked_fill where")
-_SOFTMAXES = _aten("softmax _softmax _safe_softmax")
-_ALONG_AXES = _SOFTMAXES | _aten("any all sum amax mean")
-_FUSED = _aten("scaled_dot_product_attention")
-_PRODUCTS = _FUSED | _aten("matmul bmm baddbmm")
+RESHAPES = with_copies(families.RESHAPES | families.SQUEEZES)
+PERMUTATIONS = with_copies(families.PERMUTATIONS - aten("t numpy_T movedim moveaxis"))
+EXPANSIONS = with_copies(aten("expand"))
+_COPIES = families.CASTS | families.CLONES | with_copies(families.ALIASES)
+_ELEMENTWISE = _COPIES | aten("dropout full_like zeros_like ones_like masked_fill where")
+_ALONG_AXES = SOFTMAXES | families.SUMS | aten("any all amax")
+_PRODUCTS = ATTENTION | families.BATCHED_PRODUCTS
 _LONGEST = 96
 
 
@@ -40,7 +32,7 @@ class Chain(NamedTuple):
 
     @property
     def attention_calls(self) -> int:
-        return sum(node.packet in _FUSED or node.packet in _SOFTMAXES for node in self.nodes)
+        return sum(node.packet in ATTENTION or node.packet in SOFTMAXES for node in self.nodes)
 
 
 def chain_of(result: Value, consumer: Node) -> Chain:
@@ -62,11 +54,11 @@ def chain_of(result: Value, consumer: Node) -> Chain:
     read = (value for node in nodes for value in stacked_operands(node))
     leaves = [value for value in dict.fromkeys((*read, result)) if value not in made]
     names = made | {value: ("leaf", at) for at, value in enumerate(leaves)}
-    steps = tuple(_step(node, names) for node in nodes)
-    return Chain(result, nodes, leaves, (steps, tuple((str(it.type), it.tensor.device) for it in leaves)))
+    steps = tuple(_describe_node(node, names) for node in nodes)
+    return Chain(result, nodes, leaves, (steps, tuple((str(leaf.type), leaf.tensor.device) for leaf in leaves)))
 
 
-def _step(node: Node, names: dict[Value, tuple[str, int]]) -> Any:
+def _describe_node(node: Node, names: dict[Value, tuple[str, int]]) -> Any:
     stacked = stacked_operands(node)
 
     def name(value: Value) -> Any:
@@ -91,15 +83,17 @@ def stacked_operands(node: Node) -> list[Value]:
         axes = node.arg("dim", None)
         axes = (axes,) if type(axes) is int else axes
         return [first] if axes and all(axis % first.tensor.rank for axis in axes) else []
-    aligned = [it for it in node.operands if (it.tensor.rank, it.tensor.shape[:1]) == (result.rank, result.shape[:1])]
+    leading = result.rank, result.shape[:1]
+    aligned = [value for value in node.operands if (value.tensor.rank, value.tensor.shape[:1]) == leading]
     if packet == "aten.einsum":
         return aligned if len(aligned) == len(node.operands) and _leads_every_term(node.arg(0), result.rank) else []
     if packet in _PRODUCTS:
-        factors = node.operands[:3] if packet in _FUSED else node.operands[-2:]
+        factors = node.operands[:3] if packet in ATTENTION else node.operands[-2:]
         return aligned if result.rank > 2 and all(factor in aligned for factor in factors) else []
     if packet in _ELEMENTWISE or packet in EXPANSIONS:
         return aligned if first in aligned or packet == "aten.where" else []
-    return aligned if _is_pointwise(node.op) else []
+    schema = ops.schema(node.op) if node.op.startswith("aten.") else None
+    return aligned if schema and "pointwise" in schema.tags else []
 
 
 def _leads_every_term(equation: str, rank: int) -> bool:
@@ -108,11 +102,3 @@ def _leads_every_term(equation: str, rank: int) -> bool:
     if all(term.startswith("...") and len(term) == len(terms[-1]) < rank + 3 for term in terms):
         return "->" in equation
     return "->" in equation and all(term[:1] == terms[0][:1] and term.count(term[:1]) == 1 for term in terms)
-
-
-@cache
-def _is_pointwise(op: str) -> bool:
-    try:
-        return op.startswith("aten.") and torch.Tag.pointwise in operators.resolve(op).tags
-    except operators.Unavailable:
-        return False

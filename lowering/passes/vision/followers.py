@@ -17,7 +17,7 @@ from lowering.ir.types import FLOATING, LiteralType
 from lowering.passes.vision import roles
 from lowering.passes.vision.recipes import Recipes, table_sides
 
-_MERGED = (1, 4, 9, 16)  # patches to a row, before or after merging
+PATCHES_PER_ROW = (1, 4, 9, 16)  # before or after merging
 
 
 @dataclass(eq=False)
@@ -31,6 +31,11 @@ class Tower:
     pixels: Value | None = None
     followers: dict[Value, str] = field(default_factory=dict)  # with its role, or "" if no definition is known
 
+    @property
+    def patches(self) -> int | None:
+        """How many the sample has."""
+        return count_patches(self.sample_grid) if self.sample_grid else None
+
 
 class Survey:
     """`assumed` is the grid of a program that takes grid tensors but not the grid itself."""
@@ -38,10 +43,11 @@ class Survey:
     def __init__(self, program: Program, assumed: Grid | None) -> None:
         self.labels = roles.labels(program)
         self.samples = samples.read(program)
-        self.samples |= {it: it.type.value for it in program.user_inputs if isinstance(it.type, LiteralType)}
+        self.samples |= {arg: arg.type.value for arg in program.user_inputs if isinstance(arg.type, LiteralType)}
         self.sides = table_sides(program)
         self._has_text = any(value.is_tensor and roles.names_text(label) for value, label in self.labels.items())
-        self.towers = [self._tower(value) for value in self._grid_inputs()]
+        grids = self._grid_inputs()
+        self.towers = [Tower(value.name, self.labels[value].modality, value, self._read_grid(value)) for value in grids]
         if not self.towers and assumed and self.named_followers():
             self.towers = [Tower("grid_thw", roles.IMAGE, None, assumed if program.samples.size else None)]
         for tower in self.towers:
@@ -49,8 +55,8 @@ class Survey:
         taken = {value for tower in self.towers for value in (tower.grid_input, tower.pixels)}
         self.others = [value for value in program.user_inputs if value not in taken]
         for tower in self.towers:
-            self._follow(tower, [value for value in self.others if self.tower_of(value) is tower])
-        self.others = [value for value in self.others if not any(value in it.followers for it in self.towers)]
+            self._find_followers(tower, [value for value in self.others if self.tower_of(value) is tower])
+        self.others = [value for value in self.others if not any(value in tower.followers for tower in self.towers)]
 
     def tensor(self, value: Value) -> torch.Tensor | None:
         sample = self.samples.get(value)
@@ -59,9 +65,9 @@ class Survey:
         return tensors.to_tensor(sample) if isinstance(sample, Data) else None
 
     def named_followers(self) -> list[Value]:
-        return [it for it, label in self.labels.items() if label.role and label.is_of_vision and it.is_tensor] or [
-            it for it, label in self.labels.items() if label.role == "cu_seqlens" and not self._has_text
-        ]
+        labels = self.labels.items()
+        named = [value for value, label in labels if label.role and label.is_of_vision and value.is_tensor]
+        return named or [value for value, label in labels if label.role == "cu_seqlens" and not self._has_text]
 
     def tower_of(self, value: Value) -> Tower:
         """The tower of the input's modality, and of those the one that it is nested with."""
@@ -83,18 +89,16 @@ class Survey:
         if named := [value for value in shaped if roles.is_grid(self.labels[value])]:
             return [value for value in named if value.tensor.sizes[-1] == 3] or named
         sizes = {size for value in self.labels if roles.holds_pixels(value) for size in value.tensor.sizes[:2]}
-        unnamed = (it for it in shaped if not self.labels[it].role and not roles.names_data(self.labels[it]))
-        rows = (it for it in unnamed if it.tensor.sizes[1:] == (3,))
-        return [it for it in rows if (grid := self._grid(it)) and count_patches(grid) in sizes]
+        roleless = (value for value in shaped if not self.labels[value].role)
+        unnamed = (value for value in roleless if not roles.names_data(self.labels[value]))
+        rows = (value for value in unnamed if value.tensor.sizes[1:] == (3,))
+        return [value for value in rows if (grid := self._read_grid(value)) and count_patches(grid) in sizes]
 
-    def _grid(self, value: Value) -> Grid | None:
+    def _read_grid(self, value: Value) -> Grid | None:
         try:
             return None if (sample := self.tensor(value)) is None else read_grid(sample)
         except BadInput:
             return None
-
-    def _tower(self, value: Value) -> Tower:
-        return Tower(value.name, self.labels[value].modality, value, self._grid(value))
 
     def _pixels_of(self, tower: Tower) -> Value | None:
         """None where several inputs could be, as when each image is passed on its own."""
@@ -106,30 +110,29 @@ class Survey:
         ]
         named = [value for value in possible if roles.names_pixels(self.labels[value])]
         if len(named) > 1 and tower.sample_grid:
-            named = [it for it in named if count_patches(tower.sample_grid) in it.tensor.sizes[:2]][:1] or named
+            named = [value for value in named if tower.patches in value.tensor.sizes[:2]][:1] or named
         if named or not possible:
             return named[0] if len(named) == 1 else None
-        patches = count_patches(tower.sample_grid) if tower.sample_grid else None
-        return next((value for value in possible if patches in value.tensor.sizes[:2]), possible[0])
+        return next((value for value in possible if tower.patches in value.tensor.sizes[:2]), possible[0])
 
-    def _follow(self, tower: Tower, inputs: list[Value]) -> None:
+    def _find_followers(self, tower: Tower, inputs: list[Value]) -> None:
         labels, found = self.labels, dict[Value, str]()
-        inputs = [it for it in inputs if not roles.names_data(labels[it]) and not self._is_image(it)]
+        inputs = [value for value in inputs if not roles.names_data(labels[value]) and not self._is_image(value)]
         for value in inputs:
             label = labels[value]
             if label.role and (label.is_of_vision or not self._has_text) and self._suits(tower, value):
                 found[value] = label.role
             elif roles.is_grid(label) and isinstance(value.type, LiteralType):
                 found[value] = ""  # the grid of a modality that this export leaves out
-        unnamed = {
-            it: sample for it in inputs if it not in found and it.is_tensor and (sample := self.tensor(it)) is not None
-        }
+        sampled = {value: self.tensor(value) for value in inputs if value not in found and value.is_tensor}
+        unnamed = {value: sample for value, sample in sampled.items() if sample is not None}
         found |= Recipes(tower.sample_grid, Geometry(), self.sides).recognise(unnamed)
         found |= {value: "" for value in inputs if value not in found and self._is_derived(tower, value)}
         # The items of one tuple go together, unless it holds what does not follow from the grid.
         parents = {labels[value].path[:-1] for value in found if isinstance(labels[value].path[-1], int)}
         parents -= {label.path[:-1] for value, label in labels.items() if value not in inputs}
-        tower.followers = {it: found.get(it, "") for it in inputs if it in found or labels[it].path[:-1] in parents}
+        following = (value for value in inputs if value in found or labels[value].path[:-1] in parents)
+        tower.followers = {value: found.get(value, "") for value in following}
 
     def _is_image(self, value: Value) -> bool:
         return roles.holds_pixels(value) and roles.names_pixels(self.labels[value])
@@ -138,9 +141,7 @@ class Survey:
         """A tower's own positions have a row for each patch; others belong to whatever follows it."""
         if self.labels[value].role != "position_ids" or not value.is_tensor or self.labels[value].is_of_vision:
             return True
-        patches = (
-            count_patches(tower.sample_grid) if tower.sample_grid else tower.pixels and tower.pixels.tensor.sizes[0]
-        )
+        patches = tower.patches or (tower.pixels and tower.pixels.tensor.sizes[0])
         return value.tensor.sizes[:1] == (patches,)
 
     def _is_derived(self, tower: Tower, value: Value) -> bool:
@@ -157,6 +158,5 @@ class Survey:
         return roles.names_index(label) or self.has_row_per_patch(tower, value)
 
     def has_row_per_patch(self, tower: Tower, value: Value) -> bool:
-        patches = count_patches(tower.sample_grid) if tower.sample_grid else 0
         sizes = value.tensor.sizes[:2] if value.is_tensor else ()
-        return any(size > 1 and size * merged == patches for size in sizes for merged in _MERGED)
+        return any(size > 1 and size * merged == tower.patches for size in sizes for merged in PATCHES_PER_ROW)

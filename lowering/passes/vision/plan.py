@@ -21,7 +21,7 @@ from lowering.ir.samples import Leaf
 from lowering.ir.sizes import bind_sizes
 from lowering.ir.types import ScalarType
 from lowering.passes.vision import record, roles
-from lowering.passes.vision.followers import Survey, Tower
+from lowering.passes.vision.followers import PATCHES_PER_ROW, Survey, Tower
 from lowering.passes.vision.recipes import Recipes, find_family
 from lowering.rewrite.folding import binding
 from lowering.rewrite.folding.dependence import data_dependent_nodes
@@ -82,9 +82,8 @@ class _Planner:
             if value in self._supplied and value not in plan.origins:
                 plan.warnings.append(f"{value.name} is supplied, but stays an input unless bind= names it")
             elif value in survey.others and value not in plan.leaves and value not in self._kept and survey.towers:
-                if survey.has_row_per_patch(survey.tower_of(value), value) and not roles.names_text(
-                    survey.labels[value]
-                ):
+                is_text = roles.names_text(survey.labels[value])
+                if survey.has_row_per_patch(survey.tower_of(value), value) and not is_text:
                     plan.warnings.append(f"{value.name} stays an input; if it follows from the grid, bind= binds it")
         return plan
 
@@ -101,7 +100,7 @@ class _Planner:
             return {}
         asked = {}
         for modality, grid in grids.items():
-            alike = towers if len(towers) == len(grids) == 1 else [it for it in towers if it.modality == modality]
+            alike = [tower for tower in towers if tower.modality == modality or len(towers) == len(grids) == 1]
             if len(alike) != 1:
                 names = ", ".join(tower.name for tower in towers)
                 hint = "supply each by its name with inputs=FILE.safetensors"
@@ -124,18 +123,19 @@ class _Planner:
         plan.grids[tower.name] = grid
         if self._request.geometry.merge:
             self._request.geometry.merges(grid)
-        supplied = self._usable(tower)
+        supplied = self._find_usable(tower)
         is_sampled = grid == tower.sample_grid and tower.grid_input is not None
         pending = [value for value in tower.followers if value not in supplied and value not in self._kept]
-        for value in [it for it in pending if it in samples and (is_sampled or self._is_inert(tower, it, grid))]:
-            self._set(value, samples[value], "the sample")
+        for value in pending:
+            if value in samples and (is_sampled or self._is_inert(tower, value, grid)):
+                self._set(value, samples[value], "the sample")
         for value in supplied:
             self._set(value, self._supplied[value], self._request.inputs.name if self._request.inputs else "")
         if tower.grid_input is not None:
             value = tower.grid_input
             rows = torch.tensor(rows_of(grid, value.tensor.sizes[-1]))
             rows = rows[0] if value.tensor.rank == len(grid) == 1 else rows
-            self._set(value, _leaf(rows, value), "the sample" if is_sampled else "the grid given")
+            self._set(value, _make_leaf(rows, value), "the sample" if is_sampled else "the grid given")
         try:
             self._compute(tower, grid, [value for value in pending if value not in plan.leaves])
         except CannotLower:
@@ -153,7 +153,7 @@ class _Planner:
             return grid
         raise BadInput(f"the archive has no valid sample of {tower.name}", hint="give the grid, as in grid=1x32x32")
 
-    def _usable(self, tower: Tower) -> list[Value]:
+    def _find_usable(self, tower: Tower) -> list[Value]:
         given = {value: role for value, role in tower.followers.items() if value in self._supplied}
         absent = {name for pair in definitions.PAIRS for name in pair} - set(tower.followers.values())
         usable = definitions.usable({*given.values(), *absent})
@@ -182,11 +182,11 @@ class _Planner:
         recipes = Recipes(tower.sample_grid, geometry, self._survey.sides)
         wanted = {tower.followers[value]: self._survey.tensor(value) for value in inputs}
         if len(wanted) < len(inputs):
-            hint = "supply them with inputs=FILE.safetensors"
-            raise CannotLower(f"cannot tell apart {', '.join(it.name for it in inputs)} by their samples", hint=hint)
+            names, hint = ", ".join(value.name for value in inputs), "supply them with inputs=FILE.safetensors"
+            raise CannotLower(f"cannot tell apart {names} by their samples", hint=hint)
         made = recipes.compute(grid, wanted)
         for value in inputs:
-            self._set(value, _leaf(torch.as_tensor(made[tower.followers[value]]), value), "computed")
+            self._set(value, _make_leaf(torch.as_tensor(made[tower.followers[value]]), value), "computed")
         if tower.sample_grid is None:
             warning = "the archive has no samples to check the computed tensors' definitions against"
             self._plan.warnings.append(warning if geometry.family else f"{warning}; they are those of a Qwen tower")
@@ -197,18 +197,19 @@ class _Planner:
     def _check_fit(self, tower: Tower, grid: Grid) -> None:
         plan = self._plan
         problems = self._fit_pixels(tower, grid)
-        is_read = any(value is not None and value.is_used for value in (tower.grid_input, *tower.followers))
+        inputs = (tower.grid_input, *tower.followers)
+        is_read = any(value is not None and value.is_used for value in inputs)
         if not is_read and tower.sample_grid not in (None, grid):
             why = f"it reads neither {tower.name} nor a grid tensor, so {spell(tower.sample_grid or ())} is built in"
             problems.append(Problem(why))
-        leaves = {it: leaf for it, leaf in plan.leaves.items() if it is tower.grid_input or it in tower.followers}
+        leaves = {value: leaf for value, leaf in plan.leaves.items() if value in inputs}
         sizes = binding.sizes_of(leaves) | plan.sizes
         for value, leaf in leaves.items():
             if why := binding.misfit(value, leaf, sizes):
                 noun = "images" if value is tower.grid_input else _COUNTED.get(tower.followers[value])
                 if noun and isinstance(leaf, Data) and leaf.type.rank == value.tensor.rank > 0:
-                    was, now = (kind.sizes[0] - (noun != "images") for kind in (value.tensor, leaf.type))
-                    why += f": the program's count of {noun} is {was}, and the grid's {now}" * (was != now)
+                    was, now = (tensor.sizes[0] - (noun != "images") for tensor in (value.tensor, leaf.type))
+                    why += f": the program's count of {noun} is {was}, and the grid's {now}" if was != now else ""
                 problems.append(Problem(why))
         if problems:
             raise CannotLower(f"the program cannot take the grid {spell(grid)}", problems=problems, hint=_AGAIN)
@@ -216,27 +217,27 @@ class _Planner:
     def _fit_pixels(self, tower: Tower, grid: Grid) -> list[Problem]:
         if tower.pixels is None:
             return []
-        kind, patches = tower.pixels.tensor, count_patches(grid)
-        known = count_patches(tower.sample_grid or grid)
-        layouts = [(dim, merged) for merged in (1, 4, 9, 16) for dim in range(kind.rank - 1)]
-        dim, merged = next((it for it in layouts if kind.sizes[it[0]] * it[1] == known), (None, 1))
-        if dim is None and kind.rank > 3 and kind.sizes[0] == 1 and kind.numel % known == 0 and patches == known:
+        pixels, patches = tower.pixels.tensor, count_patches(grid)
+        known = tower.patches or patches
+        layouts = [(dim, merged) for merged in PATCHES_PER_ROW for dim in range(pixels.rank - 1)]
+        dim, merged = next(((dim, merged) for dim, merged in layouts if pixels.sizes[dim] * merged == known), (None, 1))
+        if dim is None and pixels.rank > 3 and pixels.sizes[0] == 1 and pixels.numel % known == 0 and patches == known:
             return []  # whole images, which the tower cuts into patches itself
-        dim = int(kind.rank > 2 and kind.shape[0] == 1) if dim is None else dim
-        size, rows = kind.shape[dim], patches // merged
+        dim = int(pixels.rank > 2 and pixels.shape[0] == 1) if dim is None else dim
+        size, rows = pixels.shape[dim], patches // merged
         if isinstance(size, Sym):
             self._plan.sizes |= (sizes := bind_sizes([(ScalarType("int", size), [rows])]))
             fits = not sizes or size.evaluate(sizes) == rows
         else:
             fits = size == rows
-        outputs = [it.tensor for it in self._program.graph.sink.operands if it.is_tensor and it.tensor.rank]
-        alike = [kind, *(it for it in outputs if size in it.shape[:2])]
-        widest = max(it.nbytes for it in alike) // max(kind.sizes[dim], 1)
+        outputs = [value.tensor for value in self._program.graph.sink.operands if value.is_tensor and value.tensor.rank]
+        alike = [pixels, *(output for output in outputs if size in output.shape[:2])]
+        widest = max(tensor.nbytes for tensor in alike) // max(pixels.sizes[dim], 1)
         self._plan.table_bytes = max(self._plan.table_bytes, widest * rows)
         return [] if fits else [Problem(f"it has {patches:,} patches, but {tower.pixels.name} has {size} rows")]
 
 
-def _leaf(content: torch.Tensor, value: Value) -> Leaf:
+def _make_leaf(content: torch.Tensor, value: Value) -> Leaf:
     if not value.is_tensor:
         return content.item()
     return tensors.to_data(content.to(tensors.to_torch(value.tensor.dtype)), value.tensor.device)

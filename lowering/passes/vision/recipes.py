@@ -31,7 +31,7 @@ _PACKAGE = re.compile(r"transformers(?:\.models|_modules)\.([^.]+)\.")
 def _segments(grid: Grid, geometry: Geometry) -> Tensors:
     made = definitions.segments(grid, geometry)
     lengths = np.diff(made["cu_seqlens"])
-    return {**made, "max_seqlen": lengths.max(), **{f"frame_lengths.{at}": it for at, it in enumerate(lengths)}}
+    return made | {"max_seqlen": lengths.max()} | {f"frame_lengths.{at}": size for at, size in enumerate(lengths)}
 
 
 def _positions(grid: Grid, geometry: Geometry) -> Tensors:
@@ -76,7 +76,7 @@ def find_family(program: Program) -> str:
     return " or ".join(sorted(packages & conventions.KNOWN.keys() or packages))
 
 
-def _equal(array: Array | None, sample: torch.Tensor) -> bool:
+def _is_equal(array: Array | None, sample: torch.Tensor) -> bool:
     if array is None or array.shape != sample.shape or (array.dtype.kind == "f") != sample.is_floating_point():
         return False
     ours = torch.as_tensor(array).to(sample.dtype)
@@ -97,9 +97,9 @@ class Recipes:
         for family, merge in product(_DISTINCTIVE, self._merges({})):
             if len(found) == len(samples):
                 break
-            for _, made in self._attempts(family, merge):
+            for _, made in self._try_variants(family, merge):
                 for value, sample in samples.items():
-                    if role := next((role for role, it in made.items() if it.ndim and _equal(it, sample)), None):
+                    if role := next((role for role in made if made[role].ndim and _is_equal(made[role], sample)), None):
                         found.setdefault(value, role)
         return {value: role for value, role in found.items() if role != "merge_sizes"}
 
@@ -113,8 +113,8 @@ class Recipes:
             choices = {family: [self._given] for family in families}
         else:
             choices = self._explain(families, self._merges(wanted))
-        made = (_agreed(family, choices[family], grid, [*roles]) for family, roles in families.items())
-        return dict(pair for pairs in made for pair in pairs)
+        made = (_compute_if_agreed(family, choices[family], grid, [*roles]) for family, roles in families.items())
+        return {role: array for tensors in made for role, array in tensors.items()}
 
     def _explain(
         self, families: Mapping[Family, Mapping[str, torch.Tensor | None]], merges: list[tuple[int, ...]]
@@ -123,13 +123,13 @@ class Recipes:
 
         def fitting(family: Family, merge: tuple[int, ...]) -> list[Geometry]:
             samples = [(role, sample) for role, sample in families[family].items() if sample is not None]
-            attempts = self._attempts(family, merge)
-            fits = [it for it, made in attempts if all(_equal(made.get(role), sample) for role, sample in samples)]
-            return _preferred(fits, self._given)
+            attempts = self._try_variants(family, merge)
+            fits = [fit for fit, made in attempts if all(_is_equal(made.get(role), sample) for role, sample in samples)]
+            return _prefer_known(fits, self._given)
 
         trials = [{family: fitting(family, merge) for family in families} for merge in merges]
         if whole := [trial for trial in trials if all(trial.values())]:
-            return {family: [it for trial in whole for it in trial[family]] for family in families}
+            return {family: [fit for trial in whole for fit in trial[family]] for family in families}
         best = max(trials, key=lambda trial: sum(map(bool, trial.values())), default={})
         names = ", ".join(role for family, roles in families.items() if not best.get(family) for role in roles)
         stated = "with the sizes given" if self._given != Geometry().of_family(self._given.family) else "with any sizes"
@@ -146,7 +146,7 @@ class Recipes:
             return [tuple(sizes.flatten().tolist())]
         return [(merge,) for merge in _MERGES]
 
-    def _attempts(self, family: Family, merge: tuple[int, ...]) -> Iterator[tuple[Geometry, Tensors]]:
+    def _try_variants(self, family: Family, merge: tuple[int, ...]) -> Iterator[tuple[Geometry, Tensors]]:
         for geometry in self._variants(family, replace(self._given, merge=merge)) if self._grid else ():
             try:
                 yield geometry, family(self._grid or (), geometry)
@@ -156,27 +156,28 @@ class Recipes:
     def _variants(self, family: Family, base: Geometry) -> list[Geometry]:
         assert self._grid is not None and base.merge
         if family is _segments:
-            return [replace(base, whole_clips=it) for it in _BOTH]
+            return [replace(base, whole_clips=flag) for flag in _BOTH]
         if family is _positions:
-            return [replace(base, time_axis=it) for it in _BOTH]
+            return [replace(base, time_axis=flag) for flag in _BOTH]
         if family is _windows and not base.window:  # the last stands for all that are larger than the sample
             merge, longest = base.merge[0], max(size for image in self._grid for size in image[1:])
-            return [replace(base, window=it, patch=1) for it in (*range(merge, longest + 1, merge), MOST_PATCHES - 1)]
+            windows = (*range(merge, longest + 1, merge), MOST_PATCHES - 1)
+            return [replace(base, window=window, patch=1) for window in windows]
         if family is definitions.resampling:
             options = product([base.side] if base.side else self._sides, _BOTH, _BOTH, _BOTH)
             return [replace(base, side=a, bicubic=b, align_corners=c, zero_outside=d) for a, b, c, d in options]
         if family is definitions.pooling and not base.pool:
-            return [replace(base, pool=it) for it in _MERGES]
+            return [replace(base, pool=pool) for pool in _MERGES]
         return [base]
 
 
-def _preferred(fits: list[Geometry], given: Geometry) -> list[Geometry]:
+def _prefer_known(fits: list[Geometry], given: Geometry) -> list[Geometry]:
     """Where a sample leaves a convention open, as a still image does for clips, a known family settles it."""
-    stated = [it for it in fits if all(getattr(it, name) == getattr(given, name) for name in _CONVENTIONS)]
+    stated = [fit for fit in fits if all(getattr(fit, name) == getattr(given, name) for name in _CONVENTIONS)]
     return stated if stated and given.family in conventions.KNOWN else fits
 
 
-def _agreed(family: Family, geometries: list[Geometry], grid: Grid, roles: list[str]) -> list[tuple[str, Array]]:
+def _compute_if_agreed(family: Family, geometries: list[Geometry], grid: Grid, roles: list[str]) -> Tensors:
     """The tensors for a grid, provided that every geometry that is still possible gives the same."""
     outcomes: list[Tensors] = []
     refusals: list[BadInput] = []
@@ -191,11 +192,11 @@ def _agreed(family: Family, geometries: list[Geometry], grid: Grid, roles: list[
     if missing := [role for role in roles if role not in outcomes[0]]:
         raise CannotLower(f"the grid {spell(grid)} has no {missing[0]}, which the program takes")
     first = {role: torch.as_tensor(outcomes[0][role]) for role in roles}
-    if refusals or not all(_equal(other.get(role), first[role]) for other in outcomes[1:] for role in roles):
+    if refusals or not all(_is_equal(other.get(role), first[role]) for other in outcomes[1:] for role in roles):
         sizes = _SETTLED_BY.get(family, "")
         raise CannotLower(
             f"cannot compute {', '.join(roles)} for the grid {spell(grid)}",
             problems=[Problem("the archive's sample fits several geometries, which differ on this grid")],
             hint=f"give config=FILE{sizes}, or supply the tensors with inputs=FILE.safetensors",
         )
-    return [(role, outcomes[0][role]) for role in roles]
+    return {role: outcomes[0][role] for role in roles}

@@ -36,13 +36,13 @@ def compare(
     `context` is the number of unchanged lines around a change; with None there are no hunks. `modules` are globs
     that limit it to some modules' nodes and weights. `quick` believes the weights' CRCs, and reads none.
     """
-    is_wanted = _selector(modules, [*old.models, *new.models])
-    ours, theirs = ({model.name: model for model in it.models} for it in (old, new))
+    is_wanted = _build_selector(modules, [*old.models, *new.models])
+    ours, theirs = ({model.name: model for model in program.models} for program in (old, new))
     if len(ours) == len(theirs) == 1:
         pairs, renamed = {old.name: (old, new)}, changes({"model": old.name}, {"model": new.name})
     else:
         pairs = {name: (ours[name], theirs[name]) for name in ours if name in theirs}
-        renamed = changes(*({f"model {name}": "present" for name in it} for it in (ours, theirs)))
+        renamed = changes(*({f"model {name}": "present" for name in models} for models in (ours, theirs)))
     with without_collection():
         diffs = {name: _compare(*pair, context, is_wanted, fold, quick) for name, pair in pairs.items()}
     is_first_shared = old.name in pairs and pairs[old.name][1] is new
@@ -73,15 +73,15 @@ def _compare(
 
     rows = Edits(alignment).rows()
     edited = [row for row in rows if row.sign != KEPT and is_shown(row.node)]
-    diff.nodes = _counts(edited, alignment)
+    diff.nodes = _count_edits(edited, alignment)
     if edited:
-        before, after = (Counter(it.op for it in side.graph.walk() if is_shown(it)) for side in (old, new))
+        before, after = (Counter(node.op for node in side.graph.walk() if is_shown(node)) for side in (old, new))
         diff.ops = [OpCount(op, before[op], after[op]) for op in sorted(before | after) if before[op] != after[op]]
         diff.hunks = [] if context is None else Hunks(alignment, rows, context, is_shown).build(fold=fold)
     return diff
 
 
-def _counts(edited: list[Row], alignment: Alignment) -> dict[str, int]:
+def _count_edits(edited: list[Row], alignment: Alignment) -> dict[str, int]:
     """A pair of nodes counts once. The `return` of a subgraph that came or went is not a node."""
     partners = alignment.matching.nodes
     found = {
@@ -93,11 +93,12 @@ def _counts(edited: list[Row], alignment: Alignment) -> dict[str, int]:
     return {kind: counts[kind] for kind in _KINDS}
 
 
-def _selector(globs: Sequence[str], programs: Sequence[Program]) -> Callable[[str], bool] | None:
+def _build_selector(globs: Sequence[str], programs: Sequence[Program]) -> Callable[[str], bool] | None:
     """Whether a module or weight is, or lies below, one that a glob names."""
     if not globs:
         return None
-    paths = {path for it in programs for path in (*it.weights, *(node.module for node in it.graph.walk()))}
+    paths = {node.module for program in programs for node in program.graph.walk()}
+    paths.update(*(program.weights for program in programs))
     tests = [re.compile(f"{translate(glob)}|{translate(glob + '.*')}").match for glob in globs]
     for glob, test in zip(globs, tests, strict=True):
         if not any(map(test, paths)):

@@ -24,10 +24,10 @@ class Alignment:
     def __init__(self, old: Program, new: Program) -> None:
         self.old, self.new = old, new
         self.matching = Matching()
-        self.weights = _paired_weights(old, new)  # the new key, by the old
+        self.weights = _pair_weights(old, new)  # the new key, by the old
         self._join_inputs()
         self.matching.match(old.graph, new.graph)
-        self._symbols = self._paired_symbols()
+        self._symbols = self._pair_symbols()
         self._new_name, self._old_name = names_of(new), names_of(old)
         self._taken: set[str] | None = None
         self.spell_old, self.spell_new = Listing(self._name, self._symbol), Listing(self._new_name)
@@ -39,16 +39,16 @@ class Alignment:
         rules: list[Callable[[Value], Hashable]] = [paths.get, lambda value: types.type(value.type)]
         if len(old.user_inputs) == len(new.user_inputs):
             rules[1] = lambda value: 0
-        for pair in paired(old.user_inputs, new.user_inputs, rules):
+        for pair in pair_by_keys(old.user_inputs, new.user_inputs, rules):
             join(*pair)
         targets = {value: self.weights.get(old.inputs[value].target) for value in old.weight_inputs}
         targets |= {value: new.inputs[value].target for value in new.weight_inputs}
-        for pair in paired(old.weight_inputs, new.weight_inputs, [targets.get]):
+        for pair in pair_by_keys(old.weight_inputs, new.weight_inputs, [targets.get]):
             join(*pair)
         for pair in zip(tokens(old), tokens(new), strict=False):
             join(*pair)
 
-    def _paired_symbols(self) -> dict[str, str]:
+    def _pair_symbols(self) -> dict[str, str]:
         """Symbols correspond where they are the only unknown in two sizes that stand in the same place."""
         found: dict[str, str] = {}
         taken: set[str] = set()
@@ -65,7 +65,7 @@ class Alignment:
         return found
 
     def _symbol(self, symbol: str) -> str:
-        return self._symbols.get(symbol) or symbol + "'" * (symbol in self._symbols.values())
+        return self._symbols.get(symbol) or (f"{symbol}'" if symbol in self._symbols.values() else symbol)
 
     def _name(self, value: Value) -> str:
         if partner := self.matching.values.get(value):
@@ -74,18 +74,18 @@ class Alignment:
             values = (value for graph in self.new.graph.graphs() for value in graph.values())
             self._taken = {self._new_name(value) for value in values if value in self.matching.values}
         name = self._old_name(value)
-        return name + "'" * (name in self._taken)
+        return f"{name}'" if name in self._taken else name
 
 
-def _symbols_of(kind: Type) -> list[frozenset[str]]:
-    return [getattr(size, "symbols", frozenset()) for size in sizes_in(kind)]
+def _symbols_of(value_type: Type) -> list[frozenset[str]]:
+    return [getattr(size, "symbols", frozenset()) for size in sizes_in(value_type)]
 
 
 def tokens(program: Program) -> list[Value]:
     return [value for value in program.graph.inputs if program.inputs[value].kind is InputKind.TOKEN]
 
 
-def paired(olds: Sequence[T], news: Sequence[T], rules: Iterable[Callable[[T], Hashable]]) -> list[tuple[T, T]]:
+def pair_by_keys(olds: Sequence[T], news: Sequence[T], rules: Iterable[Callable[[T], Hashable]]) -> list[tuple[T, T]]:
     """Pair items with equal keys, in order, by one rule after another. The key None matches nothing."""
     pairs = []
     for rule in rules:
@@ -102,9 +102,9 @@ def paired(olds: Sequence[T], news: Sequence[T], rules: Iterable[Callable[[T], H
     return pairs
 
 
-def _paired_weights(old: Program, new: Program) -> dict[str, str]:
+def _pair_weights(old: Program, new: Program) -> dict[str, str]:
     """By name, then by contents. Export numbers its constants as it meets them, so their contents come first."""
-    weights = {(side, target): it for side, program in enumerate((old, new)) for target, it in program.weights.items()}
+    weights = {(side, key): weight for side, model in enumerate((old, new)) for key, weight in model.weights.items()}
 
     def contents(key: tuple[int, str]) -> Hashable:
         weight = weights[key]
@@ -117,4 +117,4 @@ def _paired_weights(old: Program, new: Program) -> dict[str, str]:
         contents,
     ]
     olds, news = ([key for key in weights if key[0] == side] for side in (0, 1))
-    return {ours[1]: theirs[1] for ours, theirs in paired(olds, news, rules)}
+    return {ours[1]: theirs[1] for ours, theirs in pair_by_keys(olds, news, rules)}

@@ -17,25 +17,25 @@ def describe(old: Weight, new: Weight) -> str:
     """As "3 of 4,096, by up to 0.01". Reading both also finds a damaged one."""
     if old.data is None or new.data is None:
         return ""
-    kind = new.data.type
+    tensor = new.data.type
     # A tensor's stride of 0 can make it far larger than its bytes.
-    if kind.nbytes > kind.extent:
+    if tensor.nbytes > tensor.extent:
         return ""
     # As raw bits, a NaN equals itself and the two zeros differ.
-    arrays = [as_array(it.type, it.blob.map()) for it in (old.data, new.data)]
+    arrays = [as_array(data.type, data.blob.map()) for data in (old.data, new.data)]
     count, largest = 0, 0.0
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     with numpy.errstate(all="ignore"):
         for ours, theirs in numpy.nditer(arrays, flags, buffersize=_STEP):
             if (differs := ours != theirs).any():
                 count += int(differs.sum())
-                gaps = abs(_numbers(ours[differs], kind.dtype) - _numbers(theirs[differs], kind.dtype))
-                largest = float(numpy.maximum(largest, gaps.max()))
+                before, after = (_decode_numbers(bits[differs], tensor.dtype) for bits in (ours, theirs))
+                largest = float(numpy.maximum(largest, abs(before - after).max()))
     size = f", by up to {largest:.3g}" if largest > 0 else ""
-    return f"{'all' if count == kind.numel else f'{count:,} of'} {kind.numel:,}{size}"
+    return f"{'all' if count == tensor.numel else f'{count:,} of'} {tensor.numel:,}{size}"
 
 
-def _numbers(bits: Any, dtype: DType) -> Any:
+def _decode_numbers(bits: Any, dtype: DType) -> Any:
     """Zeros for a dtype that NumPy lacks."""
     if dtype is DType.bfloat16:
         return (bits.astype("u4") << 16).view("f4").astype("f8")

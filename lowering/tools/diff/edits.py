@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lowering.analysis.memory import Memory
 from lowering.ir.graph import Graph, Node, Value
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.tools.diff.alignment import Alignment
 from lowering.tools.diff.matching import in_order
 
@@ -44,14 +44,14 @@ class Edits:
         self._sources: dict[Value, frozenset[Value] | None] = {}
 
     def rows(self) -> list[Row]:
-        return list(self._graph(self._alignment.old.graph, self._alignment.new.graph, 0))
+        return list(self._merge_graphs(self._alignment.old.graph, self._alignment.new.graph, 0))
 
-    def _graph(self, old: Graph, new: Graph, depth: int) -> Iterator[Row]:
+    def _merge_graphs(self, old: Graph, new: Graph, depth: int) -> Iterator[Row]:
         olds, news = [*old.nodes(), old.sink], [*new.nodes(), new.sink]
         partners = self._nodes
         anchors = in_order(olds, news, partners)
         is_shuffled = len(anchors) < 2 * sum(node in partners for node in news)
-        moved = self._moved(olds, news) if is_shuffled else set()
+        moved = self._find_moved(olds, news) if is_shuffled else set()
         anchors -= moved
         leaving: dict[Node | None, list[Node]] = defaultdict(list)  # by the anchor that they follow
         last = None
@@ -63,32 +63,32 @@ class Edits:
 
         def removed_after(anchor: Node | None) -> Iterator[Row]:
             for node in leaving.get(anchor, ()):
-                yield from self._whole(REMOVED, node, depth, "moved" if node in moved else "removed")
+                yield from self._list_node(REMOVED, node, depth, "moved" if node in moved else "removed")
 
         yield from removed_after(None)
         for node in news:
             if node not in partners or node in moved:
-                yield from self._whole(ADDED, node, depth, "moved" if node in moved else "added")
+                yield from self._list_node(ADDED, node, depth, "moved" if node in moved else "added")
             else:
-                yield from self._pair(partners[node], node, depth)
+                yield from self._merge_nodes(partners[node], node, depth)
             if node in leaving:
                 yield from removed_after(node)
 
-    def _whole(self, sign: str, node: Node, depth: int, kind: str) -> Iterator[Row]:
+    def _list_node(self, sign: str, node: Node, depth: int, kind: str) -> Iterator[Row]:
         yield Row(sign, node, depth, kind)
         yield from (Row(sign, node, depth + 1, kind, key) for key in self._alignment.spell_new.remarks(node))
         for subgraph in node.subgraphs:
-            yield from self._whole_graph(sign, subgraph, depth + 1, kind)
+            yield from self._list_graph(sign, subgraph, depth + 1, kind)
 
-    def _whole_graph(self, sign: str, graph: Graph, depth: int, kind: str) -> Iterator[Row]:
+    def _list_graph(self, sign: str, graph: Graph, depth: int, kind: str) -> Iterator[Row]:
         assert graph.owner is not None
         yield Row(sign, graph.owner, depth, kind, graph)
         for node in (*graph.nodes(), graph.sink):
-            yield from self._whole(sign, node, depth + 1, kind)
+            yield from self._list_node(sign, node, depth + 1, kind)
 
-    def _pair(self, old: Node, new: Node, depth: int) -> Iterator[Row]:
+    def _merge_nodes(self, old: Node, new: Node, depth: int) -> Iterator[Row]:
         spell_old, spell_new = self._alignment.spell_old, self._alignment.spell_new
-        if (kind := self._verdict(old, new)) == "changed":
+        if (kind := self._judge_pair(old, new)) == "changed":
             yield from (Row(REMOVED, old, depth, kind), Row(ADDED, new, depth, kind))
         else:
             yield Row(KEPT, new, depth, kind)
@@ -97,26 +97,25 @@ class Edits:
         before, after = spell_old.remarks(old), spell_new.remarks(new)
         if before != after:
             for sign, node, ours, theirs in ((REMOVED, old, before, after), (ADDED, new, after, before)):
-                yield from (
-                    Row(sign, node, depth + 1, "annotated", key) for key in ours if ours[key] != theirs.get(key)
-                )
+                keys = (key for key in ours if ours[key] != theirs.get(key))
+                yield from (Row(sign, node, depth + 1, "annotated", key) for key in keys)
         if new.op.startswith("higher_order."):
-            yield from self._subgraphs(old, new, depth + 1)
+            yield from self._merge_subgraphs(old, new, depth + 1)
 
-    def _subgraphs(self, old: Node, new: Node, depth: int) -> Iterator[Row]:
+    def _merge_subgraphs(self, old: Node, new: Node, depth: int) -> Iterator[Row]:
         olds, news = old.subgraphs, new.subgraphs
         for ours, theirs in zip(olds, news, strict=False):
             if self._alignment.spell_old.header(ours) == self._alignment.spell_new.header(theirs):
                 yield Row(KEPT, new, depth, "", theirs)
             else:
                 yield from (Row(REMOVED, old, depth, "changed", ours), Row(ADDED, new, depth, "changed", theirs))
-            yield from self._graph(ours, theirs, depth + 1)
+            yield from self._merge_graphs(ours, theirs, depth + 1)
         for graph in olds[len(news) :]:
-            yield from self._whole_graph(REMOVED, graph, depth, "removed")
+            yield from self._list_graph(REMOVED, graph, depth, "removed")
         for graph in news[len(olds) :]:
-            yield from self._whole_graph(ADDED, graph, depth, "added")
+            yield from self._list_graph(ADDED, graph, depth, "added")
 
-    def _verdict(self, old: Node, new: Node) -> str:
+    def _judge_pair(self, old: Node, new: Node) -> str:
         """A node that only reads what was put in, or what is left where something was taken out, is kept.
 
         It is "rewired" if other nodes still read its old operand, so that a hunk must show which ones do not.
@@ -154,7 +153,7 @@ class Edits:
                     fresh = set(current.producer.operands[: _REACH + 1]) - seen
                     pending += fresh
                     seen |= fresh
-            self._sources[value] = None if len(seen) > _REACH else frozenset(it for it in seen if it in self._values)
+            self._sources[value] = None if len(seen) > _REACH else frozenset(filter(self._values.__contains__, seen))
         return self._sources[value]
 
     def _is_partial(self, old: Value, new: Value) -> bool:
@@ -169,10 +168,10 @@ class Edits:
         return Counter(value for pair in pairs for value in pair)
 
     @cached_property
-    def _aliases(self) -> tuple[Memory, Memory]:
+    def _memories(self) -> tuple[Memory, Memory]:
         return Memory.of(self._alignment.old), Memory.of(self._alignment.new)
 
-    def _moved(self, olds: list[Node], news: list[Node]) -> set[Node]:
+    def _find_moved(self, olds: list[Node], news: list[Node]) -> set[Node]:
         """The nodes, of both sides, whose other place in the order can change a result.
 
         Nodes with effects must keep their order, and a reader of written memory its place among them.
@@ -181,14 +180,14 @@ class Edits:
         acting = ([node for node in nodes if node in partners and _has_effect(node)] for nodes in (olds, news))
         fixed = in_order(next(acting), next(acting), partners)
         epochs: dict[Node, int] = {}
-        for nodes, aliases in zip((olds, news), self._aliases, strict=True):
+        for nodes, memory in zip((olds, news), self._memories, strict=True):
             epoch = 0
             for node in nodes:
                 if node in fixed:
                     epoch += 1
                 elif node in partners and _has_effect(node):
                     epochs[node] = -1
-                elif node in partners and any(map(aliases.is_written, node.operands)):
+                elif node in partners and any(map(memory.is_written, node.operands)):
                     epochs[node] = epoch
         moved = {node for node, epoch in epochs.items() if epoch < 0 or epoch != epochs.get(partners[node], epoch)}
         return moved | {partners[node] for node in moved}
@@ -197,4 +196,4 @@ class Edits:
 def _has_effect(node: Node) -> bool:
     if node.target == "output" or effects.is_pure(node):
         return False
-    return not node.op.startswith(("aten._assert", "aten.sym_constrain"))
+    return not node.op.startswith(families.CHECK_PREFIXES)

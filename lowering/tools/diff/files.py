@@ -36,18 +36,17 @@ def _compare_folders(old: Path, new: Path, options: dict[str, Any]) -> Diff:
     if options.get("modules"):
         raise BadInput("--module takes two files, not folders", hint="name a file in each")
     ours, theirs = bundle.read_manifest(old), bundle.read_manifest(new)
-    models = {
-        name: compare_paths(old / name, new / name, **options) for name in ours["files"] if name in theirs["files"]
-    }
+    names = (name for name in ours["files"] if name in theirs["files"])
+    models = {name: compare_paths(old / name, new / name, **options) for name in names}
 
     def side(folder: Path, manifest: dict[str, Any], shared: list[Side]) -> Side:
         size = sum((folder / name).stat().st_size for name in manifest["files"])
-        return Side(str(folder), size, sum(it.nodes for it in shared), sum(it.weight_bytes for it in shared))
+        return Side(str(folder), size, sum(file.nodes for file in shared), sum(file.weight_bytes for file in shared))
 
-    entries = ({f"manifest {key}": json.dumps(entry) for key, entry in it.items()} for it in (ours, theirs))
+    entries = ({f"manifest {key}": json.dumps(entry) for key, entry in manifest.items()} for manifest in (ours, theirs))
     return Diff(
-        side(old, ours, [it.old for it in models.values()]),
-        side(new, theirs, [it.new for it in models.values()]),
+        side(old, ours, [diff.old for diff in models.values()]),
+        side(new, theirs, [diff.new for diff in models.values()]),
         archive=changes(*entries),
         models=models,
     )

@@ -29,13 +29,13 @@ class Hunks:
 
     def build(self, *, fold: bool) -> list[Hunk]:
         groups: dict[Hashable, list[tuple[str, list[int]]]] = {}
-        for body in self._bodies():
+        for body in self._find_bodies():
             module = self._common_module(body)
             key = (_NUMBER.sub("0", module), self._outline(body)) if fold else len(groups)
             groups.setdefault(key, []).append((module, body))
-        return [self._hunk(places[0][1], [module for module, _ in places]) for places in groups.values()]
+        return [self._build_hunk(places[0][1], [module for module, _ in places]) for places in groups.values()]
 
-    def _bodies(self) -> list[list[int]]:
+    def _find_bodies(self) -> list[list[int]]:
         """The positions of each hunk's rows, from its first change to its last.
 
         One run of removals and additions may span blocks. Each block's share of it goes to a hunk of its own.
@@ -45,8 +45,8 @@ class Hunks:
         current: dict[str, list[int]] = {}  # the hunks that the latest run belongs to, by block
         kept: list[int] = []  # the rows since that run
         for at, row in enumerate(rows):
-            is_news = row.kind and (row.sign != KEPT or self._context) and self._is_shown(row.node)
-            if not is_news:
+            is_change = row.kind and (row.sign != KEPT or self._context) and self._is_shown(row.node)
+            if not is_change:
                 if row.sign == KEPT:
                     kept.append(at)
                 continue
@@ -84,19 +84,19 @@ class Hunks:
             return numbers[value]
 
         old, new = alignment.spell_old.with_names(name), alignment.spell_new.with_names(name)
-        rows = (self._rows[at] for at in body)
-        return tuple((row.sign, _text(row, old if row.sign == REMOVED else new)) for row in rows)
+        return tuple(_spell_row(self._rows[at], old, new) for at in body)
 
-    def _hunk(self, body: list[int], modules: Sequence[str]) -> Hunk:
+    def _build_hunk(self, body: list[int], modules: Sequence[str]) -> Hunk:
         rows = self._rows
-        before, after = self._around(body[0], -1), self._around(body[-1], 1)
+        before, after = self._find_context(body[0], -1), self._find_context(body[-1], 1)
         if isinstance(rows[body[0]].part, str) and not before and rows[body[0] - 1].sign == KEPT:
             before = [body[0] - 1]  # a remark says nothing without its node
-        lines = [self._line(rows[at]) for at in (*before[::-1], *body, *after)]
+        old, new = self._alignment.spell_old, self._alignment.spell_new
+        lines = [_spell_row(rows[at], old, new) for at in (*before[::-1], *body, *after)]
         sources = (rows[at].node.site.line for at in body if rows[at].sign != KEPT)
-        return Hunk(joined(modules), list(modules), next(filter(None, sources), ""), _removals_first(lines))
+        return Hunk(joined(modules), list(modules), next(filter(None, sources), ""), _put_removals_first(lines))
 
-    def _around(self, start: int, step: int) -> list[int]:
+    def _find_context(self, start: int, step: int) -> list[int]:
         found: list[int] = []
         at = start + step
         while len(found) < self._context and 0 <= at < len(self._rows) and self._rows[at].sign == KEPT:
@@ -104,22 +104,19 @@ class Hunks:
             at += step
         return found
 
-    def _line(self, row: Row) -> Line:
-        alignment = self._alignment
-        return Line(row.sign, _text(row, alignment.spell_old if row.sign == REMOVED else alignment.spell_new))
 
-
-def _text(row: Row, spell: Listing) -> str:
+def _spell_row(row: Row, old: Listing, new: Listing) -> Line:
+    spell = old if row.sign == REMOVED else new
     if isinstance(row.part, Graph):
         text = spell.header(row.part)
     elif row.part is None:
-        text = spell.node(row.node) + "  # moved" * (row.kind == "moved")
+        text = spell.node(row.node) + ("  # moved" if row.kind == "moved" else "")
     else:
         text = f"# {row.part}: {spell.remarks(row.node, registry.abridge)[row.part]}"
-    return INDENT * row.depth + text
+    return Line(row.sign, INDENT * row.depth + text)
 
 
-def _removals_first(lines: list[Line]) -> list[Line]:
+def _put_removals_first(lines: list[Line]) -> list[Line]:
     """Within each run of changes, as `git diff` has them."""
     ordered: list[Line] = []
     added: list[Line] = []

@@ -41,7 +41,7 @@ class Matching:
         for node in (*olds, *news, old.sink, new.sink):
             self.labels[node] = self._numbers.setdefault(self._label(node), len(self._numbers))
         self.pair(old.sink, new.sink)
-        if not self._in_step(olds, news):
+        if not self._pair_in_step(olds, news):
             _Search(self, [*olds, old.sink], [*news, new.sink]).run()
         for node in news:
             if node.op.startswith("higher_order.") and (other := self.nodes.get(node)):
@@ -51,22 +51,22 @@ class Matching:
 
     def _label(self, node: Node) -> Hashable:
         spell = self._blind
-        arguments = [(it.name, "%" if type(it.value) is Value else spell.arg(it.value)) for it in node.arguments]
+        arguments = [(arg.name, "%" if type(arg.value) is Value else spell.arg(arg.value)) for arg in node.arguments]
         if node.op == METADATA_ASSERT:  # a second export spells out its defaults
-            arguments = [it for it in arguments if it[1] != "None"]
-        outputs = [spell.type(it.type) if type(it) is Value else spell.arg(it) for it in node.outputs]
+            arguments = [(name, text) for name, text in arguments if text != "None"]
+        outputs = [spell.type(arg.type) if type(arg) is Value else spell.arg(arg) for arg in node.outputs]
         if len(node.results) > 1 or (node.results and type(node.outputs[0]) is not Value):
             outputs += [spell.type(value.type) for value in node.results]
         return node.target, *arguments, *outputs
 
-    def _in_step(self, olds: list[Node], news: list[Node]) -> bool:
+    def _pair_in_step(self, olds: list[Node], news: list[Node]) -> bool:
         """Pair the nodes in order if that is all it takes."""
         labels = self.labels
         if [labels[node] for node in olds] != [labels[node] for node in news]:
             return False
         pairs = list(zip(olds, news, strict=True))
         joined = {a: b for old, new in pairs for a, b in zip(old.results, new.results, strict=True)}
-        operands = (it for old, new in pairs for it in zip(old.operands, new.operands, strict=True))
+        operands = (pair for old, new in pairs for pair in zip(old.operands, new.operands, strict=True))
         if not all((joined.get(a) or self.values.get(a)) is b for a, b in operands):
             return False
         for old, new in pairs:
@@ -103,35 +103,38 @@ class _Search:
         labels = self._matching.labels
         nodes = (*self._olds, *self._news)
         # With its users, a label tells a node from a look-alike that was put in next to it.
-        settings = {it: (labels[it], *sorted([labels[user] for r in it.results for user in r.uses])) for it in nodes}
-        self._forward(settings)
+        settings = {
+            node: (labels[node], *sorted([labels[user] for value in node.results for user in value.uses]))
+            for node in nodes
+        }
+        self._pair_readers(settings)
         # When the last block goes, the one before it ends as that did. It is still the block that it was.
         placed = {node: (labels[node], node.module) for node in nodes if node not in self._matching.nodes}
-        self._backward({node: (key, settings[node]) for node, key in placed.items()})
-        self._forward(placed, exact=True)
-        self._backward(settings)
-        self._forward(labels)
-        self._backward(labels)
-        self._in_order(placed)
-        self._forward(labels, twins=True)
-        self._in_order(labels)
+        self._pair_producers({node: (key, settings[node]) for node, key in placed.items()})
+        self._pair_readers(placed, exact=True)
+        self._pair_producers(settings)
+        self._pair_readers(labels)
+        self._pair_producers(labels)
+        self._pair_in_order(placed)
+        self._pair_readers(labels, twins=True)
+        self._pair_in_order(labels)
         ops = {node: node.target for node in nodes}
-        self._forward(ops)
-        self._backward(ops)
+        self._pair_readers(ops)
+        self._pair_producers(ops)
 
-    def _left(self, keys: Keys) -> tuple[list[Node], list[Node]]:
+    def _find_unmatched(self, keys: Keys) -> tuple[list[Node], list[Node]]:
         """The unmatched nodes that have a possible partner."""
         matched = self._matching.nodes
         olds, news = ([node for node in nodes if node not in matched] for nodes in (self._olds, self._news))
         common = {keys.get(node) for node in olds}.intersection(map(keys.get, news)) - {None}
         return [node for node in olds if keys.get(node) in common], [node for node in news if keys.get(node) in common]
 
-    def _forward(self, keys: Keys, *, twins: bool = False, exact: bool = False) -> None:
+    def _pair_readers(self, keys: Keys, *, twins: bool = False, exact: bool = False) -> None:
         """Pair nodes that are the only ones of their kind to read matched values. `twins` takes equals in order.
 
         With `exact`, all of a node's operands must be matched.
         """
-        matching, (olds, news) = self._matching, self._left(keys)
+        matching, (olds, news) = self._matching, self._find_unmatched(keys)
         partner = matching.values.get
         calls: dict[Hashable, list[Node]] = defaultdict(list)
         readers: dict[Hashable, list[Node]] = defaultdict(list)
@@ -160,7 +163,7 @@ class _Search:
             elif not exact and len(found := suitors(new)) == 1 and suitors(old := found.pop()) == {new}:
                 matching.pair(old, new)
 
-    def _backward(self, keys: Keys) -> None:
+    def _pair_producers(self, keys: Keys) -> None:
         """Pair the producers of the operands of matched nodes."""
         matched = self._matching.nodes
         for user in reversed(self._news):
@@ -179,10 +182,10 @@ class _Search:
                     return True
         return False
 
-    def _in_order(self, keys: Keys) -> None:
+    def _pair_in_order(self, keys: Keys) -> None:
         """Align what lies between matched nodes as two sequences."""
         matched = self._matching.nodes
-        olds, news = self._left(keys)
+        olds, news = self._find_unmatched(keys)
         if not olds:
             return
         anchors = in_order(self._olds, self._news, matched)
@@ -197,9 +200,8 @@ class _Search:
         for left, right in gaps.values():
             left.reverse()
             right.reverse()
-            for i, j in (
-                sequences.align([keys[it] for it in left], [keys[it] for it in right]) if left and right else ()
-            ):
+            keys_left, keys_right = [keys[node] for node in left], [keys[node] for node in right]
+            for i, j in sequences.align(keys_left, keys_right) if left and right else ():
                 self._matching.pair(left[i], right[j])
 
 

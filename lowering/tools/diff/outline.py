@@ -27,10 +27,10 @@ _READ_MODULE_FIELDS = ("signature", "module_call_graph", "metadata", "treespec_n
 
 def signature(old: Program, new: Program, spell_old: Listing, spell_new: Listing) -> list[Change]:
     found = changes(_signature(old, spell_old), _signature(new, spell_new))
-    found += _tallied(changes(_ranges(old, spell_old, of_data=True), _ranges(new, spell_new, of_data=True)))
+    found += _tally_ranges(changes(_ranges(old, spell_old, of_data=True), _ranges(new, spell_new, of_data=True)))
     for name, ours, theirs in (("call", old.in_tree, new.in_tree), ("returns", old.out_tree, new.out_tree)):
         if ours != theirs and not any(change.name == name for change in found):
-            found.append(Change(name, _contexts(ours), _contexts(theirs)))
+            found.append(Change(name, _describe_contexts(ours), _describe_contexts(theirs)))
     before, after = set(old.guards), set(new.guards)
     found += (Change("guard", guard, None) for guard in old.guards if guard not in after)
     return found + [Change("guard", None, guard) for guard in new.guards if guard not in before]
@@ -38,20 +38,20 @@ def signature(old: Program, new: Program, spell_old: Listing, spell_new: Listing
 
 def _ranges(program: Program, spell: Listing, *, of_data: bool) -> dict[str, str]:
     trees = ((parse(key), bounds) for key, bounds in program.ranges.items())
-    chosen = (it for it in trees if any(map(depends_on_data, symbols_of(it[0]))) == of_data)
+    chosen = ((tree, bounds) for tree, bounds in trees if any(map(depends_on_data, symbols_of(tree))) == of_data)
     return {f"range {spell.expression(tree)}": range_text(*bounds) for tree, bounds in chosen}
 
 
-def _tallied(ranges: list[Change]) -> list[Change]:
+def _tally_ranges(ranges: list[Change]) -> list[Change]:
     """Sizes that depend on data come and go by the dozen, with their nodes."""
-    gone, come = sum(it.after is None for it in ranges), sum(it.before is None for it in ranges)
-    found = [it for it in ranges if it.before is not None and it.after is not None]
-    found += [Change("ranges", plural(gone, "data-dependent size"), None)] * bool(gone)
-    return found + [Change("ranges", None, plural(come, "data-dependent size"))] * bool(come)
+    gone, come = sum(change.after is None for change in ranges), sum(change.before is None for change in ranges)
+    found = [change for change in ranges if change.before is not None and change.after is not None]
+    found += [Change("ranges", plural(gone, "data-dependent size"), None)] if gone else []
+    return [*found, Change("ranges", None, plural(come, "data-dependent size"))] if come else found
 
 
-def _contexts(tree: Tree) -> str:
-    return " ".join(f"{it.type}<{it.context}>" for it in tree.walk() if it.type)
+def _describe_contexts(tree: Tree) -> str:
+    return " ".join(f"{part.type}<{part.context}>" for part in tree.walk() if part.type)
 
 
 def _signature(program: Program, spell: Listing) -> dict[str, str]:
@@ -93,11 +93,11 @@ def archive(old: Program, new: Program) -> list[Change]:
     for name in {**old.members, **new.members}:
         ours, theirs = old.members.get(name), new.members.get(name)
         if not name.startswith(_BOOKKEEPING) and not (ours and theirs and same_bytes(ours, theirs)):
-            found.append(Change(f"file {name}", _contents(ours), _contents(theirs)))
+            found.append(Change(f"file {name}", _describe_blob(ours), _describe_blob(theirs)))
     return found
 
 
-def _contents(blob: Blob | None) -> str | None:
+def _describe_blob(blob: Blob | None) -> str | None:
     return None if blob is None else f"{size_text(blob.size)}, CRC {blob.checksum():08x}"
 
 
@@ -105,7 +105,7 @@ def _fields(program: Program) -> dict[str, str]:
     module, spell = program.fields["graph_module"], Listing(str)
     unknown = without(program.fields, *_READ_FIELDS) | without(module, *_READ_MODULE_FIELDS)
     unknown |= without(module["signature"], "input_specs", "output_specs")
-    unknown |= {key: it for key, it in program.graph.unknown.items() if it and not key.endswith("_values")}
+    unknown |= {key: entry for key, entry in program.graph.unknown.items() if entry and not key.endswith("_values")}
     entries = {f"field {key}": spell.data(entry) for key, entry in unknown.items()}
     entries["dialect"] = dialect(program)
     entries["opsets"] = spell.data(program.fields.get("opset_version"))
@@ -117,9 +117,8 @@ def _fields(program: Program) -> dict[str, str]:
 def notes(old: Program, new: Program) -> list[Change]:
     found = changes(_provenance(old), _provenance(new))
     if not same_bytes(old.samples, new.samples):
-        found.append(
-            Change("sample inputs", *(_contents(it.samples if it.samples.size else None) for it in (old, new)))
-        )
+        blobs = (program.samples if program.samples.size else None for program in (old, new))
+        found.append(Change("sample inputs", *map(_describe_blob, blobs)))
     return found
 
 

@@ -65,7 +65,7 @@ class Diff:
         return bool(here) or any(model.differs for model in self.models.values())
 
     def to_json(self) -> dict[str, Any]:
-        hunks = [it._asdict() | {"lines": [line._asdict() for line in it.lines]} for it in self.hunks]
+        hunks = [hunk._asdict() | {"lines": [line._asdict() for line in hunk.lines]} for hunk in self.hunks]
         lists = ("signature", "ops", "weights", "annotations", "archive", "notes")
         return {
             "version": VERSION,

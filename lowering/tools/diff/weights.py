@@ -21,7 +21,7 @@ def compare(alignment: Alignment, is_wanted: Callable[[str], bool], *, quick: bo
     ties = _changed_ties(old, new, origins)
     for name, weight in new.all.items():
         if (former := origins.get(name)) is None:
-            found += [WeightChange(name, "added", None, new.type(name))] * is_wanted(name)
+            found += [WeightChange(name, "added", None, new.type(name))] if is_wanted(name) else []
             continue
         if not (is_wanted(name) or is_wanted(former)):
             continue
@@ -29,7 +29,8 @@ def compare(alignment: Alignment, is_wanted: Callable[[str], bool], *, quick: bo
             found.append(WeightChange(name, "renamed", former, name))
         before, after = old.type(former), new.type(name)
         if before == after and not _is_equal(old.all[former], weight, quick):
-            found.append(WeightChange(name, "value", before, after, "" if quick else _how_far(old.all[former], weight)))
+            distance = "" if quick else _describe_distance(old.all[former], weight)
+            found.append(WeightChange(name, "value", before, after, distance))
         if old.role(former) != new.role(name):
             before, after = f"{before}, {old.role(former)}", f"{after}, {new.role(name)}"
         if before != after or name in ties:
@@ -50,14 +51,16 @@ class _Weights:
             return "object"
         if id(weight.type) not in self._types:
             self._types[id(weight.type)] = self._spell.stored_type(weight.type)
-        return self._types[id(weight.type)] + " pickled" * weight.is_pickled
+        return self._types[id(weight.type)] + (" pickled" if weight.is_pickled else "")
 
     def role(self, name: str) -> str:
         if name not in self._inputs:
             return "not an input"
         weight, (value, spec) = self.all[name], self._inputs[name]
         is_frozen = spec.kind is InputKind.PARAMETER and weight.type and not weight.type.requires_grad
-        role = "frozen " * bool(is_frozen) + "non-persistent " * (not spec.persistent) + spec.kind.name.lower()
+        role = (
+            ("frozen " if is_frozen else "") + ("" if spec.persistent else "non-persistent ") + spec.kind.name.lower()
+        )
         if weight.type is None or self._spell.type(value.type) != self._spell.type(weight.type):
             role += f" of the type {self._spell.type(value.type)}"
         unknown = {**weight.unknown, **spec.unknown}
@@ -83,15 +86,15 @@ def _changed_ties(old: _Weights, new: _Weights, origins: dict[str, str]) -> dict
 
 
 def _start(weight: Weight) -> int:
-    kind = weight.type
-    return kind.offset * kind.dtype.itemsize if kind and not weight.is_pickled and isinstance(kind.offset, int) else 0
+    if weight.type is None or weight.is_pickled or not isinstance(weight.type.offset, int):
+        return 0
+    return weight.type.offset * weight.type.dtype.itemsize
 
 
 def _span(weight: Weight) -> range:
     """The bytes of its blob that a weight lies in."""
-    kind = weight.type
-    size = weight.blob.size
-    return range(size) if kind is None or weight.is_pickled else range(_start(weight), min(kind.extent, size))
+    tensor, size = weight.type, weight.blob.size
+    return range(size) if tensor is None or weight.is_pickled else range(_start(weight), min(tensor.extent, size))
 
 
 def _is_equal(old: Weight, new: Weight, quick: bool) -> bool:
@@ -100,7 +103,7 @@ def _is_equal(old: Weight, new: Weight, quick: bool) -> bool:
     return same_bytes(old.blob, new.blob, (_span(old), _span(new)))
 
 
-def _how_far(old: Weight, new: Weight) -> str:
+def _describe_distance(old: Weight, new: Weight) -> str:
     from lowering.tools.diff import distance
 
     if old.lacks_data or new.lacks_data:

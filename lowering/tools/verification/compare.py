@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from lowering.bridge import tensor_files
-from lowering.driver.pipeline import Step
 from lowering.errors import BadInput, suggestion
 from lowering.ir import history
 from lowering.ir.naming import input_by_name
 from lowering.ir.program import Program
 from lowering.passes import registry
+from lowering.passes.applying import Checkpoint
 from lowering.tools.verification.candidate import Candidate, parts_of
 from lowering.tools.verification.closeness import MOST_LOSS, Tolerance
 from lowering.tools.verification.results import Comparison, Verification
@@ -34,7 +34,7 @@ def verify(
     rtol: float | None = None,
     model: str | None = None,
     timeout: float | None = None,
-    steps: Sequence[Step] = (),
+    steps: Sequence[Checkpoint] = (),
 ) -> Verification:
     """Compare each model of two archives, or only `model`. Raises `CannotLower` if nothing can be told.
 
@@ -47,7 +47,7 @@ def verify(
     given = tensor_files.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs or {}
     if isinstance(inputs, str | os.PathLike) and not given:
         raise BadInput(f"{inputs} holds no tensor")
-    pairs = _models(reference, candidate, model)
+    pairs = _pair_models(reference, candidate, model)
     _check_names(given, [ours for ours, _ in pairs.values() if ours])
     whole = Verification()
     for name, (ours, theirs) in pairs.items():
@@ -82,15 +82,15 @@ def _verify_model(
     given: Mapping[str, Any],
     deadline: float | None,
 ) -> Verification:
-    """If one of the two had a step such as folding Q/DQ nodes, without it they must agree, and with it both run."""
+    """If only one had a pass that can be undone, such as folding Q/DQ nodes, compare with that pass undone."""
 
     def run(ours: Program, theirs: Program | Path, tolerance: Tolerance = tolerance) -> Verification:
         return Verifier(Trial(ours, Candidate(ours, theirs), tolerance, deadline)).verify(given)
 
     if isinstance(candidate, Path) or not tolerance.is_default:
         return run(reference, candidate)
-    for kind in registry.recorded_in(reference, candidate):
-        before, after = kind.undo(reference), kind.undo(candidate)
+    for pass_class in registry.recorded_in(reference, candidate):
+        before, after = pass_class.undo(reference), pass_class.undo(candidate)
         if (undone := before or after) and not (before and after):
             result = run(undone[0], candidate) if before else run(reference, undone[0])
             if not result and (plain := run(reference, candidate)):
@@ -103,13 +103,13 @@ def _verify_model(
     return run(reference, candidate)
 
 
-def _models(
+def _pair_models(
     reference: Program, candidate: Program | Path, wanted: str | None
 ) -> dict[str, tuple[Program | None, Program | Path | None]]:
-    ours = {it.name: it for it in reference.models}
+    ours = {program.name: program for program in reference.models}
     theirs: dict[str, Program | Path] = {wanted or reference.name: candidate}
     if isinstance(candidate, Program) and (candidate.others or (reference.others and not wanted)):
-        theirs = {it.name: it for it in candidate.models}
+        theirs = {program.name: program for program in candidate.models}
     if wanted is not None and wanted not in ours:
         raise BadInput(f"{reference.label} has no model {wanted}", hint=f"its models are {', '.join(ours)}")
     return {name: (ours.get(name), theirs.get(name)) for name in ([wanted] if wanted else {**ours, **theirs})}

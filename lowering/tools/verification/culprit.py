@@ -35,7 +35,7 @@ class Trace:
     """An observer that keeps each value's first contents. A large tensor is summed into a fixed number of bins."""
 
     def __init__(self, values: int) -> None:
-        self._width = max((it for it in _WIDTHS if it * values <= _ELEMENTS), default=_WIDTHS[0])
+        self._width = max((width for width in _WIDTHS if width * values <= _ELEMENTS), default=_WIDTHS[0])
         self.sketches: dict[Value, Sketch] = {}  # in the order in which they were computed
 
     def __call__(self, value: Value, item: Any) -> None:
@@ -51,11 +51,6 @@ class Trace:
         self.sketches[value] = Sketch(tuple(tensor.shape), tensor.dtype, numbers)
 
 
-def traces(old: Program, new: Program) -> tuple[Trace, Trace]:
-    values = old.graph.node_count + new.graph.node_count
-    return Trace(values), Trace(values)
-
-
 class Search:
     """`error` is the relative error of the wrong output. A value with far less than that is taken to agree."""
 
@@ -68,34 +63,34 @@ class Search:
     def first_difference(self, outputs: Iterable[Value]) -> Culprit | None:
         """`outputs` are values of the new program."""
         nodes = self._matching.nodes
-        suspects = self._suspects(outputs)
+        suspects = self._find_suspects(outputs)
         ours = _module_results(self._old)
         results = {value: ours[module] for module, value in _module_results(self._new).items() if module in ours}
         for value in filter(suspects.__contains__, self._traces[1].sketches):
             node = value.producer
             if node in nodes and (error := self._error_of_results(node)):
-                return self._blame_operands(node) or self._culprit(node, error)
+                return self._blame_operands(node) or self._blame_node(node, error)
             if node and value in results and (error := self._error_of(results[value], value)):
                 return Culprit(node.site, "b", error)
         return self._blame_operands(self._new.graph.sink, suspects)
 
-    def _suspects(self, outputs: Iterable[Value]) -> set[Value]:
+    def _find_suspects(self, outputs: Iterable[Value]) -> set[Value]:
         """What the outputs depend on, through values that differ or cannot be compared."""
-        aliases = Memory.declared(self._new)
+        memory = Memory.declared(self._new)
         found, groups, pending = set[Value](), set[Value](), list(outputs)
         while pending:
             if (value := pending.pop()) in found:
                 continue
             found.add(value)
-            if (group := aliases.group(value)) not in groups:
+            if (group := memory.group(value)) not in groups:
                 groups.add(group)
-                pending += (result for writer in aliases.writers(value) for result in writer.results)
+                pending += (result for writer in memory.writers(value) for result in writer.results)
             node = value.producer
             if node is None or (node in self._matching.nodes and self._error_of_results(node) == 0):
                 continue
             partner = self._matching.nodes.get(node)
             agreeing = {b for a, b in operand_pairs(partner, node) if self._error_of(a, b) == 0} if partner else set()
-            pending += (it for it in node.operands if it not in agreeing or aliases.is_written(it))
+            pending += (operand for operand in node.operands if operand not in agreeing or memory.is_written(operand))
             pending += values_in([graph.outputs for graph in node.subgraphs])
         return found
 
@@ -112,7 +107,8 @@ class Search:
                 distance = Distance(ours.numbers, theirs.numbers)
                 rounding = max(default_rtol(ours.dtype), default_rtol(theirs.dtype), self._bound)
                 is_blank = not distance.largest and not bool(ours.numbers.nan_to_num(0).any())
-                error = None if is_blank else distance.relative * (distance.relative > min(rounding, self._error / 4))
+                differs = distance.relative > min(rounding, self._error / 4)
+                error = None if is_blank else distance.relative if differs else 0.0
             self._errors[old, new] = error
         return self._errors[old, new]
 
@@ -129,9 +125,9 @@ class Search:
                     return Culprit(new.producer.site, "b", error)
         return None
 
-    def _culprit(self, node: Node, error: float) -> Culprit:
+    def _blame_node(self, node: Node, error: float) -> Culprit:
         for old, new in operand_pairs(self._matching.nodes[node], node):
-            old, new = _outermost(old), _outermost(new)
+            old, new = _find_outer_value(old), _find_outer_value(new)
             ours, theirs = self._old.weight_of(old), self._new.weight_of(new)
             if ours and theirs and self._matching.values.get(old) is new:
                 if ours.blob.checksum() != theirs.blob.checksum():
@@ -151,7 +147,7 @@ def _module_results(program: Program) -> dict[Module, Value]:
     return {module: leaving[module].pop() for module in sorted(leaving) if len(leaving[module]) == 1}
 
 
-def _outermost(value: Value) -> Value:
+def _find_outer_value(value: Value) -> Value:
     """The operand that a subgraph's input receives."""
     while value.producer is None and value.graph.owner is not None:
         if (outer := dict(subgraphs.bindings(value.graph.owner)).get(value)) is None:

@@ -62,14 +62,14 @@ def _differs_before_draws(trial: Trial, seen: Traces, name: str) -> bool:
 def _draws_of(programs: Iterable[Program]) -> list[Any]:
     """The random ops in order, each with what decides which number of the stream goes to which element."""
     nodes = (node for program in programs for node in program.graph.walk() if effects.is_random(node))
-    return [(node.op, [_layout(value) for value in (*node.operands, *node.results)]) for node in nodes]
+    return [(node.op, [_describe_layout(value) for value in (*node.operands, *node.results)]) for node in nodes]
 
 
-def _layout(value: Value) -> Any:
+def _describe_layout(value: Value) -> Any:
     if not value.is_tensor:
         return None
-    kind = value.tensor
-    return kind.dtype, kind.sizes, [axis for axis in kind.axis_order if kind.sizes[axis] != 1]
+    tensor = value.tensor
+    return tensor.dtype, tensor.sizes, [axis for axis in tensor.axis_order if tensor.sizes[axis] != 1]
 
 
 def _find_changes(first: Pair, second: Pair) -> set[str]:
@@ -98,12 +98,12 @@ def _drew_alike(reference: Program, ours: Trace, theirs: Trace) -> bool:
 
 def _reached_by_draws(program: Program) -> set[Node]:
     """The nodes whose results may depend on a random number."""
-    aliases = Memory.of(program)
+    memory = Memory.of(program)
     nodes = list(program.graph.walk())
     readers: dict[Value, list[Node]] = {}
     for node in nodes:
         for value in node.operands:
-            readers.setdefault(aliases.group(value), []).append(node)
+            readers.setdefault(memory.group(value), []).append(node)
     reached: set[Node] = set()
     pending = list(filter(effects.is_random, nodes))
     while pending:
@@ -111,7 +111,7 @@ def _reached_by_draws(program: Program) -> set[Node]:
             continue
         reached.add(node)
         for value in (*node.results, *effects.written_by(node), *(inner for inner, _ in bindings(node))):
-            pending += readers.get(aliases.group(value), [])
+            pending += readers.get(memory.group(value), [])
         if node.graph and node.graph.owner:
             pending.append(node.graph.owner)
     return reached

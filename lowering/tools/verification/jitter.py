@@ -24,9 +24,7 @@ class Jitter:
 
         With `mixed`, each part of a complex number is off by a share of its magnitude, as after a Fourier transform.
         """
-        if not isinstance(item, torch.Tensor) or item.layout != torch.strided:
-            return item
-        if not (item.is_floating_point() or item.is_complex()) or item.dtype.itemsize == 1:
+        if not isinstance(item, torch.Tensor) or item.layout != torch.strided or not has_fine_rounding(item):
             return item
         result = item.resolve_conj().clone()
         parts = torch.view_as_real(result) if item.is_complex() else result
@@ -38,6 +36,11 @@ class Jitter:
         sizes = result.abs().unsqueeze(-1) if mixed and item.is_complex() else parts
         parts.copy_(parts.double() + (noise * sizes).nan_to_num_(0, 0, 0))
         return result
+
+
+def has_fine_rounding(tensor: torch.Tensor) -> bool:
+    """Whether it holds real or complex numbers of more than 8 bits."""
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype.itemsize > 1
 
 
 def mixes_parts(node: Node) -> bool:

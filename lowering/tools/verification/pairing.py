@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from lowering.bridge import tensors
-from lowering.bridge.interpreter import Outcome, RunError
+from lowering.bridge.interpreter import RunError, RunResult
 from lowering.ir.call_text import output_names, range_text, tree_text
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Value, values_in
@@ -14,6 +14,8 @@ from lowering.support.sections import plural
 from lowering.tools.verification.candidate import Candidate
 from lowering.tools.verification.closeness import is_same
 from lowering.tools.verification.inputs import Case
+
+_UNBOUNDED = (None, None)
 
 
 class Pair(NamedTuple):
@@ -36,12 +38,12 @@ class Pairing:
         self._renamed = {name: value.name for name, value in candidate.sources.items()}
         self._weights = {reference.inputs[value].target: value for value in reference.weight_inputs}
 
-    def named(self, outcome: Outcome) -> dict[str, Any]:
+    def named(self, outcome: RunResult) -> dict[str, Any]:
         """The original's results."""
         mutated = {f"mutated {name}": item for name, item in outcome.mutated.items()}
         return dict(zip(self._ours, outcome.outputs, strict=True)) | mutated
 
-    def pairs(self, case: Case, expected: Outcome, actual: Outcome) -> list[Pair]:
+    def pairs(self, case: Case, expected: RunResult, actual: RunResult) -> list[Pair]:
         """What only one of the two writes is compared with its contents before the call."""
         if len(actual.outputs) != len(expected.outputs):
             raise RunError(f"it has {plural(len(actual.outputs), 'output')}, not {len(expected.outputs)}")
@@ -76,10 +78,9 @@ class Pairing:
             return values_in(program.user_outputs[self._theirs.index(name)])
         target = name.removeprefix("mutated ")
         targets = {target, *(theirs for theirs, ours in self._renamed.items() if ours == target)}
-        written = [
-            arg for arg, spec in zip(program.graph.outputs, program.outputs, strict=True) if spec.target in targets
-        ]
-        return values_in(written) or [it for it, spec in program.inputs.items() if (spec.target or it.name) in targets]
+        outputs = zip(program.graph.outputs, program.outputs, strict=True)
+        written = values_in([arg for arg, spec in outputs if spec.target in targets])
+        return written or [value for value, spec in program.inputs.items() if (spec.target or value.name) in targets]
 
     def notes(self) -> list[str]:
         """Differences that a caller may meet, and that no run here shows."""
@@ -91,17 +92,11 @@ class Pairing:
             notes.append(f"it returns {tree_text(program.out_tree)}, not {tree_text(reference.out_tree)}")
         for value in program.user_inputs:
             if (source := self._candidate.sources.get(value.name)) and source.is_tensor and value.is_tensor:
-                for dim, sizes in enumerate(zip(source.tensor.shape, value.tensor.shape, strict=False)):
-                    if isinstance(sizes[0], Sym) and isinstance(sizes[1], Sym):
-                        ours, theirs = (
-                            it.ranges.get(str(size), (None, None))
-                            for it, size in zip((reference, program), sizes, strict=True)
-                        )
-                        if _is_narrower(theirs, ours):
-                            where = f"dimension {dim} of {source.name}"
-                            notes.append(
-                                f"{where} must be {range_text(*theirs)}, where it could be {range_text(*ours)}"
-                            )
+                for dim, (old, new) in enumerate(zip(source.tensor.shape, value.tensor.shape, strict=False)):
+                    was, now = reference.ranges.get(str(old), _UNBOUNDED), program.ranges.get(str(new), _UNBOUNDED)
+                    if isinstance(old, Sym) and isinstance(new, Sym) and _is_narrower(now, was):
+                        where = f"dimension {dim} of {source.name}"
+                        notes.append(f"{where} must be {range_text(*now)}, where it could be {range_text(*was)}")
         return notes
 
 

@@ -40,7 +40,7 @@ class Culprit(NamedTuple):
 
     def __str__(self) -> str:
         site = self.site
-        node = f"node {site.node}{' of the original' * (self.program == 'a')}, {site.op}"
+        node = f"node {site.node}{' of the original' if self.program == 'a' else ''}, {site.op}"
         return f"{f'in {site.module}' if site.module else 'at the top level'} ({node})"
 
 
@@ -74,7 +74,7 @@ class Verification:
     @property
     def max_error(self) -> float:
         """Infinite where two results have no distance, as when their shapes differ."""
-        return max((math.inf if it.problem else it.max_error for it in self.comparisons), default=0)
+        return max((math.inf if row.problem else row.max_error for row in self.comparisons), default=0)
 
     @property
     def cases(self) -> list[str]:
@@ -109,7 +109,7 @@ class Verification:
             "summary": str(self),
             "max_error": finite(self.max_error),
             "error_bound": self.error_bound or None,
-            "comparisons": [{key: finite(it) for key, it in row._asdict().items()} for row in self.comparisons],
+            "comparisons": [{key: finite(entry) for key, entry in row._asdict().items()} for row in self.comparisons],
             "stages": [{key: finite(entry) for key, entry in stage._asdict().items()} for stage in self.stages],
             "first_difference": first,
             "notes": self.notes,

@@ -15,7 +15,7 @@ from lowering.bridge.state import carry_state
 from lowering.errors import CannotLower, LoweringError, Problem
 from lowering.ir import targets
 from lowering.ir.expressions import Sym
-from lowering.ir.graph import Graph, Node, Value
+from lowering.ir.graph import Graph, Node
 from lowering.ir.ops import effects, families
 from lowering.ir.program import InputKind, Program
 from lowering.ir.subgraphs import AUTOCAST

@@ -13,30 +13,28 @@ from lowering.errors import CannotLower
 from lowering.ir import subgraphs
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Node, Value
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.ir.types import ScalarType, TensorType
 from lowering.tools.verification.memory import check_fits
-from lowering.tools.verification.shapes import size_at
+from lowering.tools.verification.shapes import number_at, size_at
 
 # From the most telling to the safest: any numbers; numbers in (0, 1) with indices 0 and 1; the same with only 0s.
 STYLES = (WIDE, MILD, FLAT) = range(3)
 
 _UNCONSTRAINED = 8  # integers that index nothing are below this
-_KEEP_ELEMENTS = frozenset(
-    f"aten.{name}" for name in "_to_copy clone cat stack repeat flip roll where masked_fill clamp_min".split()
-)
+_KEEP_ELEMENTS = families.aten("_to_copy clone cat stack repeat flip roll where masked_fill clamp_min")
 
 
-def seeded(value: Value, sizes: Mapping[str, int], style: int, generator: torch.Generator) -> Any:
-    kind = value.type
-    if isinstance(kind, ScalarType):
-        hint = kind.value.hint if isinstance(kind.value, Sym) else kind.value
-        number = {"int": 2, "float": 0.5, "bool": True}[kind.kind] if hint is None else hint
-        return size_at(kind.value, sizes, int(number)) if isinstance(kind.value, Sym) and kind.kind == "int" else number
-    if not isinstance(kind, TensorType):
+def make_up(value: Value, sizes: Mapping[str, int], style: int, generator: torch.Generator) -> Any:
+    value_type = value.type
+    if isinstance(value_type, ScalarType):
+        hint = value_type.value.hint if isinstance(value_type.value, Sym) else value_type.value
+        number = {"int": 2, "float": 0.5, "bool": True}[value_type.kind] if hint is None else hint
+        return number_at(value, number, sizes)
+    if not isinstance(value_type, TensorType):
         raise CannotLower(f"the input {value.name} is an object, which cannot be made up")
-    dtype = tensors.to_torch(kind.dtype)
-    shape = [size_at(size, sizes, hint) for size, hint in zip(kind.shape, kind.sizes, strict=True)]
+    dtype = tensors.to_torch(value_type.dtype)
+    shape = [size_at(size, sizes, hint) for size, hint in zip(value_type.shape, value_type.sizes, strict=True)]
     check_fits(prod(shape) * max(dtype.itemsize, 4), f"the input {value.name}")
     if dtype.is_floating_point or dtype.is_complex:
         wide = {torch.float64: dtype, torch.complex128: dtype}.get(dtype, torch.cfloat if dtype.is_complex else None)
@@ -49,9 +47,8 @@ def seeded(value: Value, sizes: Mapping[str, int], style: int, generator: torch.
     if dtype == torch.bool or (limit is None and "mask" in value.name):
         return torch.ones(shape, dtype=dtype)
     if limit is None:  # it may be a divisor or a length, so 0 is left out
-        return torch.randint(1, _UNCONSTRAINED if style == WIDE else 2, shape, generator=generator).to(dtype) * (
-            style != FLAT
-        )
+        numbers = torch.randint(1, _UNCONSTRAINED if style == WIDE else 2, shape, generator=generator).to(dtype)
+        return torch.zeros_like(numbers) if style == FLAT else numbers
     high = min(limit, (torch.iinfo(dtype).max, 2, 1)[style])
     return torch.randint(max(high, 1), shape, generator=generator).to(dtype)
 
@@ -69,7 +66,7 @@ def _index_limit(value: Value) -> int | None:
                 following = [inner for inner, outer in subgraphs.bindings(node) if outer is current]
             elif node.packet in _KEEP_ELEMENTS or current in effects.aliased_by(node):
                 following = node.results
-            pending += (it for it in following if it not in seen)
+            pending += (found for found in following if found not in seen)
             seen.update(following)
     return min(limits, default=None)
 
@@ -79,15 +76,15 @@ def _table_length(node: Node, indices: Value) -> int | None:
     if not table.is_tensor:
         return None
     sizes, given = table.tensor.sizes, [argument.value for argument in node.arguments]
-    if node.packet in ("aten.embedding", "aten.embedding_bag") and node.arg("indices", None) is indices:
+    if node.packet in families.EMBEDDINGS and node.arg("indices", None) is indices:
         return sizes[0] if sizes else None
     if node.packet in ("aten.cross_entropy_loss", "aten.nll_loss_nd", "aten.nll_loss") and table is not indices:
         return sizes[min(1, len(sizes) - 1)] if sizes else None
     if node.packet == "aten.one_hot":
-        return classes if type(classes := node.arg("num_classes", -1)) is int and classes > 0 else None
+        return classes if type(classes := node.arg("num_classes")) is int and classes > 0 else None
     dim = node.arg("dim", None)
     if node.arg("index", None) is indices and type(dim) is int and -len(sizes) <= dim < len(sizes):
         return sizes[dim]  # gather, scatter, index_select, index_add and their kin
     if node.op.startswith("aten.index") and len(given) > 1 and type(given[1]) is tuple and indices in given[1]:
-        return min((size for size, it in zip(sizes, given[1], strict=False) if it is indices), default=None)
+        return min((size for size, index in zip(sizes, given[1], strict=False) if index is indices), default=None)
     return None

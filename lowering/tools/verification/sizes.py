@@ -1,4 +1,4 @@
-"""The sizes that a program derives from those of its inputs, and input sizes that change them.
+"""Which other input sizes to try: a near one, and then those that change the sizes that a program derives.
 
 Three more samples give an STFT no further frame, so a count of frames that was hard-coded would pass.
 """
@@ -7,22 +7,46 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
-from math import prod
 
 from lowering.errors import BadInput
 from lowering.ir import expressions
 from lowering.ir.expressions import Apply, Expr, Number, Sym
 from lowering.ir.program import Program
 from lowering.ir.types import sizes_in
-from lowering.tools.verification.shapes import Inputs, Sizes, accepts, size_at, sizes_of
+from lowering.tools.verification.shapes import Inputs, Sizes, accepts, count_elements, sizes_of
 
+_REACH = 130  # how far from a size to look for another that the guards accept
 _LONGEST_STEP = 1 << 24
 # A run may compute this many times the elements of the first, or else this many elements.
 _GROWTH, _ELEMENTS = 8, 1 << 26
 
 
+def other_sizes(program: Program, inputs: Inputs, symbol: str, free: Collection[str]) -> Iterator[Sizes]:
+    """Sizes that the ranges and guards accept, with another value for `symbol`.
+
+    Where a guard ties it to others of the `free` symbols, those change with it.
+    """
+    sizes = sizes_of(inputs)
+    now = sizes[symbol]
+    low, high = program.ranges.get(symbol, (None, None))
+    # An odd step comes first, so that a size of the other parity is tried. A model may divide a size by 2, 4, 8...
+    near = [now + 3, now + 1, now * 2, now - 1, now + 2, now + 8, now // 2, now * 3, now * 4]
+    near += (now + step * sign for step in range(2, _REACH) for sign in (1, -1))
+    near += [low or 2, high] if high is not None and high <= 16 * now else [low or 2]
+    changes = [{symbol: size} for size in dict.fromkeys(near) if size >= 2 and size != now]
+    # Equal sizes, such as the batches of ids and of their mask, may be tied though no guard says so.
+    if len(equal := [name for name in free if sizes[name] == now]) > 1:
+        changes[2:2] = [dict.fromkeys(equal, size) for size in near[:4]]
+    for group in [*([symbol, other] for other in free if other != symbol), list(free)]:
+        changes += ({name: sizes[name] + step for name in group} for step in (3, 1, 2, 4, 8, -1))
+        changes += ({name: sizes[name] * factor for name in group} for factor in (2, 3))
+    for change in changes:
+        if change[symbol] != now and accepts(program, inputs, change):
+            yield change
+
+
 class DerivedSizes:
-    """Knows which of them have had only one value so far."""
+    """The sizes that a program computes from those of its inputs, and which have had only one value so far."""
 
     def __init__(self, program: Program, inputs: Inputs) -> None:
         self._program, self._inputs, self._sizes = program, inputs, sizes_of(inputs)
@@ -30,7 +54,7 @@ class DerivedSizes:
         self._shapes = [value.tensor.shape for value in values if value.is_tensor]
         self._dims = {size.tree for shape in self._shapes for size in shape if isinstance(size, Sym)}
         trees = dict.fromkeys(size.tree for value in values for size in sizes_in(value.type) if isinstance(size, Sym))
-        parts = dict.fromkeys(part for tree in trees for part in _parts(tree))
+        parts = dict.fromkeys(part for tree in trees for part in _walk_parts(tree))
         first = {part: _value_at(part, self._sizes) for part in parts if isinstance(part, Apply)}
         self._unmoved: dict[Expr, Number] = {part: size for part, size in first.items() if type(size) is int}
         constants = {abs(part) for part in parts if type(part) is int}
@@ -46,15 +70,15 @@ class DerivedSizes:
 
     def changes(self, group: Collection[str]) -> Iterator[Sizes]:
         """Sizes for these symbols that move some derived size for the first time, the best first."""
-        most = max(_GROWTH * self._elements({}), _ELEMENTS)
-        return (change for change in self._accepted(group) if self._elements(change) <= most)
+        most = max(_GROWTH * self._count_elements({}), _ELEMENTS)
+        return (change for change in self._find_accepted(group) if self._count_elements(change) <= most)
 
     def missed(self, group: Collection[str]) -> str:
         """A derived size that these symbols could still move; empty if there is none."""
-        change = next(self._accepted(group), None)
+        change = next(self._find_accepted(group), None)
         return expressions.show(self._moved_by(change)[0]) if change else ""
 
-    def _accepted(self, group: Collection[str]) -> Iterator[Sizes]:
+    def _find_accepted(self, group: Collection[str]) -> Iterator[Sizes]:
         """Larger sizes come before smaller ones, at which a slice up to a hard-coded end is still right."""
         if all(expressions.symbols_of(part).isdisjoint(group) for part in self._unmoved):
             return
@@ -83,15 +107,15 @@ class DerivedSizes:
         sizes = self._sizes | change
         return any((_value_at(dim, sizes) or 0) < 2 <= (_value_at(dim, self._sizes) or 0) for dim in self._dims)
 
-    def _elements(self, change: Sizes) -> int:
+    def _count_elements(self, change: Sizes) -> int:
         sizes = self._sizes | change
-        return sum(prod(size_at(size, sizes, 1) for size in shape) for shape in self._shapes)
+        return sum(count_elements(shape, sizes) for shape in self._shapes)
 
 
-def _parts(tree: Expr) -> Iterator[Expr]:
+def _walk_parts(tree: Expr) -> Iterator[Expr]:
     yield tree
     for arg in tree.args if isinstance(tree, Apply) else ():
-        yield from _parts(arg)
+        yield from _walk_parts(arg)
 
 
 def _value_at(tree: Expr, sizes: Sizes) -> Number | None:

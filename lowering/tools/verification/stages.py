@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import lowering
-from lowering.driver import pipeline
-from lowering.driver.pipeline import Step
 from lowering.errors import CannotLower, LoweringError
 from lowering.ir import history
 from lowering.ir.program import Program
 from lowering.ir.types import DType
 from lowering.passes import options, registry
+from lowering.passes.applying import Checkpoint, apply_pass
 from lowering.passes.base import Pass
 from lowering.tools.verification.candidate import Candidate, parts_of
 from lowering.tools.verification.closeness import MOST_LOSS, Tolerance
@@ -39,11 +38,6 @@ class Stage(NamedTuple):
         return f"across {' and '.join(self.passes)} alone" if self.passes else "after the lossy pass"
 
 
-class Replay(NamedTuple):
-    stages: list[Stage]
-    is_whole: bool  # whether every pass before a lossy one could be applied, by the version that the history names
-
-
 class StageChecker:
     """Adds to a result that is within the bound of lossy passes what each stage shows at its own tolerance."""
 
@@ -58,20 +52,22 @@ class StageChecker:
                 self._add(stage, self._compare(stage))
 
     def check_history(self, archive: Program, source: Program, lowered: Program | Path, bound: float) -> None:
-        """`source` is a model of `archive`. A replay that may have rounded other weights than the run blames nobody."""
-        replay, notes = _replay(source, lowered, bound), self._result.notes
-        entries = history.entries_since(source, next(parts_of(lowered)))
+        """`source` is a model of `archive`. A replay that may round other weights than the run only adds a note."""
+        entries, notes = history.entries_since(source, next(parts_of(lowered))), self._result.notes
+        spellings = [spelling for entry in entries for spelling in history.passes_of(entry)]
+        stages, has_skipped = _replay(source, lowered, spellings, bound)
         advice = "`run --verify` holds each pass to its own tolerance"
-        if not replay.stages:
-            if sum(len(history.passes_of(entry)) for entry in entries) > 1:
+        if not stages:
+            if len(spellings) > 1:
                 notes.append(f"the lossy pass cannot be applied again, so its bound covers the others too; {advice}")
             return
-        *earlier, last = replay.stages
+        *earlier, last = stages
         self.check_run(earlier)
         if not self._result.ok:
             return
         part = self._compare(last)
-        is_exact = replay.is_whole and entries[0].get("input") == history.digest(archive)
+        is_same_tool = all(entry.get("tool") == lowering.__version__ for entry in entries)
+        is_exact = is_same_tool and not has_skipped and entries[0].get("input") == history.digest(archive)
         if part.ok or is_exact or _share_narrow_weights(last):
             self._add(last, part)
             if last.error_bound and len(last.passes) > 1:
@@ -95,7 +91,7 @@ class StageChecker:
         result.culprit = part.culprit
 
 
-def of_steps(reference: Program, steps: Sequence[Step], candidate: Program | Path) -> list[Stage]:
+def of_steps(reference: Program, steps: Sequence[Checkpoint], candidate: Program | Path) -> list[Stage]:
     """The candidate stands for the result of the last step: it is what was written."""
     stages: list[Stage] = []
     before = reference
@@ -109,38 +105,41 @@ def of_steps(reference: Program, steps: Sequence[Step], candidate: Program | Pat
     return stages
 
 
-def _replay(reference: Program, candidate: Program | Path, error_bound: float) -> Replay:
-    """Apply the candidate's passes up to its last lossy one. The last stage, which ends in it, has the bound left."""
-    entries = history.entries_since(reference, next(parts_of(candidate)))
-    remaining = [spelling for entry in entries for spelling in history.passes_of(entry)]
-    program, steps, skipped = replace(reference, others=[]).copy(), list[Step](), list[str]()
+def _replay(
+    reference: Program, candidate: Program | Path, spellings: list[str], error_bound: float
+) -> tuple[list[Stage], bool]:
+    """Apply the passes up to the last lossy one. Return the stages, and whether a pass could not be applied."""
+    remaining = list(spellings)
+    program, steps, skipped = replace(reference, others=[]).copy(), list[Checkpoint](), list[str]()
     while remaining and error_bound:
         spelling = remaining.pop(0)
         result = program.copy()
         try:
-            step = _built_in(spelling)
-            reports = pipeline.apply(result, [step]) if step else []
+            step = _parse_built_in(spelling)
+            changes = apply_pass(result, step) if step else None
         except LoweringError:
-            reports = []
-        if reports:
-            program, bound = result, reports[0].changes.error_bound or 0
-            steps.append(Step(spelling, result, bound))
+            changes = None
+        if changes:
+            program, bound = result, changes.error_bound or 0
+            steps.append(Checkpoint(spelling, result, bound))
             error_bound = history.bound_left(error_bound, bound)
         else:
             skipped.append(spelling)
     if not any(step.error_bound for step in steps):
-        return Replay([], False)
-    last = Stage([*skipped, *remaining], program, candidate, error_bound)
-    is_whole = not skipped and all(entry.get("tool") == lowering.__version__ for entry in entries)
-    return Replay([*of_steps(reference, steps, program), last], is_whole)
+        return [], True
+    last = Stage([*skipped, *remaining], program, candidate, error_bound)  # with the bound that is left
+    return [*of_steps(reference, steps, program), last], bool(skipped)
 
 
-def _built_in(spelling: str) -> Pass | None:
+def _parse_built_in(spelling: str) -> Pass | None:
     """A file is data, so its history runs no plug-in and has no other file read."""
     if spelling.partition(":")[0] not in registry.names():
         return None
     step = registry.parse(spelling)
-    return None if step.writes_folder or options.files_of(step) else step
+    if step.writes_folder or options.files_of(step):
+        return None
+    step.check_order([], [])
+    return step
 
 
 def _share_narrow_weights(stage: Stage) -> bool:

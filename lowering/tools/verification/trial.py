@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lowering.bridge.interpreter import Outcome
+from lowering.bridge.interpreter import RunResult
 from lowering.ir.graph import Graph
 from lowering.ir.program import Program
 from lowering.tools.verification import culprit
@@ -26,19 +26,20 @@ class Trial:
         self.pairing = Pairing(reference, candidate)
         self.entered: set[Graph] = set()  # by the original's latest run
 
-    def run_original(self, case: Case, **options: Any) -> Outcome:
+    def run_original(self, case: Case, **options: Any) -> RunResult:
         runner, order = Runner(self._deadline, **options), self.reference.user_inputs
         self.entered = runner.entered
         earlier = None if case.earlier is None else [case.earlier[value] for value in order]
         return runner.run(self.reference, [case.inputs[value] for value in order], earlier)
 
-    def run_candidate(self, case: Case, expected: Outcome, **options: Any) -> list[Pair]:
+    def run_candidate(self, case: Case, expected: RunResult, **options: Any) -> list[Pair]:
         """Return each of its results beside the original's."""
         return self.pairing.pairs(case, expected, self.candidate.run(case, Runner(self._deadline, **options)))
 
     def trace(self, case: Case) -> Traces:
         """The values of both. A folder cannot be traced."""
-        ours, theirs = culprit.traces(self.reference, self.candidate.program)
+        values = self.reference.graph.node_count + self.candidate.program.graph.node_count
+        ours, theirs = culprit.Trace(values), culprit.Trace(values)
         self.run_original(case, observe=ours)
         self.candidate.run(case, Runner(self._deadline, observe=theirs))
         return ours, theirs

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
-from lowering.bridge.interpreter import Outcome, RunError
+from lowering.bridge.interpreter import RunError, RunResult
 from lowering.errors import BadInput, CannotLower
 from lowering.support.sections import plural
 from lowering.tools.verification import closeness, inputs, shapes
@@ -19,7 +19,7 @@ from lowering.tools.verification.inputs import Case, Supply
 from lowering.tools.verification.pairing import Pair
 from lowering.tools.verification.results import Comparison, Culprit, Verification
 from lowering.tools.verification.runner import Endless, check_weights
-from lowering.tools.verification.sizes import DerivedSizes
+from lowering.tools.verification.sizes import DerivedSizes, other_sizes
 from lowering.tools.verification.trial import Trial
 
 _SIZES_TRIED = 8
@@ -67,11 +67,11 @@ class Verifier:
                     break
                 continue
             if failure and not used and first.label == inputs.SAMPLES:
-                self._result.notes.append(f"the original fails on its own sample inputs: {_cause(failure)}")
+                self._result.notes.append(f"the original fails on its own sample inputs: {_describe_cause(failure)}")
             used = case
             self._compare(case, expected)
-            is_telling = not self._weak(closeness.ZERO, closeness.NOT_FINITE) and not (case is first and supply.is_dull)
-            if is_telling or not self._result.ok:
+            is_blank = self._find_weak_outputs(closeness.ZERO, closeness.NOT_FINITE)
+            if not self._result.ok or not (is_blank or (case is first and supply.is_dull)):
                 break
         if used is None:
             assert failure is not None
@@ -118,7 +118,7 @@ class Verifier:
         for symbol in free:
             if symbol in done or not result.ok:
                 continue
-            group = try_first(shapes.other_sizes(self._reference, case.inputs, symbol, free))
+            group = try_first(other_sizes(self._reference, case.inputs, symbol, free))
             while result.ok and (change := try_first(derived.changes(group or [symbol]))):
                 group = change
             done.update(group)
@@ -134,15 +134,15 @@ class Verifier:
                 expected = self._trial.run_original(case)
                 if not self._trial.entered.isdisjoint(self._unseen) and all(map(closeness.is_finite, expected.outputs)):
                     self._compare(case, expected)
-        missed = [it for it in self._unseen if it.owner and it.owner.graph not in self._unseen]
+        missed = [graph for graph in self._unseen if graph.owner and graph.owner.graph not in self._unseen]
         if missed and self._result.ok and (owner := missed[0].owner):
-            site, more = owner.site, f", nor {plural(len(missed) - 1, 'other subgraph')}" * (len(missed) > 1)
+            site = owner.site
             where = ", ".join(filter(None, [site.module, site.line]))
-            self._result.notes.append(
-                f"no input tried runs {missed[0].name} of the node {site.node}{f' ({where})' * bool(where)}{more}"
-            )
+            node = f"{site.node} ({where})" if where else site.node
+            more = f", nor {plural(len(missed) - 1, 'other subgraph')}" if missed[1:] else ""
+            self._result.notes.append(f"no input tried runs {missed[0].name} of the node {node}{more}")
 
-    def _compare(self, case: Case, expected: Outcome) -> None:
+    def _compare(self, case: Case, expected: RunResult) -> None:
         """`expected` is of the original's latest run."""
         result, tolerance = self._result, self._trial.tolerance
         self._unseen = {graph: None for graph in self._unseen if graph not in self._trial.entered}
@@ -150,8 +150,9 @@ class Verifier:
         try:
             pairs = self._trial.run_candidate(case, expected)
         except RunError as error:
-            result.comparisons.append(Comparison(case.label, "the program", False, problem=f"fails ({_cause(error)})"))
-            if site := next((problem.site for problem in error.problems if problem.site), None):
+            problem = f"fails ({_describe_cause(error)})"
+            result.comparisons.append(Comparison(case.label, "the program", False, problem=problem))
+            if site := next((cause.site for cause in error.problems if cause.site), None):
                 result.culprit = Culprit(site, "b", cause="it fails here")
             return
 
@@ -185,17 +186,17 @@ class Verifier:
     def _locate(self, case: Case, names: list[str], error: float) -> Culprit | None:
         return None if self._candidate.folder else self._trial.locate(self._trial.trace(case), names, error)
 
-    def _weak(self, *kinds: str) -> dict[str, str]:
+    def _find_weak_outputs(self, *kinds: str) -> dict[str, str]:
         """The outputs that have shown nothing so far, and why."""
         rows = self._result.comparisons
         telling = {row.name for row in rows if not row.weakness}
         return {row.name: row.weakness for row in rows if row.name not in telling and row.weakness in kinds}
 
     def _check_strength(self, case: Case) -> None:
-        """Agreement that could not have been otherwise is no result. Of zeros, what they are made from is compared."""
+        """Refuse a match that no fault could have broken. If the outputs are zeros, compare the values before them."""
         result, label = self._result, self._reference.label
-        blank = self._weak(closeness.ZERO, closeness.NOT_FINITE, closeness.EMPTY)
-        loose = self._weak(closeness.LOOSE, closeness.NOISE)
+        blank = self._find_weak_outputs(closeness.ZERO, closeness.NOT_FINITE, closeness.EMPTY)
+        loose = self._find_weak_outputs(closeness.LOOSE, closeness.NOISE)
         result.notes += (f"{name} is {why}, so its match says little" for name, why in (blank | loose).items())
         if loose or any(not row.weakness for row in result.comparisons):
             return
@@ -209,6 +210,6 @@ class Verifier:
             raise CannotLower(f"{described}, though values differ {found}", hint=hint)
 
 
-def _cause(error: RunError) -> str:
+def _describe_cause(error: RunError) -> str:
     reasons = [problem.reason for problem in error.problems if problem.site and not isinstance(error, Endless)]
     return ": ".join([error.message, *reasons[:1]])

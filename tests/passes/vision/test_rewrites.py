@@ -22,7 +22,7 @@ def lowered(tmp_path):
         module = model if isinstance(model, nn.Module) else Function(model)
         source = export(module, (torch.randn(shape),), tmp_path / "in.pt2", **options)
         lower(source, tmp_path / "out.pt2", "vision")
-        judge_module(tmp_path / "out.pt2", module, *((torch.randn(it),) for it in (shape, *other_shapes)))
+        judge_module(tmp_path / "out.pt2", module, *((torch.randn(size),) for size in (shape, *other_shapes)))
         return ops(tmp_path / "out.pt2")
 
     return run

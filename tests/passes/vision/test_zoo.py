@@ -18,7 +18,7 @@ def test_a_tower_takes_only_pixels_and_is_static(tmp_path, name):
     assert_static(out)
     assert not {"conv2d", "conv3d"} & ops(out).keys()
     references = fixtures.references(name)
-    judge(out, [(it["args"][:1], {}) for it in references], [it["outputs"] for it in references])
+    judge(out, [(call["args"][:1], {}) for call in references], [call["outputs"] for call in references])
 
 
 def test_the_report_lists_what_was_bound_and_inspect_shows_the_grid(tmp_path):

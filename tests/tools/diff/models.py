@@ -78,7 +78,9 @@ def program_of(steps):
     graph = Graph()
     values = graph.inputs[:] = [graph.new_value(name, VECTOR) for name in "xy"]
     for op, *args in steps:
-        named = {name: values[it] if type(it) is int else it for name, it in zip(("self", "other"), args, strict=False)}
+        named = {
+            name: values[arg] if type(arg) is int else arg for name, arg in zip(("self", "other"), args, strict=False)
+        }
         values.append(graph.add(op, named, VECTOR).result)
     graph.outputs = [values[-1]]
     module = {"signature": {}, "module_call_graph": []}

@@ -24,7 +24,7 @@ def shuffled(program, seed):
     generator, graph = random.Random(seed), program.graph
     waiting, ready = graph.nodes(), set(graph.inputs)
     while waiting:
-        node = generator.choice([it for it in waiting if ready.issuperset(it.operands)])
+        node = generator.choice([pending for pending in waiting if ready.issuperset(pending.operands)])
         waiting.remove(graph.insert(node))
         ready.add(node.result)
         node.name = node.result.name = f"v{len(waiting)}"

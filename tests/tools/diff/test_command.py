@@ -25,7 +25,7 @@ def files(tmp_path_factory):
 
 
 def diff(*args, status=1, **environment):
-    plain = {key: it for key, it in os.environ.items() if not key.endswith("_COLOR")}
+    plain = {key: text for key, text in os.environ.items() if not key.endswith("_COLOR")}
     return command("diff", *args, status=status, env=plain | environment).stdout
 
 
@@ -44,7 +44,7 @@ def test_json_takes_module_and_context(files):
     (hunk,) = found["hunks"]
     assert (found["version"], found["differs"], hunk["module"]) == (1, True, "layers.7")
     assert [line["sign"] for line in hunk["lines"]] == [" ", "+", " "]
-    assert [(it["name"], it["change"]) for it in found["weights"]] == [("layers.7.up.bias", "value")]
+    assert [(change["name"], change["change"]) for change in found["weights"]] == [("layers.7.up.bias", "value")]
 
 
 def test_the_status_tells_same_from_different_from_bad(files):
@@ -73,7 +73,7 @@ def test_two_folders_are_compared_file_by_file(files, tmp_path):
 def test_git_shows_changed_added_and_renamed_programs(files, tmp_path):
     def git(*args):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
-        alone = {key: it for key, it in os.environ.items() if not key.startswith("GIT_")}
+        alone = {key: text for key, text in os.environ.items() if not key.startswith("GIT_")}
         alone |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
         return subprocess.check_output(["git", *identity, *args], cwd=tmp_path, env=alone, text=True)
 
@@ -106,5 +106,5 @@ def test_names_from_a_file_stay_text(files, tmp_path):
         return data.replace(b"layers.0", rb"\u001b[2J[bold].0") if name.endswith(".json") else data
 
     odd = rewritten(files[1], tmp_path / "\x1b[31m.pt2", renamed)
-    shown = [diff(files[0], odd), *(command("inspect", odd, it).stdout for it in ("--all", "--graph"))]
+    shown = [diff(files[0], odd), *(command("inspect", odd, flag).stdout for flag in ("--all", "--graph"))]
     assert all(r"\x1b[2J[bold].0" in text and "\x1b" not in text for text in shown)

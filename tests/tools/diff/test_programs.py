@@ -55,7 +55,7 @@ def test_a_change_to_any_field_that_has_a_meaning_is_a_difference(everything, tm
     original, raw = lowering.load(everything), document(everything)
     assert original.guards and original.ranges
     judged, missed = 0, []
-    for path, parent, key in [it for it in leaves(raw) if not HARMLESS.search(it[0])]:
+    for path, parent, key in [leaf for leaf in leaves(raw) if not HARMLESS.search(leaf[0])]:
         before, parent[key] = parent[key], altered(parent[key])
         try:
             other = lowering.load(with_json(everything, tmp_path / "other.pt2", raw))
@@ -70,12 +70,16 @@ def test_a_change_to_any_field_that_has_a_meaning_is_a_difference(everything, tm
 def test_other_names_for_all_values_and_symbols_are_no_change(everything, tmp_path):
     program = lowering.load(everything)
     for graph in program.graph.graphs():
-        for number, value in enumerate(it for it in graph.values() if it.is_tensor or it.producer):
+        for number, value in enumerate(found for found in graph.values() if found.is_tensor or found.producer):
             value.name = f"v{number}"
     lowering.save(program, tmp_path / "renamed.pt2")
 
     def renumbered(name, data):
-        return re.sub(rb"\bs(\d+)\b", lambda it: b"s%d" % (500 - int(it[1])), data) if name.endswith("l.json") else data
+        return (
+            re.sub(rb"\bs(\d+)\b", lambda match: b"s%d" % (500 - int(match[1])), data)
+            if name.endswith("l.json")
+            else data
+        )
 
     other = rewritten(tmp_path / "renamed.pt2", tmp_path / "other.pt2", renumbered)
     assert lowering.load(other).ranges.keys().isdisjoint(program.ranges)
@@ -126,7 +130,7 @@ def test_weights_added_removed_renamed_retyped_untied_or_changed_in_value(tmp_pa
         export(Weighted(**old), X, tmp_path / "old.pt2"),
         export(Weighted(**new, more=torch.rand(2, 1)), X, tmp_path / "new.pt2"),
     )
-    assert {it.name: it[1:] for it in compare_paths(*paths).weights} == {
+    assert {change.name: change[1:] for change in compare_paths(*paths).weights} == {
         "value": ("value", "float32[4]", "float32[4]", "1 of 4, by up to 0.25"),
         "cast": ("retyped", "float32[4]", "bfloat16[4]", ""),
         "role": ("retyped", "float32[4], buffer", "float32[4], parameter", ""),
@@ -199,7 +203,7 @@ def test_a_removed_last_block_is_only_removed_lines(tmp_path):
         torch.manual_seed(0)
         return nn.Sequential(*(nn.Linear(4, 4) for _ in range(count)), nn.Tanh())
 
-    diff = compare_paths(*(export(layers(it), X, tmp_path / f"{it}.pt2") for it in (3, 2)))
+    diff = compare_paths(*(export(layers(count), X, tmp_path / f"{count}.pt2") for count in (3, 2)))
     assert [(hunk.module, [line.sign for line in hunk.lines if line.sign != " "]) for hunk in diff.hunks] == [
         ("2", ["-"])
     ]

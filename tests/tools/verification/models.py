@@ -22,7 +22,7 @@ def without_samples(original):
 def with_op_after(original, node_name, op, **arguments):
     """A copy in which every user of a node's result reads `op` of it."""
     copy = original.copy()
-    node = next(it for it in copy.graph.walk() if it.name == node_name)
+    node = next(node for node in copy.graph.walk() if node.name == node_name)
     new = node.graph.add(op, {"self": node.result, **arguments}, node.result.type, before=node.next)
     new.metadata = node.metadata
     node.result.replace_uses(new.result, keep=[new])

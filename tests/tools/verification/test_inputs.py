@@ -42,7 +42,9 @@ def test_seeded_inputs_get_milder_until_the_original_accepts_them():
 
 
 def test_samples_of_one_value_are_not_enough():
-    result = lowering.verify(*(program(it, torch.ones(5)) for it in (lambda x: x * 2, lambda x: x.flip(0) * 2)))
+    result = lowering.verify(
+        *(program(function, torch.ones(5)) for function in (lambda x: x * 2, lambda x: x.flip(0) * 2))
+    )
     assert [row.ok for row in result.comparisons] == [True, False]
 
 
@@ -57,7 +59,7 @@ def test_samples_that_cannot_be_opened_are_replaced_and_noted():
 def test_each_dynamic_dimension_is_tried_at_a_second_size(dim):
     x, dynamic = torch.randn(4, 6), [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]
     original = program(lambda x: x / x.shape[dim], x, dynamic=dynamic)
-    result = lowering.verify(original, program(lambda it: it / x.shape[dim], x, dynamic=dynamic))
+    result = lowering.verify(original, program(lambda y: y / x.shape[dim], x, dynamic=dynamic))
     assert result.comparisons[0].ok and result.failures[0].case.endswith(f"={x.shape[dim] + 3}")
     assert len(lowering.verify(original, original).cases) == 3
 
@@ -77,7 +79,7 @@ def test_second_sizes_respect_ranges_derived_sizes_and_guards():
 
 
 def test_a_narrower_range_is_noted():
-    wide, narrow = (program(torch.sin, torch.randn(4), dynamic=[{0: Dim("n", max=it)}]) for it in (512, 64))
+    wide, narrow = (program(torch.sin, torch.randn(4), dynamic=[{0: Dim("n", max=most)}]) for most in (512, 64))
     assert "to 64, where it could be" in lowering.verify(wide, narrow).notes[0]
     assert not lowering.verify(narrow, wide).notes
 

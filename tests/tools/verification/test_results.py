@@ -146,7 +146,9 @@ def test_the_first_module_that_differs_is_named_with_the_weight_at_fault():
 def test_a_fault_planted_in_any_module_of_a_lowered_llama_is_found_there():
     original = lowering.load(fixtures.path("llama4_text"))
     lowered = lowering.lower(original, "complex")
-    places = [it for it in lowered.graph if it.op in ("aten.linear.default", "aten.stack.default", "aten.sin.default")]
+    places = [
+        node for node in lowered.graph if node.op in ("aten.linear.default", "aten.stack.default", "aten.sin.default")
+    ]
     assert len(places) > 20
     for node in places[::2]:
         result = lowering.verify(original, with_op_after(lowered, node.name, "aten.neg.default"))
@@ -199,9 +201,9 @@ def test_the_module_is_named_even_where_every_node_was_rewritten():
     layers = [nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Dropout()) for _ in range(3)]
     original = program(nn.Sequential(*layers).eval(), X[None])
     core = lowering.lower(original, "decompose:to=core")
-    products = [it for it in core.graph if it.op == "aten.addmm.default"]
-    faulty = (with_op_after(core, it.name, "aten.neg.default") for it in products)
-    assert [lowering.verify(original, it).culprit.site.module for it in faulty] == ["0.0", "1.0", "2.0"]
+    products = [node for node in core.graph if node.op == "aten.addmm.default"]
+    faulty = (with_op_after(core, node.name, "aten.neg.default") for node in products)
+    assert [lowering.verify(original, wrong).culprit.site.module for wrong in faulty] == ["0.0", "1.0", "2.0"]
 
 
 def test_stages_agree_on_a_cache_that_has_a_second_name(tmp_path):

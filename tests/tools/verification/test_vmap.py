@@ -31,7 +31,9 @@ def test_it_runs_as_in_eager_and_a_change_inside_it_is_found(tmp_path):
     model.second.bias.data += 1e-3
     assert not lowering.verify(path, export(model, [X], tmp_path / "c.pt2"))
     found = inspect(path, Request()).to_json()
-    assert [it["what"].partition(" (")[0] for it in found["obstacles"]["items"]] == ["3 calls of torch.vmap"]
+    assert [obstacle["what"].partition(" (")[0] for obstacle in found["obstacles"]["items"]] == [
+        "3 calls of torch.vmap"
+    ]
     assert not found["warnings"]
     with pytest.raises(lowering.CannotLower, match=r"a stage would end inside torch\.vmap"):
         lower(path, tmp_path / "stages", "offload:level=leaf")
