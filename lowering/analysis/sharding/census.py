@@ -23,4 +23,4 @@ def count_split(program: Program, weights: Iterable[Value], nodes: Iterable[Node
         match node.annotations.get(KEY):
             case {"results": list(results)}:
                 recorded += results
-    return sum(isinstance(it, list) and any(isinstance(axis, dict) for axis in it) for it in recorded)
+    return sum(isinstance(placed, list) and any(isinstance(axis, dict) for axis in placed) for placed in recorded)

@@ -93,7 +93,7 @@ class Completion:
                 break
             attempt += 1
             whole |= broken if attempt < _ATTEMPTS else set(memory.links)
-        self.overruled |= {step: None for step, it in seed.fixed.items() if forced.get(step, it) != it}
+        self.overruled |= {step: None for step, marked in seed.fixed.items() if forced.get(step, marked) != marked}
         for step, weight in self.flow.stored_in.items():
             run.chosen[step] = (run.placement(weight),)
         return run
@@ -124,7 +124,7 @@ class Completion:
                 user.operands[port] = source
             flow.users[source] += flow.users.pop(result)
             if result in self.restrided:
-                self.restrided ^= {result}
+                self.restrided.remove(result)
                 self.restrided.add(source)
             result.replace_uses(source)
             result.graph.remove(step.node)
@@ -132,4 +132,4 @@ class Completion:
             dropped.add(step)
         if dropped:
             flow.steps = [step for step in flow.steps if step not in dropped]
-            flow.users = {value: [it for it in users if it[0] not in dropped] for value, users in flow.users.items()}
+            flow.users = {value: [use for use in uses if use[0] not in dropped] for value, uses in flow.users.items()}

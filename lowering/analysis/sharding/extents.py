@@ -57,7 +57,7 @@ def _size(polynomial: Polynomial) -> Dim:
     if not any(polynomial):
         return polynomial.get((), 0)
     terms = [
-        joined("Mul", [*[count] * (count != 1 or not factors), *map(parse, factors)])
+        joined("Mul", [*map(parse, factors)] if count == 1 and factors else [count, *map(parse, factors)])
         for factors, count in sorted(polynomial.items(), reverse=True)
     ]
     return Sym(source(joined("Add", terms)))

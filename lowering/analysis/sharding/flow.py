@@ -134,11 +134,12 @@ class Flow:
             edge(slots, [value for graph in graphs for value in tensors_in(graph.inputs)], False)
         for graph in graphs:
             self._add_graph(graph, is_closed or node.op not in _CALLING)
+        exits = [_slots(graph.sink) for graph in graphs]
         if is_open:
-            for result, *returned in zip(tensors_in(node.results), *(_slots(it.sink) for it in graphs), strict=True):
+            for result, *returned in zip(tensors_in(node.results), *exits, strict=True):
                 edge(returned, [result], True)
         else:
-            edge([slot for graph in graphs for slot in _slots(graph.sink)], tensors_in(node.results), False)
+            edge([slot for returned in exits for slot in returned], tensors_in(node.results), False)
 
 
 def _slots(node: Node) -> list[Slot]:
@@ -155,4 +156,5 @@ def _is_regular(node: Node) -> bool:
 def _shared_by(node: Node) -> list[Value]:
     if node.packet in ("aten.to", "aten.type_as") and node.operands[0].tensor.dtype != node.result.tensor.dtype:
         return []
-    return [*effects.aliased_by(node), *effects.written_by(node), *node.operands[: effects.reads_layout(node)]]
+    layout_read = node.operands[:1] if effects.reads_layout(node) else []
+    return [*effects.aliased_by(node), *effects.written_by(node), *layout_read]

@@ -24,7 +24,7 @@ def axes_by_dim(entries: Sequence[Any], rank: int, mesh: Mesh) -> list[list[str]
         for word in words:
             name = "" if word is None else word.strip().lower() if isinstance(word, str) else repr(word)
             if name in mesh.names:
-                if any(name in it for it in named):
+                if any(name in names for names in named):
                     raise BadInput(f"the axis {name} is named twice")
                 named[-1].append(name)
             elif name not in _NO_AXIS:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import Counter
-
 from lowering.analysis.memory import Memory
 from lowering.analysis.sharding.flow import Flow, Role, Step
 from lowering.ir.graph import Node, Value
-from lowering.ir.ops import effects
+from lowering.ir.ops import families
 from lowering.ir.subgraphs import WRAPPERS
 
 # Whether these give a view or a copy, or fail, depends on strides, which differ on a rank.
-_BY_STRIDES = frozenset(
-    f"aten.{name}" for name in "view view_as _unsafe_view reshape reshape_as flatten ravel contiguous einsum".split()
-) | {"aten.view_as_complex"}
+_BY_STRIDES = (families.RESHAPES - {"aten.unflatten"}) | families.IMPLIED_RESHAPES
+_BY_STRIDES |= families.aten("contiguous einsum view_as_complex")
 
 
 class FragileMemory:
@@ -22,29 +18,30 @@ class FragileMemory:
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self._aliases = Memory.of(flow.program)
-        self._writes: dict[Value, list[int]] = {}
+        self._memory = memory = Memory.of(flow.program)
+        self.group = memory.group
         self._is_sole: dict[Value, bool] = {}
-        self.links: dict[Value, list[tuple[Step, int]]] = {}  # by fragile group: operands that must not be copied
-        self.rigid: set[Value] = set()  # groups that must be whole, and lie in memory as in the original
         self._members: dict[Value, list[Step]] = {}
-        self._reading: set[Value] = set()  # groups that are read by their strides, or share a file's bytes
-        self._find_links()
-
-    def group(self, value: Value) -> Value:
-        return self._aliases.group(value)
+        pinned = [*filter(memory.is_pinned, flow.sources)]
+        # Groups that are read by their strides, or share a file's bytes with a weight that changes.
+        self._reading = set(map(self.group, [*filter(memory.is_layout_read, pinned), *memory.written_ties()]))
+        self.rigid = set(self._reading)  # groups that must be whole, and lie in memory as in the original
+        # By fragile group: operands that must not be copied.
+        self.links: dict[Value, list[tuple[Step, int]]] = {group: [] for group in self._reading}
+        for step in flow.steps if pinned or self._reading else ():
+            self._add_links(step)
 
     def version(self, value: Value, step: Step) -> int:
-        """How many writes the value's memory has had before a step."""
-        return bisect_left(self._writes.get(self.group(value), ()), step.index) if self._writes else 0
-
-    def is_written(self, value: Value) -> bool:
-        return self.group(value) in self._writes
+        """How many writes an operand's memory has had before a step."""
+        return self._memory.version(value, _node_at(step))
 
     def must_alias(self, step: Step) -> bool:
         """Whether a step's operand lies as on one device, and its result must not become a copy."""
-        group = self.group(step.operands[0])
-        return group in self.rigid and (group in self._reading or step.index <= self._writes.get(group, [-1])[-1])
+        return self.group(step.operands[0]) in self.rigid and self._is_watched(step.operands[0], step)
+
+    def _is_watched(self, value: Value, step: Step) -> bool:
+        """Whether the program could tell a view from a copy, from this step on."""
+        return self.group(value) in self._reading or self._memory.is_written_from(value, _node_at(step))
 
     def members(self, group: Value) -> list[Step]:
         """The steps that must be replicated for a fragile group to be as it is on one device."""
@@ -53,34 +50,14 @@ class FragileMemory:
     def roots(self) -> list[Value]:
         """The computed values with which fragile groups begin."""
         steps = self._flow.steps if self.links else []
-        fresh = (it for it in steps if (it.node.op not in WRAPPERS if it.role is Role.EDGE else not it.aliased))
+        fresh = filter(_makes_memory, steps)
         return [value for step in fresh for value in step.results if value.producer and self.group(value) in self.links]
 
-    def _find_links(self) -> None:
-        flow, reading = self._flow, self._reading
-        for node, step in flow.calls.items():
-            for value in effects.written_by(node):
-                self._writes.setdefault(self.group(value), []).append(step.index)
-            if effects.reads_layout(node) and step.operands:
-                reading.add(self.group(step.operands[0]))
-        stored = {value: weight.blob for value in flow.sources if (weight := flow.program.weight_of(value))}
-        counts, stored_to = Counter(stored.values()), set(flow.stored_in.values())
-        tied = [it for it, blob in stored.items() if counts[blob] > 1 and (self.is_written(it) or it in stored_to)]
-        written_blobs = {stored[value] for value in tied}
-        reading |= {self.group(value) for value, blob in stored.items() if blob in written_blobs}
-        if not self._writes and not reading:
-            return
-        self.rigid |= reading
-        self.links |= {group: [] for group in reading}
-        for step in flow.steps:
-            self._note(step)
-
-    def _note(self, step: Step) -> None:
-        reading = self._reading
+    def _add_links(self, step: Step) -> None:
         if step.role in (Role.WEIGHT, Role.INPUT):
             group = self.group(step.results[0])
             self._members.setdefault(group, []).append(step)
-            if step.role is Role.INPUT and group in self._writes:
+            if step.role is Role.INPUT and self._memory.is_written(step.results[0]):
                 self.rigid.add(group)
         is_sole = step.role is Role.CALL
         for port in step.aliased:
@@ -88,9 +65,9 @@ class FragileMemory:
             group = self.group(value)
             is_last = self._is_last_link(value, step, port)
             is_sole &= is_last
-            if group in reading or step.index <= self._writes.get(group, [-1])[-1]:
+            if self._is_watched(value, step):
                 self._members.setdefault(group, []).append(step)
-                if group in reading or not is_last:
+                if group in self._reading or not is_last:
                     self.links.setdefault(group, []).append((step, port))
                     if _depends_on_strides(step.node):
                         self.rigid.add(group)
@@ -102,6 +79,15 @@ class FragileMemory:
         if not self._is_sole[value] or users[-1] != (step, port):
             return False
         return not any(at in user.aliased or user is step for user, at in users[:-1])
+
+
+def _node_at(step: Step) -> Node:
+    """The node that starts when a step does. An edge out of a subgraph comes once its owner has ended."""
+    return step.node if step.slots[0][0] is step.node else step.node.next
+
+
+def _makes_memory(step: Step) -> bool:
+    return step.node.op not in WRAPPERS if step.role is Role.EDGE else not step.aliased
 
 
 def _depends_on_strides(node: Node) -> bool:

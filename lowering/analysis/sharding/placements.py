@@ -44,7 +44,8 @@ class Shard(NamedTuple):
         if not 0 <= self.dim < len(shape) or not follows_from_inputs(size := shape[self.dim]):
             return False
         if self.parts:
-            return not self.is_padded and sum(self.parts) == size and all(quotient(it, self.units) for it in self.parts)
+            is_divisible = not self.is_padded and all(quotient(part, self.units) for part in self.parts)
+            return is_divisible and sum(self.parts) == size
         return quotient(size, product((self.groups, self.units))) is not None
 
     def lengths(self, size: Dim) -> tuple[int, ...] | None:
@@ -62,9 +63,9 @@ class Shard(NamedTuple):
         """The same split of another tensor's dim, whose units may be longer or shorter."""
         parts, other = self.parts, shape[dim]
         if parts and other != size:
-            if not (isinstance(size, int) and isinstance(other, int)) or any(it * other % size for it in parts):
+            if not (isinstance(size, int) and isinstance(other, int)) or any(part * other % size for part in parts):
                 return None
-            parts = tuple(it * other // size for it in parts)
+            parts = tuple(part * other // size for part in parts)
         shard = Shard(dim, self.units, self.groups, parts)
         return shard if shard.fits(shape) else None
 
@@ -141,23 +142,23 @@ class Rank(NamedTuple):
 
 def splits_on(placements: Placements, dim: int) -> list[tuple[int, Shard]]:
     """The axes that split a dim, each with its split."""
-    return [(axis, it) for axis, it in enumerate(placements) if isinstance(it, Shard) and it.dim == dim]
+    return [(axis, split) for axis, split in enumerate(placements) if isinstance(split, Shard) and split.dim == dim]
 
 
-def is_split(placements: Placements) -> bool:
-    return any(isinstance(it, Shard) for it in placements)
+def is_split(placements: Sequence[Placement | None]) -> bool:
+    return any(isinstance(placement, Shard) for placement in placements)
 
 
 def describe(placement: Placement, ranks: int) -> str:
     if not isinstance(placement, Shard):
         return placement.value
-    notes = [f"{placement.groups} groups"] * (placement.groups != 1)
-    notes += ["groups of " + "+".join(map(str, placement.parts))] * bool(placement.parts)
-    notes += [f"{placement.units} over {ranks}"] * (not same(placement.units, ranks))
+    notes = [f"{placement.groups} groups"] if placement.groups != 1 else []
+    notes += ["groups of " + "+".join(map(str, placement.parts))] if placement.parts else []
+    notes += [] if same(placement.units, ranks) else [f"{placement.units} over {ranks}"]
     return f"dim {placement.dim}" + (f" ({', '.join(notes)})" if notes else "")
 
 
 def describe_all(placements: Placements, mesh: Mesh) -> str:
     axes = zip(mesh.names, mesh.sizes, placements, strict=True)
-    named = [f"{name}: {describe(it, size)}" for name, size, it in axes if it is not REPLICATED]
+    named = [f"{name}: {describe(held, size)}" for name, size, held in axes if held is not REPLICATED]
     return ", ".join(named) or REPLICATED.value

@@ -66,9 +66,8 @@ class Propagation:
             if step in self.chosen:
                 continue
             held = [self.placement(value) for value in step.operands]
-            splits = [
-                Stop(step, at, it) for at, it in enumerate(held) if isinstance(it, Shard) and self.wanted(step, at)
-            ]
+            splits = [Stop(step, at, have) for at, have in enumerate(held) if isinstance(have, Shard)]
+            splits = [stop for stop in splits if self.wanted(step, stop.port)]
             options: dict[Strategy, None] = {}
             for stop in splits:
                 if not any(option[stop.port] == stop.shard for option in options) and (found := self.follow(*stop)):
@@ -85,7 +84,7 @@ class Propagation:
             for value, have, want in zip(step.operands, held, strategy, strict=False)
             if isinstance(have, Shard) and want not in (None, have) and self.flow.producer(value).role is not Role.INPUT
         )
-        summed = (value for value, it in zip(step.results, strategy[len(held) :], strict=True) if it is PARTIAL)
+        summed = (value for port, value in enumerate(step.results, len(held)) if strategy[port] is PARTIAL)
         return sum(value.tensor.nbytes for value in (*moved, *summed))
 
     def backward(self, starts: Iterable[Step], may_enter: Callable[[Step], bool] = lambda step: True) -> None:
@@ -130,7 +129,7 @@ class Propagation:
         while isinstance(self.placement(value), Shard):
             producer = self.flow.producer(value)
             readers = [user for result in producer.results for user in self.flow.users[result] if self.wanted(*user)]
-            split = [it for it in producer.operands if self.placement(it) is not REPLICATED]
+            split = [operand for operand in producer.operands if self.placement(operand) is not REPLICATED]
             if producer in fixed or len(readers) > 1 or len(split) != 1:
                 return
             if self.flow.producer(split[0]).role is Role.WEIGHT or split[0].tensor.nbytes > value.tensor.nbytes:

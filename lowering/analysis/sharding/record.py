@@ -27,13 +27,14 @@ def to_json(placements: Placements) -> list[Any]:
     def size(number: Dim) -> int | str:
         return number.text if isinstance(number, Sym) else number
 
-    def one(it: Placement) -> Any:
-        if not isinstance(it, Shard):
-            return _LETTERS[it]
-        extra = {"parts": list(it.parts)} if it.parts else {} if it.groups == 1 else {"groups": size(it.groups)}
-        return {"dim": it.dim, "units": size(it.units), **extra}
+    def one(placement: Placement) -> Any:
+        if not isinstance(placement, Shard):
+            return _LETTERS[placement]
+        dim, units, groups, parts = placement
+        extra = {"parts": list(parts)} if parts else {} if groups == 1 else {"groups": size(groups)}
+        return {"dim": dim, "units": size(units), **extra}
 
-    return [one(it) for it in placements]
+    return list(map(one, placements))
 
 
 def from_json(raw: Any, mesh: Mesh) -> Placements:
@@ -43,16 +44,16 @@ def from_json(raw: Any, mesh: Mesh) -> Placements:
             raise BadInput(f"a recorded placement has the size {number!r:.40}")
         return product([found])
 
-    def one(it: Any, ranks: int) -> Placement:
-        match it:
+    def one(entry: Any, ranks: int) -> Placement:
+        match entry:
             case "R" | "P":
-                return REPLICATED if it == "R" else PARTIAL
-            case {"dim": int(dim), "units": units} if isinstance(parts := it.get("parts", []), list):
-                shard = Shard(dim, size(units), size(it.get("groups", 1)), tuple(parts))
+                return REPLICATED if entry == "R" else PARTIAL
+            case {"dim": int(dim), "units": units} if isinstance(parts := entry.get("parts", []), list):
+                shard = Shard(dim, size(units), size(entry.get("groups", 1)), tuple(parts))
                 is_enough = not isinstance(shard.units, int) or shard.units >= ranks
                 if is_enough and all(type(part) is int for part in parts) and (shard.groups == 1 or not parts):
                     return shard
-        raise BadInput(f"the recorded placement {it!r:.60} is damaged")
+        raise BadInput(f"the recorded placement {entry!r:.60} is damaged")
 
     if not isinstance(raw, list) or len(raw) != len(mesh.sizes):
         raise BadInput(f"the recorded placement {raw!r:.60} does not fit the mesh {mesh}")
@@ -126,7 +127,8 @@ def _inputs(program: Program) -> dict[str, Any]:
 def input_placements(program: Program, mesh: Mesh) -> dict[Value, Placements]:
     """What is recorded for weights and inputs."""
     inputs = _inputs(program)
-    return {it: from_json(inputs[it.name], mesh) for it in tensors_in(program.graph.inputs) if it.name in inputs}
+    placed = (value for value in tensors_in(program.graph.inputs) if value.name in inputs)
+    return {value: from_json(inputs[value.name], mesh) for value in placed}
 
 
 def complete_again(program: Program, mesh: Mesh) -> Completion:
@@ -148,7 +150,7 @@ def seeds_of(flow: Flow, mesh: Mesh) -> list[Seeds]:
     for step, entries in _entries(flow):
         ports = [None if entry is None else read(entry) for entry in entries]
         for axis, seed in enumerate(seeds):
-            if strategy := _checked(step, tuple(it[axis] if it else None for it in ports)):
+            if strategy := _check_strategy(step, tuple(held[axis] if held else None for held in ports)):
                 seed.fixed[step] = strategy
     return seeds
 
@@ -179,12 +181,12 @@ def _recorded(node: Node) -> list[Any]:
     return []
 
 
-def _checked(step: Step, strategy: Strategy) -> Strategy | None:
+def _check_strategy(step: Step, strategy: Strategy) -> Strategy | None:
     ports = step.ports
     if strategy == step.replicated:
         return strategy
     if len(strategy) != len(ports) or step.rule is None:
         return None
-    splits = ((port, it) for port, it in enumerate(strategy) if isinstance(it, Shard))
-    follows = (step.rule.follow(port, it) for port, it in splits if it.fits(ports[port].tensor.shape))
+    splits = ((port, shard) for port, shard in enumerate(strategy) if isinstance(shard, Shard))
+    follows = (step.rule.follow(port, shard) for port, shard in splits if shard.fits(ports[port].tensor.shape))
     return strategy if strategy in follows else None

@@ -32,6 +32,9 @@ class Move(StrEnum):
         return self not in (Move.SLICE, Move.ONCE)
 
 
+_Route = list[tuple[Move, int, Placement]]  # each move with its axis, and the placement that it leaves
+
+
 @dataclass(eq=False)
 class Transfer:
     """One move along one axis. It starts from the value itself, or from what an earlier transfer made of it."""
@@ -84,9 +87,7 @@ def traffic_of(completion: Completion) -> Traffic:
     return traffic
 
 
-def _route(
-    have: Placements, want: Placements, completion: Completion, is_alone: bool
-) -> list[tuple[Move, int, Placement]]:
+def _route(have: Placements, want: Placements, completion: Completion, is_alone: bool) -> _Route:
     axes = [axis for axis in range(len(have)) if have[axis] != want[axis]]
     if is_alone and len(axes) == 1:
         (axis,) = axes
@@ -98,7 +99,7 @@ def _route(
             if isinstance(old, Shard) and old.units == ranks and old.dim != new.dim:
                 return [(Move.ALL_TO_ALL, axis, new)]
     # Sums come first, while the tensor is smallest.
-    route: list[tuple[Move, int, Placement]] = [(Move.ALL_REDUCE, it, REPLICATED) for it in axes if have[it] is PARTIAL]
+    route: _Route = [(Move.ALL_REDUCE, axis, REPLICATED) for axis in axes if have[axis] is PARTIAL]
     route += [(Move.ALL_GATHER, axis, REPLICATED) for axis in axes if isinstance(have[axis], Shard)]
     route += [(Move.SLICE, axis, want[axis]) for axis in axes if isinstance(want[axis], Shard)]
     return route + [(Move.ONCE, axis, PARTIAL) for axis in axes if want[axis] is PARTIAL]
@@ -113,9 +114,9 @@ def is_summed_in_float32(completion: Completion, value: Value) -> bool:
 
 def draws_of(completion: Completion) -> list[tuple[Step, Value, list[int]]]:
     """Each random tensor, with the axes along which it is broadcast: ranks need not have the same seed."""
-    sizes = completion.mesh.sizes
+    axes = [axis for axis, size in enumerate(completion.mesh.sizes) if size > 1]
     return [
-        (step, value, [axis for axis, it in enumerate(completion.of(value)) if it is REPLICATED and sizes[axis] > 1])
+        (step, value, [axis for axis in axes if completion.of(value)[axis] is REPLICATED])
         for step in completion.flow.steps
         if step.role is Role.CALL and effects.is_random(step.node)
         for value in step.results

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
+from typing import cast
 
 from lowering.analysis.sharding.extents import quotient
 from lowering.analysis.sharding.placements import PARTIAL, Placements, Rank, Shard, splits_on
-from lowering.analysis.sharding.rules.table import dims_of
+from lowering.analysis.sharding.rules.table import dim_of, dims_of
 from lowering.analysis.sharding.rules.views import span_of
-from lowering.ir.expressions import Dim, Sym
-from lowering.ir.graph import Arg, Argument, Node, Value
+from lowering.ir.expressions import Sym
+from lowering.ir.graph import Arg, Argument, Node
+from lowering.ir.ops.lookup import RuleTable
 from lowering.ir.types import DType, ScalarType, TensorType
-from lowering.passes.partition.nodes import Cursor
+from lowering.passes.partition.nodes import Cursor, redirect_users
 
 _END = 2**63 - 1
 
@@ -32,22 +34,14 @@ class Call:
     def splits(self, port: int, dim: int) -> list[tuple[int, Shard]]:
         return splits_on(self.placements[port], dim)
 
-    def then(self, make: Callable[[Value], Value]) -> None:
-        """Give the node's users what `make` adds after it."""
-        result = self.node.result
-        users = list(result.uses)
-        new = make(result)
-        for user in users:
-            user.replace_operand(result, new)
-
 
 Localizer = Callable[[Call], None]
-LOCALIZERS: dict[str, Localizer] = {}
+LOCALIZERS: RuleTable[Localizer] = RuleTable("partition")
 
 
 def localizes(names: str, namespace: str = "aten") -> Callable[[Localizer], Localizer]:
     def register(localizer: Localizer) -> Localizer:
-        LOCALIZERS.update({f"{namespace}.{name}": localizer for name in names.split()})
+        LOCALIZERS.add(localizer, [f"{namespace}.{name}" for name in names.split()])
         return localizer
 
     return register
@@ -60,7 +54,7 @@ def sized(call: Call) -> None:
         return
     key, first = 1, 0
     if node.packet == "aten.unflatten":
-        key, (first,) = 2, dims_of(node.arg("dim"), node.arg(0).tensor.rank)
+        key, first = 2, dim_of(node)
     sizes = enumerate(node.arg(key), first)
     node.set_arg(key, tuple(call.before.size(shape[dim]) if call.splits(-1, dim) else size for dim, size in sizes))
 
@@ -76,8 +70,7 @@ def squeeze(call: Call) -> None:
 
 @localizes("split split_copy split_with_sizes split_with_sizes_copy unsafe_split chunk unsafe_chunk tensor_split")
 def split(call: Call) -> None:
-    node = call.node
-    (dim,) = dims_of(node.arg("dim", 0), node.arg(0).tensor.rank)
+    node, dim = call.node, dim_of(call.node)
     if call.splits(0, dim):
         sizes = tuple(value.tensor.shape[dim] for value in node.results)
         op = "aten.split_with_sizes_copy.default" if "copy" in node.op else "aten.split_with_sizes.default"
@@ -86,8 +79,7 @@ def split(call: Call) -> None:
 
 @localizes("slice slice_copy narrow narrow_copy")
 def cut(call: Call) -> None:
-    node, source = call.node, call.node.arg(0)
-    (dim,) = dims_of(node.arg("dim", 0), source.tensor.rank)
+    node, source, dim = call.node, call.node.arg(0), dim_of(call.node)
     if not call.splits(0, dim):
         return
     if node.arg("step", 1) != 1:  # a rank has whole runs, and takes the same entry of each
@@ -100,15 +92,15 @@ def cut(call: Call) -> None:
         end = start + node.result.tensor.sizes[dim]
     arguments = {"self": source, "dim": dim, "start": start, "end": end}
     op = "aten.slice_copy.Tensor" if "copy" in node.op else "aten.slice.Tensor"
-    node.retarget(op, [Argument(*it) for it in arguments.items()])
+    node.retarget(op, [Argument(*pair) for pair in arguments.items()])
 
 
 @localizes("sym_size sym_numel")
 def size(call: Call) -> None:
-    node, kind = call.node, call.node.result.type
-    assert isinstance(kind, ScalarType) and node.graph is not None and isinstance(kind.value, int | Sym)
-    if node.packet == "aten.sym_numel" or call.splits(0, node.arg("dim") % node.arg(0).tensor.rank):
-        node.result.replace_uses(call.before.size(kind.value))
+    node, scalar = call.node, call.node.result.type
+    assert isinstance(scalar, ScalarType) and node.graph is not None and isinstance(scalar.value, int | Sym)
+    if node.packet == "aten.sym_numel" or call.splits(0, dim_of(node)):
+        node.result.replace_uses(call.before.size(scalar.value))
         node.graph.remove(node)
 
 
@@ -122,11 +114,12 @@ def metadata(call: Call) -> None:
 @localizes("mean")
 def mean(call: Call) -> None:
     """Each rank's mean counts by its share of the elements."""
-    summed = [axis for axis, it in enumerate(call.placements[-1]) if it is PARTIAL]
+    summed = [axis for axis, placement in enumerate(call.placements[-1]) if placement is PARTIAL]
     if summed:
-        shards = [(axis, it) for axis in summed if isinstance(it := call.placements[0][axis], Shard)]
-        weight = prod(_static(call.rank.share(axis, it)) / _static(it.units) for axis, it in shards)
-        call.then(lambda x: call.after.add("aten.mul.Tensor", {"self": x, "other": weight}, x.tensor))
+        shards = [(axis, shard) for axis in summed if isinstance(shard := call.placements[0][axis], Shard)]
+        weight = prod(cast(int, call.rank.share(axis, shard)) / cast(int, shard.units) for axis, shard in shards)
+        result = call.node.result
+        redirect_users(result, lambda x: call.after.add("aten.mul.Tensor", {"self": x, "other": weight}, x.tensor))
 
 
 @localizes("embedding")
@@ -137,16 +130,17 @@ def embedding(call: Call) -> None:
     node, at, ids = call.node, call.before, call.node.arg(1)
     words = call.original.arg(0).tensor.sizes[0]
     (own,) = call.rank.runs(words, 0, call.placements[0])
-    shifted = at.add("aten.sub.Tensor", {"self": ids, "other": own.start}, at.kind(ids))
+    shifted = at.add("aten.sub.Tensor", {"self": ids, "other": own.start}, at.type_like(ids))
     bounds = {"min": 0 if own.start else None, "max": len(own) - 1 if own.stop < words else None}
     clamped = at.add("aten.clamp.default", {"self": shifted, **bounds}, shifted.tensor)
-    foreign = at.add("aten.ne.Tensor", {"self": shifted, "other": clamped}, at.kind(ids, dtype=DType.bool))
+    foreign = at.add("aten.ne.Tensor", {"self": shifted, "other": clamped}, at.type_like(ids, dtype=DType.bool))
     mask = at.unsqueeze(foreign, ids.tensor.rank)
     node.arguments = [Argument("weight", node.arg(0)), Argument("indices", clamped)]
-    call.then(lambda x: call.after.add("aten.masked_fill.Scalar", {"self": x, "mask": mask, "value": 0}, x.tensor))
+    fill: dict[str, Arg] = {"mask": mask, "value": 0}
+    redirect_users(node.result, lambda x: call.after.add("aten.masked_fill.Scalar", {"self": x, **fill}, x.tensor))
 
 
-def _scale(call: Call, name: str, dim: int) -> None:
+def _shrink_count(call: Call, name: str, dim: int) -> None:
     """Shrink an argument that counts groups of the first operand's dim."""
     if (splits := call.splits(0, dim)) and (count := call.node.arg(name, None)) not in (None, 1):
         call.node.set_arg(name, call.rank.narrowed(count, splits))
@@ -154,13 +148,13 @@ def _scale(call: Call, name: str, dim: int) -> None:
 
 @localizes("conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d")
 def convolution(call: Call) -> None:
-    _scale(call, "groups", call.node.arg(0).tensor.rank - call.node.arg(1).tensor.rank + 1)
+    _shrink_count(call, "groups", call.node.arg(0).tensor.rank - call.node.arg(1).tensor.rank + 1)
 
 
 @localizes("group_norm native_group_norm")
 def group_norm(call: Call) -> None:
-    _scale(call, "num_groups", 1)
-    _scale(call, "group", 1)
+    _shrink_count(call, "num_groups", 1)
+    _shrink_count(call, "group", 1)
     for dim, name in enumerate("NC"):
         if call.splits(0, dim) and call.node.arg(name, None) is not None:
             call.node.set_arg(name, call.before.size(call.node.arg(0).tensor.shape[dim]))
@@ -207,8 +201,3 @@ def choose_affine(call: Call) -> None:
             blocks.insert(dim, 1)
     node.set_arg(0, source)
     node.set_arg("block_size", tuple(blocks))
-
-
-def _static(size: Dim) -> int:
-    assert isinstance(size, int)
-    return size

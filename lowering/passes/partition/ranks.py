@@ -20,7 +20,7 @@ from lowering.ir.sizes import Sizes
 from lowering.ir.types import DType
 from lowering.passes.partition import sums
 from lowering.passes.partition.calls import LOCALIZERS, Call
-from lowering.passes.partition.nodes import Cursor, Shapes
+from lowering.passes.partition.nodes import Cursor, Shapes, redirect_users
 from lowering.passes.partition.resharding import Resharder
 from lowering.passes.partition.slices import part_of
 
@@ -37,9 +37,8 @@ class RankBuilder:
             self._nodes.update(zip((*graph.nodes(), graph.sink), (*copy.nodes(), copy.sink), strict=True))
             self._values.update(zip(graph.values(), copy.values(), strict=True))
         self._shapes, self._sizes = Shapes(whole), Sizes()
-        self._wide = [
-            value for value in completion.flow.sources if wide_sums and is_summed_in_float32(completion, value)
-        ]
+        sources = completion.flow.sources if wide_sums else {}
+        self._wide = [value for value in sources if is_summed_in_float32(completion, value)]
 
     def build(self) -> Program:
         completion = self._completion
@@ -67,13 +66,13 @@ class RankBuilder:
     def _set_types(self) -> None:
         for value in self._completion.flow.sources:
             if is_split(held := self._completion.held(value)):
-                kind = value.tensor
-                self._values[value].type = self._shapes.like(kind, self._rank.shape(kind.shape, held), kind.axis_order)
+                shape = self._rank.shape(value.tensor.shape, held)
+                self._values[value].type = self._shapes.like(value.tensor, shape, value.tensor.axis_order)
         for value in self._wide:
             self._values[value].type = replace(self._values[value].tensor, dtype=DType.float32)
 
     def _slice_weights(self) -> None:
-        completion, whole = self._completion, self._completion.flow.program
+        completion, whole, memory = self._completion, self._completion.flow.program, self._completion.memory
         stored = {
             value: Data(weight.type, weight.blob)
             for value in whole.weight_inputs
@@ -84,9 +83,7 @@ class RankBuilder:
         for value, data in stored.items():
             placements = completion.of(value)
             # A replicated weight that lies inside a split one's storage must not bring all of that along.
-            is_inside = (
-                data.type.nbytes < data.blob.size and completion.memory.group(value) not in completion.memory.rigid
-            )
+            is_inside = data.type.nbytes < data.blob.size and memory.group(value) not in memory.rigid
             if is_split(placements) or (data.blob in cut and is_inside):
                 if (data, placements) not in parts:
                     parts[data, placements] = part_of(data, placements, self._rank)
@@ -94,13 +91,14 @@ class RankBuilder:
 
     def _reshard(self) -> None:
         made: dict[Transfer, Value] = {}
-        for it in self._traffic.transfers:
-            user = self._nodes[it.user.slots[it.port][0]]
-            source = made[it.source] if it.source else self._values[it.value]
-            cursor = self._cursor(user, it.value.producer or it.user.node)
-            made[it] = Resharder(cursor, self._rank, it.axis, it.before).apply(it.move, source, it.after)
-            if PARTIAL in it.before and PARTIAL not in it.after:
-                made[it] = cursor.cast(made[it], it.value.tensor.dtype)
+        for transfer in self._traffic.transfers:
+            user = self._nodes[transfer.user.slots[transfer.port][0]]
+            source = made[transfer.source] if transfer.source else self._values[transfer.value]
+            cursor = self._cursor(user, transfer.value.producer or transfer.user.node)
+            resharder = Resharder(cursor, self._rank, transfer.axis, transfer.before)
+            made[transfer] = resharder.apply(transfer.move, source, transfer.after)
+            if PARTIAL in transfer.before and PARTIAL not in transfer.after:
+                made[transfer] = cursor.cast(made[transfer], transfer.value.tensor.dtype)
         changes: dict[Node, dict[int, Value]] = {}
         for step, port, transfer in self._traffic.reads:
             node, position = step.slots[port]
@@ -127,7 +125,7 @@ class RankBuilder:
     def _localize(self, step: Step) -> None:
         completion, node = self._completion, self._nodes[step.node]
         placements = [completion.at(step, port) or completion.held(value) for port, value in enumerate(step.ports)]
-        if (localizer := LOCALIZERS.get(node.packet)) and any(map(is_split, placements)):
+        if (localizer := LOCALIZERS.find(node.op)) and any(map(is_split, placements)):
             cursors = self._cursor(node, node), self._cursor(node.next, node)
             localizer(Call(node, step.node, self._rank, placements, *cursors))
         if not step.operands or completion.memory.must_alias(step):
@@ -146,13 +144,11 @@ class RankBuilder:
         local = node.operands[0] if node.packet in DRAWN_BY_ELEMENT and is_split(placements) else None
         if local:
             shape = tuple(before.size(size, local) for size in value.tensor.shape)
-            ones = before.add(
-                "aten.new_ones.default", {"self": local, "size": shape}, before.kind(local, value.tensor.shape)
-            )
-            node.set_arg(0, ones)
+            whole = before.type_like(local, value.tensor.shape)
+            node.set_arg(0, before.add("aten.new_ones.default", {"self": local, "size": shape}, whole))
         if not is_in_place and node.operands:
-            given = ((at, it) for (_, at), it in zip(step.slots, step.operands, strict=True))
-            _set_operands(node, {at: before.in_order(node.operands[at], it.tensor.axis_order) for at, it in given})
+            orders = {at: step.operands[port].tensor.axis_order for port, (_, at) in enumerate(step.slots)}
+            _set_operands(node, {at: before.in_order(node.operands[at], order) for at, order in orders.items()})
         result.type, drawn = value.type, result
         held: Placements = (REPLICATED,) * len(placements)
         for axis, placement in enumerate(placements):
@@ -171,13 +167,10 @@ class RankBuilder:
 
     def _restride(self, value: Value) -> None:
         """Whether a reshape is a view, and so sees a later write, depends on strides."""
-        kind, local = value.tensor, self._values[value]
-        order = kind.axis_order
-        if local.producer and local.producer.operands and kind.permuted(order).is_contiguous:
-            users = list(local.uses)
-            copy = self._cursor(local.producer.next, local.producer).in_order(local, order)
-            for user in users:
-                user.replace_operand(local, copy)
+        order, local = value.tensor.axis_order, self._values[value]
+        if local.producer and local.producer.operands and value.tensor.permuted(order).is_contiguous:
+            cursor = self._cursor(local.producer.next, local.producer)
+            redirect_users(local, lambda x: cursor.in_order(x, order))
 
 
 def _set_operands(node: Node, operands: dict[int, Value]) -> None:

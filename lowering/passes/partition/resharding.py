@@ -28,32 +28,32 @@ class Resharder:
         old, new = self._held[self._axis], after[self._axis]
         match move, old, new:
             case Move.ALL_REDUCE, _, _:
-                return self._call("all_reduce", x, self._at.kind(x), reduce_op="sum")
+                return self._call("all_reduce", x, self._at.type_like(x), reduce_op="sum")
             case Move.BROADCAST, _, _:
                 return self._as_bytes("broadcast", self._at.contiguous(x), None, src=0)
             case Move.ONCE, _, _:
-                return self._at.add("aten.zeros_like.default", {"self": x}, self._at.kind(x)) if self._index else x
+                return self._at.add("aten.zeros_like.default", {"self": x}, self._at.type_like(x)) if self._index else x
             case Move.SLICE, _, Shard() as shard:
                 return self._slice(x, shard)
             case Move.ALL_GATHER, Shard() as shard, _:
                 return self._gather(x, shard)
             case Move.REDUCE_SCATTER, _, Shard() as shard:
-                pieces = self._at.contiguous(self._pieces(x, shard))
-                kind = self._at.resized(pieces, 0, [1])
-                summed = self._call("reduce_scatter_tensor", pieces, kind, reduce_op="sum", group_size=self._ranks)
+                pieces = self._at.contiguous(self._stack_pieces(x, shard))
+                piece = self._at.resized(pieces, 0, [1])
+                summed = self._call("reduce_scatter_tensor", pieces, piece, reduce_op="sum", group_size=self._ranks)
                 return self._at.squeeze(summed, 0)
             case Move.ALL_TO_ALL, Shard() as shard, Shard() as target:
-                pieces = self._pieces(x, target)
+                pieces = self._stack_pieces(x, target)
                 pieces = self._at.contiguous(self._to_units(pieces, shard, shard.dim + 1, 1))
                 ones = (1,) * self._ranks
                 got = self._as_bytes("all_to_all_single", pieces, None, output_split_sizes=ones, input_split_sizes=ones)
-                return self._joined(got, shard)
+                return self._join_units(got, shard)
         raise AssertionError(f"{move} does not lead from {old} to {new}")
 
-    def _call(self, op: str, x: Value, kind: TensorType, **arguments: Arg) -> Value:
-        group = self._rank.mesh.group_name(self._axis)
-        pending = self._at.add(f"_c10d_functional.{op}.default", {"input": x, **arguments, "group_name": group}, kind)
-        return self._at.add("_c10d_functional.wait_tensor.default", {"tensor": pending}, kind)
+    def _call(self, op: str, x: Value, tensor_type: TensorType, **arguments: Arg) -> Value:
+        given = {"input": x, **arguments, "group_name": self._rank.mesh.group_name(self._axis)}
+        pending = self._at.add(f"_c10d_functional.{op}.default", given, tensor_type)
+        return self._at.add("_c10d_functional.wait_tensor.default", {"tensor": pending}, tensor_type)
 
     def _as_bytes(self, op: str, x: Value, leading: int | None, **arguments: Arg) -> Value:
         """A collective that only moves elements. Back ends differ in the dtypes that they take, but all take bytes."""
@@ -62,12 +62,12 @@ class Resharder:
             x = at.add("aten.resolve_conj.default", {"self": x}, x.tensor)
         if dtype not in SUMMABLE:
             x = at.unsqueeze(x, x.tensor.rank)
-            kind = at.kind(x, [*x.tensor.shape[:-1], dtype.itemsize], DType.uint8)
-            x = at.add("aten.view.dtype", {"self": x, "dtype": DType.uint8}, kind)
-        x = self._call(op, x, at.kind(x) if leading is None else at.resized(x, 0, [leading]), **arguments)
+            tensor_type = at.type_like(x, [*x.tensor.shape[:-1], dtype.itemsize], DType.uint8)
+            x = at.add("aten.view.dtype", {"self": x, "dtype": DType.uint8}, tensor_type)
+        x = self._call(op, x, at.type_like(x) if leading is None else at.resized(x, 0, [leading]), **arguments)
         if dtype not in SUMMABLE:
-            x = at.add("aten.view.dtype", {"self": x, "dtype": dtype}, at.kind(x, [*x.tensor.shape[:-1], 1], dtype))
-            x = at.squeeze(x, x.tensor.rank - 1)
+            tensor_type = at.type_like(x, [*x.tensor.shape[:-1], 1], dtype)
+            x = at.squeeze(at.add("aten.view.dtype", {"self": x, "dtype": dtype}, tensor_type), x.tensor.rank - 1)
         return x
 
     def _to_units(self, x: Value, shard: Shard, dim: int, count: Dim) -> Value:
@@ -80,7 +80,7 @@ class Resharder:
                 for start, rest in zip(accumulate(rests, initial=0), rests, strict=False)
             ]
             return self._at.cat(parts, dim + 2)
-        outer = [(axis, it) for axis, it in splits_on(self._held, shard.dim) if it.encloses(shard)]
+        outer = [(axis, split) for axis, split in splits_on(self._held, shard.dim) if split.encloses(shard)]
         groups = self._rank.narrowed(shard.groups, outer)
         rest = quotient(x.tensor.shape[dim], product((groups, count)))
         assert rest is not None, f"{x} has no {count} units of {shard}"
@@ -101,9 +101,8 @@ class Resharder:
         if shard.is_padded:
             own = at.arange(x, product((count, self._index)) if self._index else 0, count)
             last = at.size(predecessor(shard.units), x)
-            x = at.index_select(
-                x, shard.dim + 1, at.add("aten.clamp.default", {"self": own, "min": None, "max": last}, own.tensor)
-            )
+            index = at.add("aten.clamp.default", {"self": own, "min": None, "max": last}, own.tensor)
+            x = at.index_select(x, shard.dim + 1, index)
         else:
             x = at.narrow(x, shard.dim + 1, self._rank.start(self._axis, shard), count)
         return at.contiguous(self._from_units(x, shard))
@@ -114,9 +113,9 @@ class Resharder:
         if count != shard.share(self._ranks, 0):  # all ranks must send as much as the first
             x = at.cat([x, at.narrow(x, dim, 0, 1)], dim)
         x = at.contiguous(at.unsqueeze(x, 0))
-        return self._joined(self._as_bytes("all_gather_into_tensor", x, self._ranks, group_size=self._ranks), shard)
+        return self._join_units(self._as_bytes("all_gather_into_tensor", x, self._ranks, group_size=self._ranks), shard)
 
-    def _joined(self, stacked: Value, shard: Shard) -> Value:
+    def _join_units(self, stacked: Value, shard: Shard) -> Value:
         """The whole, from all ranks' units stacked on a first dim."""
         at, dim = self._at, shard.dim + 1
         x = at.move(stacked, 0, dim)
@@ -127,7 +126,7 @@ class Resharder:
             x = at.flatten(x, dim, 2)
         return self._from_units(at.narrow(x, dim, 0, shard.units) if shard.is_padded else x, shard)
 
-    def _pieces(self, x: Value, shard: Shard) -> Value:
+    def _stack_pieces(self, x: Value, shard: Shard) -> Value:
         """What each rank is to have of an even split, stacked on a first dim."""
         x = self._at.move(self._to_units(x, shard, shard.dim, self._ranks), shard.dim + 1, 0)
         return self._at.flatten(x, shard.dim + 1, 2)

@@ -21,7 +21,7 @@ Runs = Sequence[Sequence[range]]  # for each dim, the entries that are kept
 class SliceBlob(Blob):
     def __init__(self, whole: Data, runs: Runs) -> None:
         self._whole, self._runs = whole, runs
-        self.size = prod(sum(map(len, it)) for it in runs) * whole.type.dtype.itemsize
+        self.size = prod(sum(map(len, kept)) for kept in runs) * whole.type.dtype.itemsize
 
     def chunks(self) -> Iterator[Bytes]:
         import numpy
@@ -53,9 +53,8 @@ def _blocks(array: Any, runs: Runs) -> Iterator[tuple[Any, Runs]]:
 
 
 def part_of(whole: Data, placements: Placements, rank: Rank) -> Data:
-    kind = whole.type
-    runs = [rank.runs(size, dim, placements) for dim, size in enumerate(kind.sizes)]
-    dense = TensorType.dense(kind.dtype, [sum(map(len, it)) for it in runs])
-    has_data = whole.blob.size >= kind.extent  # a weight on the meta device has none
-    local = replace(kind, shape=dense.shape, strides=dense.strides, offset=0)
+    runs = [rank.runs(size, dim, placements) for dim, size in enumerate(whole.type.sizes)]
+    dense = TensorType.dense(whole.type.dtype, [sum(map(len, kept)) for kept in runs])
+    has_data = whole.blob.size >= whole.type.extent  # a weight on the meta device has none
+    local = replace(whole.type, shape=dense.shape, strides=dense.strides, offset=0)
     return Data(local, SliceBlob(whole, runs) if has_data else MemoryBlob(b""))

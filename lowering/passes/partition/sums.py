@@ -11,6 +11,7 @@ from collections.abc import Collection
 from lowering.analysis.sharding.transfers import HALVES
 from lowering.ir import regions
 from lowering.ir.graph import Argument, Node, Value
+from lowering.ir.ops import families
 from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.types import DType
 from lowering.passes.partition.nodes import Cursor
@@ -18,7 +19,7 @@ from lowering.passes.partition.nodes import Cursor
 
 def widen(node: Node, cursor: Cursor, dtype: DType, terms: Collection[Value]) -> None:
     """`dtype` is that of the result on one device. `terms` are the operands that are partial sums themselves."""
-    if node.packet in ("aten.sum", "aten.mean"):
+    if node.packet in families.SUMS:
         node.set_arg("dtype", DType.float32)
         return
     for operand in dict.fromkeys(node.operands):

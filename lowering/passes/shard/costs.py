@@ -31,7 +31,7 @@ def of_whole_attention(completion: Completion, axis: int, projections: Sequence[
     if not (steps := [step for step in projections if step not in completion.axes[axis]]):
         return []
     values = [value for step in steps for value in step.ports]
-    whole = size_text(_whole_weights(completion, Layers(completion.flow), axis, values))
+    whole = size_text(_whole_weights(completion, axis, values))
     return [
         f"attention is not split over the {completion.mesh.sizes[axis]} ranks of {completion.mesh.names[axis]}"
         f"{_where(steps)}: its heads do not lead back to separate columns of weights, as when a fused qkv has one "
@@ -40,7 +40,8 @@ def of_whole_attention(completion: Completion, axis: int, projections: Sequence[
 
 
 def _where(steps: list[Step]) -> str:
-    modules = list(dict.fromkeys(step.node.module or step.node.name for step in sorted(steps, key=lambda it: it.index)))
+    ordered = sorted(steps, key=lambda step: step.index)
+    modules = list(dict.fromkeys(step.node.module or step.node.name for step in ordered))
     return f", in {modules[0]}" + (f" and {len(modules) - 1} more" if len(modules) > 1 else "")
 
 
@@ -60,29 +61,28 @@ def _of_stops(
         if isinstance(step.rule, Attention) and isinstance(query := strategy[0], Shard) and strategy[1] is REPLICATED:
             if query.dim == step.operands[0].tensor.rank - 3:
                 blocked.setdefault(plural(step.operands[1].tensor.sizes[-3], "head"), {})[step] = step.operands[1:3]
-    layers = Layers(completion.flow) if blocked else None
+    on_axis = [transfer for transfer in traffic.transfers if transfer.axis == axis]
     for what, steps in blocked.items():
-        assert layers is not None
-        gathers = [it for it in traffic.transfers if it.user in steps and (it.move, it.axis) == (Move.ALL_GATHER, axis)]
-        whole = _whole_weights(completion, layers, axis, [value for values in steps.values() for value in values])
-        sent = size_text(sum(it.value.tensor.nbytes for it in gathers))
-        costs = [f"that takes {plural(len(gathers), 'more all-gather')} ({sent}) in each call"] * bool(gathers)
-        costs += [f"every rank holds and applies all {size_text(whole)} of their weights"] * bool(whole)
+        gathers = [gather for gather in on_axis if gather.user in steps and gather.move is Move.ALL_GATHER]
+        whole = _whole_weights(completion, axis, [value for values in steps.values() for value in values])
+        sent = size_text(sum(gather.value.tensor.nbytes for gather in gathers))
+        costs = [f"that takes {plural(len(gathers), 'more all-gather')} ({sent}) in each call"] if gathers else []
+        costs += [f"every rank holds and applies all {size_text(whole)} of their weights"] if whole else []
         if costs:
             yield what, list(steps), ", and ".join(costs)
 
 
-def _whole_weights(completion: Completion, layers: Layers, axis: int, values: list[Value]) -> int:
+def _whole_weights(completion: Completion, axis: int, values: list[Value]) -> int:
     """The bytes of the replicated weights of the nearest layers upstream."""
-    seen: set[Step] = set()
+    layers, seen = Layers(completion.flow), set[Step]()
     weights: set[Value] = set()
     while values:
         if (step := completion.flow.producer(values.pop())) not in seen:
             seen.add(step)
-            if step in layers.by_step:
-                weights.update([layers.by_step[step].weight] * (not layers.by_step[step].is_embedding))
-            else:
+            if step not in layers.by_step:
                 values += step.operands
+            elif not layers.by_step[step].is_embedding:
+                weights.add(layers.by_step[step].weight)
     return sum(value.tensor.nbytes for value in weights if completion.of(value)[axis] is REPLICATED)
 
 
@@ -95,11 +95,9 @@ def _of_uneven_splits(completion: Completion, axis: int) -> Iterator[tuple[str, 
             uneven.setdefault(shard.units, []).append((step, shard))
     for units, found in sorted(uneven.items()):
         most = -(-units // ranks)
-        if most * ranks / units > _NOTABLE:
+        if (excess := most * ranks / units) > _NOTABLE:
             heads = [step for step, shard in found if _noun(step, shard.dim) == "head"]
             is_image = any(step.node.packet.startswith("aten.conv") for step in heads)
             noun = "channel" if is_image else "head" if heads else "row"
-            cost = (
-                f"the busiest rank has {most}, {most * ranks / units - 1:.0%} more work and weights than an even share"
-            )
+            cost = f"the busiest rank has {most}, {excess - 1:.0%} more work and weights than an even share"
             yield plural(units, noun), heads or [step for step, _ in found], cost

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from lowering.analysis.sharding.flow import Flow, Role, Step
@@ -51,18 +50,16 @@ class Layers:
             self.by_step[step] = layer
 
     def _layer(self, step: Step, rule: Einsum) -> Layer | None:
-        labelled = (port for port in range(len(step.operands)) if any(it is not None for it in rule.labels[port]))
+        labelled = (port for port in range(len(step.operands)) if any(label is not None for label in rule.labels[port]))
         factors = [port for port in labelled if port not in rule.added]
         stored = [port for port in factors if step.operands[port] in self._stored]
         if len(factors) != 2 or len(stored) != 1:
             return None
         (port,) = stored
         labels, other = rule.labels[port], rule.labels[sum(factors) - port]
-
-        def dims(wanted: list[Hashable]) -> list[int]:
-            return [dim for dim, label in enumerate(labels) if label is not None and label in wanted]
-
-        rows, columns = dims(list(rule.summed)), dims([it for it in rule.labels[-1] if it not in other])
+        free = [label for label in rule.labels[-1] if label not in other]
+        rows = [dim for dim, label in enumerate(labels) if label is not None and label in rule.summed]
+        columns = [dim for dim, label in enumerate(labels) if label is not None and label in free]
         return Layer(step, port, self._stored[step.operands[port]], rows[0], columns[0]) if rows and columns else None
 
     def as_stored(self, layer: Layer, shard: Shard) -> Shard | None:
@@ -71,7 +68,7 @@ class Layers:
         while value is not layer.weight:
             step, port = self._flow.sources[value]
             strategy = step.rule and step.rule.follow(port, shard)
-            at = next(at for at, it in enumerate(step.operands) if self._stored.get(it) is layer.weight)
+            at = next(at for at, operand in enumerate(step.operands) if self._stored.get(operand) is layer.weight)
             if not strategy or not isinstance(found := strategy[at], Shard):
                 return None
             value, shard = step.operands[at], found

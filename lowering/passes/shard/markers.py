@@ -52,7 +52,7 @@ def mesh_for(markers: list[Marker], given: Mesh | None) -> Mesh | None:
     axes: dict[str, tuple[int, Problem]] = {}
     if given:
         axes = {name: (size, Problem(f"the mesh is {given}")) for name, size in given.axes.items()}
-    for marker in sorted(markers, key=lambda it: -len(it.mesh.names)):
+    for marker in sorted(markers, key=lambda marker: -len(marker.mesh.names)):
         said = Problem(f"{marker.origin.reason} has the mesh {marker.mesh}", marker.origin.site)
         for name, size in marker.mesh.axes.items():
             if given and name not in axes:
@@ -68,13 +68,13 @@ def disarm(program: Program, markers: list[Marker]) -> list[Node]:
         return []
     for marker in markers:
         marker.node.retarget(ALIAS, [Argument("self", marker.node.operands[0])])
-    aliases, graphs = Memory.of(program), program.graph.graphs()
-    given = {aliases.group(value) for graph in graphs for value in graph.inputs}
-    returned = {aliases.group(value) for graph in graphs for value in graph.sink.operands}
+    memory, graphs = Memory.of(program), program.graph.graphs()
+    given = {memory.group(value) for graph in graphs for value in graph.inputs}
+    returned = {memory.group(value) for graph in graphs for value in graph.sink.operands}
     for node in (marker.node for marker in markers):
-        source, group = node.operands[0], aliases.group(node.result)
+        source, group = node.operands[0], memory.group(node.result)
         is_twice = node.result.graph.sink in node.result.uses and len(source.uses) > 1
-        is_seen = aliases.is_pinned(source) or is_twice or (group in given and group in returned)
+        is_seen = memory.is_pinned(source) or is_twice or (group in given and group in returned)
         if is_seen or not source.tensor.lies_like(node.result.tensor):
             node.retarget("aten.clone.default")
     return [marker.node for marker in markers if marker.node.op == ALIAS]
@@ -92,7 +92,7 @@ def apply(markers: list[Marker], marks: Marks) -> None:
         is_drawn = producer.role is Role.CALL and effects.is_random(producer.node)
         if producer.role in (Role.WEIGHT, Role.INPUT) or (is_drawn and not isinstance(producer.rule, Unsplit)):
             marks.place(source, marker.placements, marker.origin)
-        elif all(it is REPLICATED for it in marker.placements.values()):
+        elif all(placement is REPLICATED for placement in marker.placements.values()):
             for name in marker.placements:
                 marks.seeds[marks.mesh.names.index(name)].replicated.append(step)
 

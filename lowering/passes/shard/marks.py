@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from lowering.analysis.sharding.completion import Seeds
 from lowering.analysis.sharding.flow import Flow, Role, Step
 from lowering.analysis.sharding.mesh import Mesh
-from lowering.analysis.sharding.placements import Placement, Shard, describe
+from lowering.analysis.sharding.placements import Placement, Shard, describe, is_split
 from lowering.analysis.sharding.propagation import Strategies
 from lowering.analysis.sharding.rules.kinds import Strategy
 from lowering.errors import BadInput, Problem
@@ -27,12 +27,9 @@ class Marks:
         if fixed.setdefault(step, strategy) != strategy:
             ranks = self.mesh.sizes[axis]
             pairs = ((self.origins[axis, step], fixed[step]), (origin, strategy))
-            raise BadInput(
-                f"two marks on {self._name(step)} contradict each other on the axis {self.mesh.names[axis]}",
-                problems=[
-                    Problem(f"{it.reason} gives {describe(got[-1], ranks)}", it.site) for it, got in pairs if got[-1]
-                ],
-            )
+            said = [Problem(f"{by.reason} gives {describe(got[-1], ranks)}", by.site) for by, got in pairs if got[-1]]
+            message = f"two marks on {self._name(step)} contradict each other on the axis {self.mesh.names[axis]}"
+            raise BadInput(message, problems=said)
         self.origins.setdefault((axis, step), origin)
         if into is not None:
             into[step] = strategy
@@ -50,7 +47,7 @@ class Marks:
             self.fix(self.mesh.names.index(name), step, strategy, origin)
 
     def splits_on(self, axis: int) -> bool:
-        return any(isinstance(it, Shard) for strategy in self.seeds[axis].fixed.values() for it in strategy)
+        return any(map(is_split, self.seeds[axis].fixed.values()))
 
     def _name(self, step: Step) -> str:
         value = step.results[0]

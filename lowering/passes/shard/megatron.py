@@ -33,7 +33,7 @@ class Megatron:
 
     def __init__(self, run: Propagation, layers: Layers, ranks: int) -> None:
         self._run, self._layers, self._ranks = run, layers, ranks
-        self._marked = {it.step for it in layers.by_step.values() if run.flow.producer(it.weight) in run.chosen}
+        self._marked = {step for step, layer in layers.by_step.items() if run.flow.producer(layer.weight) in run.chosen}
         self.stops: list[Stop] = []
         self.whole_attention: list[Step] = []  # output projections that stay whole, for a reason that no stop tells
 
@@ -51,7 +51,7 @@ class Megatron:
         while len(trials) < min(len(shards), _MAX_TRIALS):
             trials.append(self._try(layer, shard := shards[len(trials)]))
             others = self._variants(layer, shard, trials[-1].stops)
-            shards += [it for it in dict.fromkeys(others) if it not in shards and it.fits(layer.shape)]
+            shards += [other for other in dict.fromkeys(others) if other not in shards and other.fits(layer.shape)]
         if trials:
             best = max(reversed(trials), key=lambda trial: trial.saved)
             self.stops += best.stops if best.saved else trials[0].stops
@@ -66,11 +66,12 @@ class Megatron:
             return _Trial(0, {}, [])
         chosen[layer.step] = strategy
         run.backward([layer.step], self._is_free)
-        reached = (self._layers.by_step[step] for step in chosen if step in self._layers.by_step)
-        split = [it for it in reached if not it.is_embedding and isinstance(chosen[it.step][it.port], Shard)]
+        reached = filter(None, map(self._layers.by_step.get, chosen))
+        products = (other for other in reached if not other.is_embedding)
+        split = [other for other in products if isinstance(chosen[other.step][other.port], Shard)]
         share = shard.share(self._ranks, 0)
         assert isinstance(share, int) and isinstance(shard.units, int)
-        saved = sum(it.weight.tensor.nbytes for it in split) * (shard.units - share) / shard.units
+        saved = sum(other.weight.tensor.nbytes for other in split) * (shard.units - share) / shard.units
         return _Trial(saved if len(split) > 1 else 0, chosen, run.stops)
 
     def _variants(self, layer: Layer, shard: Shard, stops: list[Stop]) -> Iterator[Shard]:
@@ -86,9 +87,9 @@ class Megatron:
 
     def split_vocabulary(self) -> None:
         """Token embeddings are the longest tables that the inputs index. A head is a last layer that is as wide."""
-        layers = [it for it in self._layers.by_step.values() if self._is_free(it.step)]
-        tables = [it for it in layers if it.is_embedding and it.step.results[0] in self._layers.from_inputs]
-        words = max((it.shape[it.row] for it in tables), default=0)
+        layers = [layer for layer in self._layers.by_step.values() if self._is_free(layer.step)]
+        tables = [layer for layer in layers if layer.is_embedding and layer.step.results[0] in self._layers.from_inputs]
+        words = max((layer.shape[layer.row] for layer in tables), default=0)
         feeding = self._feeding_layers()
         for layer in layers:
             rows, columns = layer.shape[layer.row], layer.shape[layer.column]

@@ -44,7 +44,7 @@ class Paths:
         for value, path in zip(program.user_inputs, signature.input_paths(program), strict=True):
             if value.is_tensor:
                 self._at((value.name,)).tensors[value] = self._at(tuple(map(str, path))).tensors[value] = None
-        for called in dict.fromkeys(it.path for node in program.graph.walk() for it in node.modules):
+        for called in dict.fromkeys(module.path for node in program.graph.walk() for module in node.modules):
             self._at(_words(called))
         for layer in layers.by_step.values():
             module = _words(layer.step.node.module)
@@ -80,9 +80,8 @@ class Paths:
         if not words:
             return []
         found = self._named.values() if _WILD.search(words[-1]) else self._by_end.get(words[-1], [])
-        return [
-            it for it in found if len(it.path) >= len(words) and all(map(fnmatchcase, it.path[-len(words) :], words))
-        ]
+        ends = ((named, named.path[-len(words) :]) for named in found)
+        return [named for named, end in ends if len(end) == len(words) and all(map(fnmatchcase, end, words))]
 
     def owner_of(self, named: Named) -> Named:
         """The module whose `weight` this is; or else the same."""
@@ -92,10 +91,9 @@ class Paths:
         """A hint with the nearest patterns that do match."""
         words = _words(pattern)
         is_general = "*" in words
-        paths = {tuple("*" if is_general and it.isdecimal() else it for it in path): None for path in self._named}
-        return suggestion(pattern, (".".join(path[-len(words) :]) for path in paths if path)) or suggestion(
-            "".join(words[-1:]), self._by_end
-        )
+        paths = {tuple("*" if is_general and word.isdecimal() else word for word in path): None for path in self._named}
+        ends = (".".join(path[-len(words) :]) for path in paths if path)
+        return suggestion(pattern, ends) or suggestion("".join(words[-1:]), self._by_end)
 
 
 def _words(path: str) -> Words:

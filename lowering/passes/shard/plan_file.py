@@ -48,9 +48,7 @@ class Entry(NamedTuple):
     setting: Style | list[Any]
 
     def __str__(self) -> str:
-        return (
-            f"{json.dumps(self.pattern, ensure_ascii=False)} = {json.dumps(self.raw, ensure_ascii=False, default=str)}"
-        )
+        return " = ".join(json.dumps(side, ensure_ascii=False, default=str) for side in (self.pattern, self.raw))
 
     def error(self, message: str, hint: str = "") -> BadInput:
         return BadInput(f"{userfiles.locate(self.file, self.pattern)}: {self}: {message}", hint=hint)

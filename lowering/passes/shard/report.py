@@ -12,16 +12,7 @@ from lowering.analysis.sharding import record
 from lowering.analysis.sharding.completion import Completion
 from lowering.analysis.sharding.flow import Role, Step
 from lowering.analysis.sharding.mesh import Mesh
-from lowering.analysis.sharding.placements import (
-    PARTIAL,
-    REPLICATED,
-    Placements,
-    Rank,
-    Shard,
-    describe,
-    describe_all,
-    is_split,
-)
+from lowering.analysis.sharding.placements import PARTIAL, REPLICATED, Placements, Rank, Shard, describe, describe_all
 from lowering.analysis.sharding.rules.table import tensors_in
 from lowering.analysis.sharding.transfers import Move, Traffic, Transfer, draws_of, is_summed_in_float32
 from lowering.analysis.structure.grouping import by_block
@@ -44,12 +35,13 @@ class Collective(NamedTuple):
 def changes_of(completion: Completion, traffic: Traffic) -> Changes:
     program, mesh = completion.flow.program, completion.mesh
     placements = {value: completion.of(value) for value in tensors_in(program.graph.inputs)}
-    weights = {value: it for value, it in placements.items() if program.inputs[value].target}
+    weights = {value: held for value, held in placements.items() if program.inputs[value].target}
     collectives = list(collectives_of(completion, traffic))
     per_rank, whole = _weight_bytes(program, mesh, weights)
-    split, sent = sum(map(is_split, weights.values())), sum(it.bytes for it in collectives)
+    split = sum(any(isinstance(axis, Shard) for axis in held) for held in weights.values())
+    sent = sum(collective.bytes for collective in collectives)
     unruled = _without_rule(completion)
-    rows = [(it.module, it.op, it.axis, it.cause, it.bytes) for it in collectives]
+    rows = [(row.module, row.op, row.axis, row.cause, row.bytes) for row in collectives]
     tables = [
         placements_table(program, mesh, placements),
         Table("Collectives", ("module", "op", "axis", "cause", "bytes"), by_block(program, rows)),
@@ -62,22 +54,22 @@ def changes_of(completion: Completion, traffic: Traffic) -> Changes:
         tables=[table for table in tables if table.rows],
         data=placements_data(program, mesh, placements)
         | {
-            "collectives": [it._asdict() for it in collectives],
+            "collectives": [collective._asdict() for collective in collectives],
             "weight_bytes": whole,
             "weight_bytes_per_rank": per_rank,
             "without_rule": {op: len(nodes) for op, nodes in unruled.items()},
         },
-        left=[
-            Problem(
-                f"{op} has no sharding rule, so its operands are replicated ({plural(len(it), 'node')})", it[0].site
-            )
-            for op, it in unruled.items()
-        ],
+        left=[_describe_missing_rule(op, nodes) for op, nodes in unruled.items()],
     )
 
 
+def _describe_missing_rule(op: str, nodes: list[Node]) -> Problem:
+    count = plural(len(nodes), "node")
+    return Problem(f"{op} has no sharding rule, so its operands are replicated ({count})", nodes[0].site)
+
+
 def placements_table(program: Program, mesh: Mesh, placements: Mapping[Value, Placements]) -> Table:
-    rows = [(_path(program, value), str(value.type), describe_all(it, mesh)) for value, it in placements.items()]
+    rows = [(_path(program, value), str(value.type), describe_all(held, mesh)) for value, held in placements.items()]
     rows.sort(key=lambda row: row[2] == REPLICATED.value)
     return Table("Placements", ("weight or input", "type", "placement"), by_block(program, rows))
 
@@ -86,8 +78,8 @@ def placements_data(program: Program, mesh: Mesh, placements: Mapping[Value, Pla
     specs = {value: program.inputs[value].target for value in placements}
     return {
         "mesh": mesh.to_json(),
-        "inputs": {value.name: record.to_json(it) for value, it in placements.items() if not specs[value]},
-        "weights": {specs[value]: record.to_json(it) for value, it in placements.items() if specs[value]},
+        "inputs": {value.name: record.to_json(held) for value, held in placements.items() if not specs[value]},
+        "weights": {specs[value]: record.to_json(held) for value, held in placements.items() if specs[value]},
     }
 
 
@@ -105,21 +97,18 @@ def collectives_of(completion: Completion, traffic: Traffic) -> Iterator[Collect
     mesh, found = completion.mesh, []
 
     def add(at: Step, node: Node, move: Move, axis: int, cause: str, value: Value, placements: Placements) -> None:
-        others = (
-            size for other, size in enumerate(mesh.sizes) if other != axis and isinstance(placements[other], Shard)
-        )
-        size = value.tensor.nbytes // prod(others)
+        split = [other for other, placement in enumerate(placements) if other != axis and isinstance(placement, Shard)]
+        size = value.tensor.nbytes // prod(mesh.sizes[other] for other in split)
         if PARTIAL in placements and is_summed_in_float32(completion, value):
             size *= 2
         found.append((at.index, Collective(node.module, move.value, mesh.names[axis], cause, size, value.name)))
 
-    for it in traffic.transfers:
-        if it.move.is_collective:
-            is_sum = it.before[it.axis] is PARTIAL
-            node = (
-                it.value.producer if it.value.producer and (is_sum or it.user.role is not Role.CALL) else it.user.node
-            )
-            add(it.user, node, it.move, it.axis, _cause(it, mesh), it.value, it.before)
+    for transfer in traffic.transfers:
+        if transfer.move.is_collective:
+            value, user, axis = transfer.value, transfer.user, transfer.axis
+            is_sum = transfer.before[axis] is PARTIAL
+            node = value.producer if value.producer and (is_sum or user.role is not Role.CALL) else user.node
+            add(user, node, transfer.move, axis, _cause(transfer, mesh), value, transfer.before)
     for step, value, axes in draws_of(completion):
         for axis in axes:
             cause = f"{_op(step.node)} must draw the same on every rank"
@@ -141,21 +130,21 @@ def _cause(transfer: Transfer, mesh: Mesh) -> str:
     if user.rule is None:
         return f"{_op(user.node)} has no rule"
     needs = "a mark" if user.node.packet in ("aten.alias", "aten.clone") else _op(user.node)
-    return f"{needs} needs {describe(before, ranks)} " + (
-        "whole" if after is REPLICATED else f"as {describe(after, ranks)}"
-    )
+    wanted = "whole" if after is REPLICATED else f"as {describe(after, ranks)}"
+    return f"{needs} needs {describe(before, ranks)} {wanted}"
 
 
 def _weight_bytes(program: Program, mesh: Mesh, weights: Mapping[Value, Placements]) -> tuple[list[int], int]:
     """For each rank, and for one device. Tied weights count once."""
-    stored = {(program.weights[program.inputs[value].target].blob, value.tensor, it) for value, it in weights.items()}
-    kinds = Counter((kind.sizes, kind.dtype.itemsize, it) for _, kind, it in stored)
+    blobs = {value: program.weights[program.inputs[value].target].blob for value in weights}
+    stored = {(blobs[value], value.tensor, held) for value, held in weights.items()}
+    counts = Counter((tensor_type.sizes, tensor_type.dtype.itemsize, held) for _, tensor_type, held in stored)
 
     def on(rank: Rank) -> int:
-        shapes = ((rank.shape(shape, it), size * count) for (shape, size, it), count in kinds.items())
-        return sum(prod(it for it in shape if isinstance(it, int)) * size for shape, size in shapes)
+        shapes = ((rank.shape(shape, held), size * count) for (shape, size, held), count in counts.items())
+        return sum(prod(length for length in shape if isinstance(length, int)) * size for shape, size in shapes)
 
-    whole = sum(kind.nbytes for _, kind in {entry[:2] for entry in stored})
+    whole = sum(tensor_type.nbytes for _, tensor_type in {entry[:2] for entry in stored})
     return [on(Rank.of(mesh, number)) for number in range(mesh.ranks)], whole
 
 

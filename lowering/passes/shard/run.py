@@ -10,7 +10,7 @@ from lowering.analysis.sharding import record
 from lowering.analysis.sharding.completion import Completion
 from lowering.analysis.sharding.flow import Role, Step
 from lowering.analysis.sharding.mesh import Mesh
-from lowering.analysis.sharding.placements import Shard
+from lowering.analysis.sharding.placements import is_split
 from lowering.analysis.sharding.propagation import Propagation, Stop
 from lowering.analysis.sharding.transfers import traffic_of
 from lowering.errors import BadInput, Problem
@@ -68,7 +68,8 @@ class Run:
         traffic = traffic_of(completion)
         changes = report.changes_of(completion, traffic)
         changes.counts |= {"markers": len(self._markers), "unused_weights": len(unused), "dead_nodes": len(dead)}
-        removed = [plural(len(it), noun) for it, noun in ((self._markers, "marker"), (unused, "unused weight")) if it]
+        counts = {"marker": len(self._markers), "unused weight": len(unused)}
+        removed = [plural(count, noun) for noun, count in counts.items() if count]
         changes.summary += f"; removed {' and '.join(removed)}" if removed else ""
         changes.left = [*marks.ignored, *self._overruled(completion, marks), *changes.left]
         for axis, stops in enumerate(completion.stops):
@@ -110,7 +111,7 @@ class Run:
         warnings = []
         for (name, size), chosen in zip(self._mesh.axes.items(), completion.axes, strict=True):
             calls = (strategy for step, strategy in chosen.items() if step.role is not Role.INPUT)
-            if size > 1 and not any(isinstance(it, Shard) for strategy in calls for it in strategy):
+            if size > 1 and not any(map(is_split, calls)):
                 hint = "" if self._plan or self._is_auto or self._markers else "; try plan=auto"
                 if name in _BATCH_AXES and not hint:
                     hint = f"; export with a dynamic batch, or with one of {size} or more"

@@ -38,13 +38,13 @@ class Matches:
         may_skip = len(self._unmatched) < len(entries)
         if self._unmatched and not (skip_unmatched and may_skip):
             entry = self._unmatched[0]
-            hints = [self._paths.near(entry.pattern), "unmatched=skip passes over such patterns" * may_skip]
+            hints = [self._paths.near(entry.pattern), "unmatched=skip passes over such patterns" if may_skip else ""]
             raise entry.error("no module, weight or input has such a path", " Or ".join(filter(None, hints)))
         for entry, found in matched:
             if found and not [named for named in found if self._add(entry, named)]:
                 what = "layer or weight to split" if isinstance(entry.setting, Style) else "weight of its own"
                 raise entry.error(f"{'.'.join(found[0].path)} has no {what}", "name a module or a weight inside it")
-        self.gathers = [(it.entry, add_alias(it.node.results[0])) for it in self._layers if it.style.gathers]
+        self.gathers = [(entry, add_alias(node.results[0])) for entry, style, node in self._layers if style.gathers]
 
     def _add(self, entry: Entry, named: Named) -> bool:
         style = entry.setting if isinstance(entry.setting, Style) else None
@@ -65,7 +65,8 @@ class Matches:
     def mark_tensors(self, marks: Marks, axis: int | None) -> None:
         """`axis` is the one that styles speak of."""
         marks.ignored += [Problem(f"{_origin(entry).reason} names nothing") for entry in self._unmatched]
-        styled = [it.entry for it in self._layers] + [it for it, _ in self._tensors if isinstance(it.setting, Style)]
+        styled = [layer.entry for layer in self._layers]
+        styled += [entry for entry, _ in self._tensors if isinstance(entry.setting, Style)]
         if styled and axis is None:
             raise styled[0].error(f"a style needs an axis for the model, and {marks.mesh} has none", "add tp2, say")
         name, ranks = marks.mesh.names[axis or 0], marks.mesh.sizes[axis or 0]
@@ -91,7 +92,7 @@ class Matches:
         layers, ranks = Layers(marks.flow), marks.mesh.sizes[axis]
         found = Propagation(marks.flow, {})
         Megatron(found, layers, ranks).split_blocks()
-        for entry, style, node in (it for it in self._layers if it.node.graph):
+        for entry, style, node in (styled for styled in self._layers if styled.node.graph):
             layer = layers.by_step[marks.flow.calls[node]]
             shard = self._shard(entry, style, layer, found, ranks)
             if not (strategy := run.follow(layer.step, layer.port, shard)):

@@ -49,13 +49,13 @@ def simulate(program, args, mesh=None, plan=None):
 
 
 def collectives(changes):
-    return [it["op"] for it in changes.data["collectives"]]
+    return [row["op"] for row in changes.data["collectives"]]
 
 
 def split_dims(changes, axis=-1):
     """The dim on which each split weight or input is split."""
     placed = changes.data["weights"] | changes.data["inputs"]
-    return {name: it[axis]["dim"] for name, it in placed.items() if isinstance(it[axis], dict)}
+    return {name: axes[axis]["dim"] for name, axes in placed.items() if isinstance(axes[axis], dict)}
 
 
 def token_calls(source, *shapes, words=128, imports=()):

@@ -32,7 +32,7 @@ def judge_ranks(folder, calls, expected, *, imports=(), stock=None, **tolerances
     """Assert that every rank gives `expected[i]`, of any nesting, for `calls[i]`."""
     assert calls
     for outputs in run_ranks(folder, calls, imports=imports, stock=stock):
-        torch.testing.assert_close(outputs, [pytree.tree_leaves(it) for it in expected], **tolerances)
+        torch.testing.assert_close(outputs, [pytree.tree_leaves(result) for result in expected], **tolerances)
 
 
 def judge_module(folder, module, *calls, **options):

@@ -45,7 +45,7 @@ def test_two_processes_write_the_same_bytes(folder, tmp_path):
 def test_verify_sees_a_wrong_slice_on_the_last_rank(folder):
     assert lowering.verify(fixtures.path("llama"), folder)
     program = storage.load(folder / "rank1.pt2")
-    value = next(it for it in program.weight_inputs if "down_proj" in it.name)
+    value = next(weight for weight in program.weight_inputs if "down_proj" in weight.name)
     data = program.data_of(value)
     program.set_weight(value, data._replace(blob=MemoryBlob(bytes(data.blob.size))))
     storage.save(program, folder / "rank1.pt2")
@@ -74,9 +74,9 @@ def test_partition_needs_placements_and_a_whole_program(folder, tmp_path):
 
 def test_a_later_pass_leaves_every_value_placed(tmp_path):
     lower(fixtures.path("q_block_static"), tmp_path / "out.pt2", "shard:mesh=tp2,plan=auto", "decompose:to=core")
-    nodes = [it for it in storage.load(tmp_path / "out.pt2").graph if it.results]
-    assert all(len(it.annotations["shard"]["results"]) == len(it.results) for it in nodes)
-    assert [it.op for it in nodes if it.annotations["shard"]["results"] == [["P"]]] == ["aten.addmm.default"] * 2
+    nodes = [node for node in storage.load(tmp_path / "out.pt2").graph if node.results]
+    assert all(len(node.annotations["shard"]["results"]) == len(node.results) for node in nodes)
+    assert [node.op for node in nodes if node.annotations["shard"]["results"] == [["P"]]] == ["aten.addmm.default"] * 2
 
 
 @pytest.mark.parametrize(

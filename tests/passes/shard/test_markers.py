@@ -66,7 +66,7 @@ def test_a_replicated_mark_flows_back_to_its_producers(tmp_path):
 
     source = export(function, (x := torch.randn(4, 4),), tmp_path / "a.pt2")
     lower(source, tmp_path / "out.pt2", "shard")
-    placed = {it.op: it.annotations["shard"]["results"] for it in storage.load(tmp_path / "out.pt2").graph}
+    placed = {node.op: node.annotations["shard"]["results"] for node in storage.load(tmp_path / "out.pt2").graph}
     assert placed["aten.sin.default"] == placed["aten.cos.default"] == placed["aten.exp.default"] == [["R"]]
     torch.testing.assert_close(simulate(source, (x,))[0], [function(x)])
 
@@ -104,7 +104,7 @@ def test_marks_that_contradict_each_other_are_both_named(tmp_path):
 
     with pytest.raises(BadInput, match="contradict each other on the axis tp") as caught:
         shard(export(function, (torch.randn(4, 4),), tmp_path / "a.pt2"))
-    first, second = (it.reason for it in caught.value.problems)
+    first, second = (problem.reason for problem in caught.value.problems)
     assert "['tp', None]" in first and "[None, 'tp']" in second
 
 
@@ -129,7 +129,7 @@ def test_an_op_without_a_rule_gets_whole_operands_and_is_reported(tmp_path):
 
     outputs, changes = simulate(export(function, (x := torch.randn(4, 4),), tmp_path / "a.pt2"), (x,))
     assert changes.data["without_rule"] == {"aten.linalg_matrix_exp": 1}
-    assert [it["cause"] for it in changes.data["collectives"]] == ["linalg_matrix_exp has no rule"]
+    assert [row["cause"] for row in changes.data["collectives"]] == ["linalg_matrix_exp has no rule"]
     torch.testing.assert_close(outputs, [function(x)])
 
 
@@ -143,7 +143,7 @@ def test_ranks_draw_different_parts_and_agree_on_the_whole(tmp_path):
     judge_module(tmp_path / "ranks", function, (x,))  # with one seed, they draw what one device does
     first, second = run_ranks(tmp_path / "ranks", [((x,), {})], seeds=[1, 2])
     torch.testing.assert_close(first, second, atol=0, rtol=0)
-    assert not any(torch.equal(it[:2], it[2:]) for it in first[0][:2])
+    assert not any(torch.equal(drawn[:2], drawn[2:]) for drawn in first[0][:2])
 
 
 def test_a_mark_on_a_draw_in_place_is_met(tmp_path):

@@ -40,7 +40,7 @@ def test_the_runtime_binds_the_axes_of_a_mesh(tmp_path):
     source = fixtures.path("llama")
     changes = partition(source, tmp_path / "ranks", "dp2+tp2", "auto", verify=True)
     assert split_dims(changes, 0) == {"ids": 0}
-    assert Counter(it["axis"] for it in changes.data["collectives"]) == {"tp": 6, "dp": 1}
+    assert Counter(row["axis"] for row in changes.data["collectives"]) == {"tp": 6, "dp": 1}
     judge_ranks(tmp_path / "ranks", *token_calls(source, (2, 8), (2, 8)))
 
 
@@ -60,7 +60,7 @@ def test_placements_survive_stock_load_and_save(tmp_path):
 
 @pytest.mark.parametrize("order", [("decompose:to=core", "shard"), ("shard", "decompose:to=core"), ("cast", "shard")])
 def test_other_passes_may_come_before_or_after_shard(order, tmp_path):
-    passes = ["shard:mesh=tp2,plan=auto" if it == "shard" else it for it in order]
+    passes = ["shard:mesh=tp2,plan=auto" if name == "shard" else name for name in order]
     lower(fixtures.path("llama"), tmp_path / "whole.pt2", *passes)
     report = lower(tmp_path / "whole.pt2", tmp_path / "ranks", "partition")
     assert report.passes[0].changes.data["collectives"] == {"all_gather": 1, "all_reduce": 5}
@@ -72,10 +72,10 @@ def test_a_rank_holds_only_its_slices(tmp_path):
     changes = partition(fixtures.path("gpt2"), tmp_path / "ranks", "tp2", "auto")
     whole = torch.export.load(fixtures.path("gpt2")).state_dict
     own = torch.export.load(tmp_path / "ranks/rank1.pt2").state_dict
-    qkv, out = (f"lm.transformer.h.1.attn.{it}.weight" for it in ("c_attn", "c_proj"))
+    qkv, out = (f"lm.transformer.h.1.attn.{name}.weight" for name in ("c_attn", "c_proj"))
     assert torch.equal(own[qkv], whole[qkv].view(64, 3, 2, 32)[:, :, 1].flatten(1))
     assert torch.equal(own[out], whole[out][32:])
-    assert sum(it.untyped_storage().nbytes() for it in own.values()) == changes.data["weight_bytes_per_rank"][1]
+    assert sum(weight.untyped_storage().nbytes() for weight in own.values()) == changes.data["weight_bytes_per_rank"][1]
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +102,7 @@ def test_sizes_that_do_not_divide_and_dynamic_ones_work(odd, mesh, tmp_path):
 
 
 def test_heads_that_do_not_divide_give_a_warning_with_the_cost(odd):
-    (warning,) = (it for it in shard(odd[1], "tp2", "auto").warnings if it.startswith("3 heads"))
+    (warning,) = (text for text in shard(odd[1], "tp2", "auto").warnings if text.startswith("3 heads"))
     assert "lm.model.layers.0.self_attn" in warning
     assert "the busiest rank has 2, 33% more work" in warning
     (warning,) = shard(fixtures.path("llama"), "tp4", "auto").warnings
@@ -121,8 +121,8 @@ class Fused(torch.nn.Module):
 
     def forward(self, x):
         pieces = self.qkv(x).split([12, 2 * self.keys, 2 * self.keys], -1)
-        q, k, v = (it.unflatten(-1, (-1, 2)).transpose(1, 2) for it in pieces)
-        k, v = (it.repeat_interleave(6 // self.keys, 1) for it in (k, v))
+        q, k, v = (piece.unflatten(-1, (-1, 2)).transpose(1, 2) for piece in pieces)
+        k, v = (heads.repeat_interleave(6 // self.keys, 1) for heads in (k, v))
         x = x + self.out(((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2))
         return self.down(self.gate(self.up(torch.nn.functional.rms_norm(x, (8,)))))
 
@@ -139,7 +139,7 @@ def test_auto_splits_fused_layers_or_tells_the_cost(keys, gate, layers, warning,
     model, args = Fused(keys, gate), (torch.randn(2, 5, 8),)
     outputs, changes = simulate(export(model, args, tmp_path / "a.pt2"), args, "tp2", "auto")
     assert {name.partition(".")[0] for name in split_dims(changes)} == set(layers.split())
-    assert any(warning in it for it in changes.warnings)
+    assert any(warning in text for text in changes.warnings)
     torch.testing.assert_close(outputs, [model(*args)])
 
 
@@ -159,7 +159,9 @@ def cross_attention():
 def test_auto_splits_experts_and_packed_projections(build, count, tmp_path):
     model, args = build()
     outputs, changes = simulate(export(model.eval(), args, tmp_path / "a.pt2"), args, "tp2", "auto")
-    matrices = {name for name, it in model.named_parameters() if it.dim() > 1 and not name.endswith("mlp.gate.weight")}
+    matrices = {
+        name for name, weight in model.named_parameters() if weight.dim() > 1 and not name.endswith("mlp.gate.weight")
+    }
     assert matrices <= split_dims(changes).keys()
     assert len(collectives(changes)) == count
     torch.testing.assert_close(outputs, [model(*args)])
@@ -183,7 +185,7 @@ def test_the_report_for_64_ranks_needs_no_process_group(tmp_path):
 def test_inspect_counts_the_split_values_of_each_module(tmp_path):
     lower(fixtures.path("llama"), tmp_path / "out.pt2", "shard:mesh=tp2,plan=auto")
     text = forked.command("inspect", tmp_path / "out.pt2", "--blocks", "--json").stdout
-    counts = {it["path"]: it["sharded"] for it in json.loads(text)["blocks"]["modules"]}
+    counts = {row["path"]: row["sharded"] for row in json.loads(text)["blocks"]["modules"]}
     assert counts["lm.model.layers.0.input_layernorm"] == 0
     assert counts["lm.model.layers.0.mlp.up_proj"] == 2  # its weight and its result
     assert counts["lm.model.layers.0.mlp.down_proj"] == 1  # its result is a partial sum
@@ -197,7 +199,7 @@ def test_pretrained_models_match_and_a_rank_has_its_share(name, ranks, blocks, w
     assert not changes.warnings and not changes.left
     files = sorted(folder.glob("*.pt2"))
     assert len(files) == ranks
-    assert max(it.stat().st_size for it in files) <= source.stat().st_size * (1 / ranks + 0.05)
+    assert max(file.stat().st_size for file in files) <= source.stat().st_size * (1 / ranks + 0.05)
     model = pretrained.Logits(HUB[name]).eval()
     calls = [(torch.tensor([[0, 40, words // 2, words - 1, 11]]),), (torch.randint(1000, (1, 33)),)]
     judge_module(folder, model, *calls, stock=name == "distilgpt2", atol=2e-4, rtol=1e-5)

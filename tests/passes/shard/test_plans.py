@@ -27,7 +27,7 @@ def block_placements(name, plan, folder):
     program = storage.load(folder / "out.pt2")
     inside = [node for node in program.graph.walk() if ".layers." in node.module or ".h." in node.module]
     weights = program.annotations["shard"]["inputs"]
-    read = {it.name: weights[it.name] for node in inside for it in node.operands if program.weight_of(it)}
+    read = {value.name: weights[value.name] for node in inside for value in node.operands if program.weight_of(value)}
     return read | {node.name: node.annotations.get("shard") for node in inside}
 
 
@@ -37,7 +37,7 @@ def test_the_output_projections_alone_give_the_whole_megatron_plan(name, tmp_pat
     if name == "gpt2":
         whole = {"c_attn": "colwise", "c_fc": "colwise", "c_proj": "rowwise"}
     expected = block_placements(name, whole, tmp_path)
-    assert sum("dim" in str(it) for it in expected.values()) > 50
+    assert sum("dim" in str(value) for value in expected.values()) > 50
     assert block_placements(name, OUTPUT_PROJECTIONS[name], tmp_path) == expected
     assert block_placements(name, "auto", tmp_path) == expected
 
@@ -70,7 +70,7 @@ def test_a_plan_for_a_family_of_models_may_skip_what_this_one_lacks(tmp_path):
     with pytest.raises(BadInput, match="unmatched=skip"):
         lower(fixtures.path("llama"), tmp_path / "out.pt2", step)
     changes = lower(fixtures.path("llama"), tmp_path / "out.pt2", f"{step},unmatched=skip").passes[0].changes
-    assert [it.reason for it in changes.left] == ['"q_b_proj" = "colwise" in plan.json names nothing']
+    assert [problem.reason for problem in changes.left] == ['"q_b_proj" = "colwise" in plan.json names nothing']
     assert len(split_dims(changes)) == 6
 
 

@@ -6,11 +6,14 @@ import torch.ao.quantization.fx._decomposed
 from torch.nn import functional as F
 
 import fixtures
+import lowering
+from lowering.analysis.sharding.rules import indexing
 from lowering.bridge.exported import from_exported
+from lowering.errors import BadInput
 from lowering.ir import storage
 from tests.judge import run_stock
-from tests.passes.shard.checks import QUANTIZED, collectives, simulate, split_dims
-from tests.programs import Function
+from tests.passes.shard.checks import QUANTIZED, collectives, shard, simulate, split_dims
+from tests.programs import Function, export
 
 ORDER = torch.tensor([3, 0, 0, 2])
 CUBE, IMAGE, HEADS = (4, 6, 8), (4, 6, 4, 4), (2, 4, 6, 4)
@@ -56,7 +59,7 @@ CASES = {
     "fourier": (lambda x: torch.fft.irfft2(torch.fft.fftshift(torch.fft.rfftn(x, dim=(1, 2)), 1)), [CUBE], {0}),
     "reshape": (lambda x: x.permute(2, 0, 1).reshape(2, 4, 24).unsqueeze(1).squeeze(), [CUBE], {0, 1, 2}),
     "repeat": (lambda x: x[:, None].expand(4, 3, 6, 8).repeat(1, 1, 2, 1).repeat_interleave(2, 3), [CUBE], {0, 2}),
-    "split": (lambda x: [it.sin() for it in x.split([2, 6], 2)], [CUBE], {0, 1}),
+    "split": (lambda x: [piece.sin() for piece in x.split([2, 6], 2)], [CUBE], {0, 1}),
     "cat": (lambda a, b: (torch.cat([a, b, a], 1), torch.stack([a, a], 2)), [CUBE, (4, 4, 8)], {0, 1, 2}),
     "slice": (lambda x: (x[:, 1::2], x[:, 3], x.narrow(1, 2, 4), *x.unbind(1)), [CUBE], {0, 2}),
     "gates": (lambda x, y: (F.glu(x, 1), y[..., 1::2] * y[..., :-1:2]), [CUBE, (2, 12)], {0, 2}),
@@ -77,14 +80,53 @@ def test_every_split_of_an_operand_gives_the_eager_result(name):
     passed = set()
     for at, shape in enumerate(shapes):
         for dim, ranks in ((dim, ranks) for dim, size in enumerate(shape) for ranks in (2, 3) if size >= ranks):
-            layout = ["a" if it == dim else "" for it in range(len(shape))]
+            layout = ["a" if axis == dim else "" for axis in range(len(shape))]
             outputs, changes = simulate(program, args, f"a{ranks}", {f"args_{at}": layout})
-            torch.testing.assert_close(outputs, expected, msg=lambda text, it=(at, dim, ranks): f"{it}: {text}")
+            torch.testing.assert_close(outputs, expected, msg=lambda text, case=(at, dim, ranks): f"{case}: {text}")
             assert not changes.left
-            causes = [it["cause"] for it in changes.data["collectives"]]
-            if (at, ranks) == (0, 2) and causes and not any(" needs " in it for it in causes):
+            causes = [row["cause"] for row in changes.data["collectives"]]
+            if (at, ranks) == (0, 2) and causes and not any(" needs " in cause for cause in causes):
                 passed.add(dim)
     assert passed == passing
+
+
+@pytest.mark.parametrize(
+    ("op", "function"),
+    [
+        ("take_along_dim", lambda x: x.take_along_dim(ORDER)),
+        ("_grouped_mm", lambda x: torch._grouped_mm(*[x.round().bfloat16()] * 2, torch.tensor([8]).int())),
+    ],
+)
+def test_a_call_that_its_rule_declines_gets_whole_operands(op, function):
+    args = (torch.randn(8, 8),)
+    program = from_exported(torch.export.export(Function(function), args))
+    outputs, changes = simulate(program, args, "a2", {"args_0": ["a", ""]})
+    assert [name.split(".")[1] for name in changes.data["without_rule"]] == [op]
+    torch.testing.assert_close(outputs, [function(*args)])
+
+
+@pytest.fixture
+def gathering(tmp_path):
+    return export(Function(lambda x: x.gather(1, ORDER[None])), (torch.randn(4, 4),), tmp_path / "a.pt2")
+
+
+@pytest.mark.parametrize("slip", [IndexError, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError])
+def test_a_bug_in_a_rule_is_not_taken_for_a_limit(slip, gathering, monkeypatch):
+    def along(node, dims):
+        raise slip("a bug")
+
+    monkeypatch.setattr(indexing, "along", along)
+    with pytest.raises(slip, match="a bug"):
+        shard(gathering, "a2")
+
+
+def test_a_rule_that_trips_on_a_malformed_file_blames_the_file(gathering):
+    program = storage.load(gathering)
+    (node,) = (node for node in program.graph if node.packet == "aten.gather")
+    node.arguments = [argument for argument in node.arguments if argument.name != "dim"]
+    storage.save(program, gathering)
+    with pytest.raises(BadInput, match=r"malformed: .*gather.* is not given its argument dim"):
+        lowering.lower(gathering, "shard:mesh=a2")
 
 
 @pytest.mark.parametrize("layout", [["a+b", "", ""], ["b", "", "a"], ["", "a", "b"], ["", "", "b+a"]], ids=str)
@@ -96,7 +138,7 @@ def test_two_axes_may_split_two_dims_or_one(layout):
     args = torch.randn(CUBE), torch.randn(4, 8)
     program = from_exported(torch.export.export(Function(function), args))
     outputs, changes = simulate(program, args, "a2+b2", {"args_0": layout})
-    assert {it["axis"] for it in changes.data["collectives"]} == {"a", "b"}
+    assert {row["axis"] for row in changes.data["collectives"]} == {"a", "b"}
     torch.testing.assert_close(outputs, list(function(*args)))
 
 

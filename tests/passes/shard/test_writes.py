@@ -79,7 +79,7 @@ def test_random_programs_of_views_and_writes(seed, tmp_path):
         for _ in range(12):
             value = draw.choice(values[-3:] if draw.random() < 0.7 else values)
             values.append(draw.choice(STEPS)(value) if value.shape[1] > 1 else value.repeat(1, 4))
-        return [it * 1 for it in values]
+        return [value * 1 for value in values]
 
     x, state = torch.randn(6, 8), torch.randn(4, 6)
     source = export(Function(function, state=state.clone()), (x,), tmp_path / "a.pt2")

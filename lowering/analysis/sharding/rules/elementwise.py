@@ -4,16 +4,7 @@ from __future__ import annotations
 
 from lowering.analysis.sharding.extents import follows_from_inputs, same
 from lowering.analysis.sharding.rules.kinds import Rule, Unsplit
-from lowering.analysis.sharding.rules.table import (
-    aligned,
-    all_but,
-    einsum,
-    labelled,
-    rank_of,
-    rule,
-    shapes_of,
-    tensors_in,
-)
+from lowering.analysis.sharding.rules.table import aligned, all_but, einsum, labelled, rank_of, rule, shapes_of
 from lowering.ir.expressions import Sym
 from lowering.ir.graph import Node
 from lowering.ir.types import ScalarType
@@ -39,12 +30,14 @@ from lowering.ir.types import ScalarType
 @rule("convert_element_type", "prims")
 @rule("_to_dim_order_copy _clone_dim_order", "dim_order_ops")
 def elementwise(node: Node) -> Rule | None:
+    if not node.results or not node.results[0].is_tensor:  # an overload that gives a Python number
+        return None
     result = node.results[0].tensor.shape
     for shape in shapes_of(node):
         if not all(a == 1 or same(a, b) for a, b in zip(reversed(shape), reversed(result), strict=False)):
             return None
     labels = all_but(len(result))
-    return labelled(node, [aligned(labels, value) for value in tensors_in((*node.operands, *node.results))])
+    return labelled(node, [aligned(labels, value) for value in (*node.operands, *node.results) if value.is_tensor])
 
 
 @rule("type_as to.other")
@@ -56,7 +49,7 @@ def cast_like(node: Node) -> Rule:
 @rule("view_as_real view_as_complex view_as_real_copy view_as_complex_copy view.dtype view_copy.dtype")
 def reinterpret(node: Node) -> Rule:
     before, after = shapes_of(node)
-    shared = min(len(before), len(after)) - (len(before) == len(after) and before != after)
+    shared = len(before) - 1 if len(before) == len(after) and before != after else min(len(before), len(after))
     return labelled(node, [all_but(len(shape), range(shared, len(shape))) for shape in (before, after)])
 
 
@@ -73,11 +66,11 @@ def reads_metadata(node: Node) -> Rule:
 
 @rule("sym_size.int sym_numel")
 def size(node: Node) -> Rule:
-    kind = node.result.type
-    assert isinstance(kind, ScalarType)
+    scalar = node.result.type
+    assert isinstance(scalar, ScalarType)
     # A dim whose size depends on data is never split, so any rank can read it off its own part.
-    is_known = node.packet == "aten.sym_size" or not isinstance(kind.value, Sym) or follows_from_inputs(kind.value)
-    return Unsplit(unread=[0] * is_known)
+    is_known = node.packet == "aten.sym_size" or not isinstance(scalar.value, Sym) or follows_from_inputs(scalar.value)
+    return Unsplit(unread=[0] if is_known else [])
 
 
 @rule("item _local_scalar_dense _assert_async is_nonzero")

@@ -144,7 +144,7 @@ class Pieces(Rule):
     def follow(self, port: int, shard: Shard) -> Strategy | None:
         if shard.dim != self.dim:
             size = self.shapes[port][shard.dim]
-            return (shard,) * len(self.shapes) if all(same(it[shard.dim], size) for it in self.shapes) else None
+            return (shard,) * len(self.shapes) if all(same(shape[shard.dim], size) for shape in self.shapes) else None
         whole = shard if port == self.whole else self._widened(port, shard)
         if whole is None or self.starts is None or not (lengths := whole.lengths(self._length(self.whole))):
             return None

@@ -22,7 +22,7 @@ def linear(node: Node) -> Rule:
     rows = all_but(rank_of(node) - 1)
     columns = ["n"] * (rank_of(node, "weight") - 1)
     result = [*rows, *columns]
-    bias = aligned(result, node.arg("bias", None))
+    bias = aligned(result, node.arg("bias"))
     return einsum(
         node, {"input": [*rows, "k"], "weight": [*columns, "k"], "bias": bias}, [result], summed=["k"], added="bias"
     )
@@ -31,7 +31,7 @@ def linear(node: Node) -> Rule:
 def _product(node: Node, first: int) -> tuple[Labels, Labels, Labels]:
     left, right = rank_of(node, first), rank_of(node, first + 1)
     batch = all_but(max(left, right, 2) - 2)
-    rows, columns = ["m"] * (left > 1), ["n"] * (right > 1)
+    rows, columns = ["m"] if left > 1 else [], ["n"] if right > 1 else []
     return [*batch, *rows, "k"][-left:], [*batch, "k", *columns][-right:], [*batch, *rows, *columns]
 
 
@@ -70,10 +70,12 @@ def addmm(node: Node) -> Rule:
 
 @rule("_grouped_mm")
 @rule("grouped_mm_fallback", "transformers")
-def experts(node: Node) -> Rule:
+def experts(node: Node) -> Rule | None:
     """Runs of rows, each times its own expert's matrix. Every expert is split alike, and the rows stay whole."""
-    kind = node.arg(1).tensor
-    steps = {label: size * kind.dtype.itemsize // _ALIGNMENT for label, size in zip("kn", kind.sizes[1:], strict=True)}
+    weight = node.arg(1).tensor
+    if weight.rank != 3:
+        return None
+    steps = {label: weight.sizes[dim] * weight.dtype.itemsize // _ALIGNMENT for dim, label in enumerate("kn", 1)}
     divides = steps if node.op.startswith("aten.") else {}
     return labelled(node, [[None, "k"], [None, "k", "n"], [None], [None, "n"]], ["k"], divides=divides)
 
@@ -83,7 +85,7 @@ def outer(node: Node) -> Rule:
     return labelled(node, [["m"], ["n"], ["m", "n"]])
 
 
-@rule("einsum")
+@rule("einsum.default")
 def equation(node: Node) -> Rule:
     inputs, arrow, output = node.arg("equation").replace(" ", "").partition("->")
     if not arrow:
@@ -96,7 +98,7 @@ def equation(node: Node) -> Rule:
 
     terms = zip([*inputs.split(","), output], [*node.arg("tensors"), node.result], strict=True)
     labels = [spelt(term, value.tensor.rank) for term, value in terms]
-    return labelled(node, labels, {label for it in labels for label in it} - set(labels[-1]))
+    return labelled(node, labels, {label for term in labels for label in term} - set(labels[-1]))
 
 
 @rule("conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -127,21 +129,19 @@ class Attention(Rule):
 @rule("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu")
 def attention(node: Node) -> Rule:
     batch = all_but(node.results[0].tensor.rank - 2)
-    query = None if node.arg("is_causal", False) else "l"
+    query = None if node.arg("is_causal") else "l"
 
     def with_keys(keys: Labels, **options: object) -> Einsum:
         operands: dict[str | int, Labels] = {
             0: aligned([*batch, query, None], node.arg(0)),
             1: aligned([*keys, None, None], node.arg(1)),
             2: aligned([*keys, None, "v" if len(node.results) == 1 else None], node.arg(2)),
-            "attn_mask": aligned([*batch, query, None], node.arg("attn_mask", None)),
+            "attn_mask": aligned([*batch, query, None], node.arg("attn_mask")),
         }
         results = [[*batch, query, operands[2][-1]], [*batch, query]][: len(node.results)]
         return einsum(node, operands, results, **options)  # type: ignore[arg-type]
 
-    if not node.arg("enable_gqa", False):
-        return with_keys(batch)
-    if not all(isinstance(node.arg(at).tensor.shape[-3], int) for at in range(3)):
+    if not node.arg("enable_gqa", False) or not all(isinstance(node.arg(at).tensor.shape[-3], int) for at in range(3)):
         return with_keys(batch)
     return Attention(with_keys(batch), with_keys([*batch[:-1], None], plain=batch[-1:]))
 

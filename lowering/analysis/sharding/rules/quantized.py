@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from lowering.analysis.sharding.extents import quotient, same
 from lowering.analysis.sharding.rules.kinds import Labels, Rule, Unsplit
-from lowering.analysis.sharding.rules.table import all_but, dims_of, einsum, labelled, rank_of, rule, tensors_in
+from lowering.analysis.sharding.rules.table import Declined, all_but, dims_of, einsum, labelled, rank_of, rule
 from lowering.ir.graph import Node, Value
 
 _DECOMPOSED = "quantized_decomposed"
@@ -37,14 +37,17 @@ def _by_blocks(node: Node, counts: list[object], *, chooses: bool = False, whole
     def of_scales(value: Value) -> Labels:
         labels: list[Hashable] = [None] * value.tensor.rank
         long = [(at, size) for at, size in enumerate(value.tensor.shape) if size != 1]
-        for (at, size), (dim, count) in zip(long, blocked, strict=bool(long)):
+        if long and len(long) != len(blocked):
+            raise Declined("the scales have other dims than the blocks")
+        for (at, size), (dim, count) in zip(long, blocked, strict=False):
             if not same(size, count):  # type: ignore[arg-type]
-                raise ValueError("the scales lie otherwise")
+                raise Declined("the scales have other sizes than the blocks")
             labels[at] = dim
         return labels
 
+    operands = [value for value in node.operands if value.is_tensor]
     data = all_but(len(counts), [*whole, *(dim for dim, count in enumerate(counts) if chooses and count == 1)])
-    scales = [of_scales(value) for value in (node.results if chooses else tensors_in(node.operands)[1:])]
+    scales = [of_scales(value) for value in (node.results if chooses else operands[1:])]
     return labelled(node, [data, *scales] if chooses else [data, *scales, data])
 
 
@@ -55,10 +58,12 @@ def per_token(node: Node) -> Rule:
 
 
 @rule("quantize_per_channel_group dequantize_per_channel_group", _DECOMPOSED)
-def per_group(node: Node) -> Rule:
+def per_group(node: Node) -> Rule | None:
+    if rank_of(node) != 2 or type(length := node.arg("group_size", 128)) is not int:
+        return None
     rows, columns = node.arg(0).tensor.shape
-    count = quotient(columns, node.arg("group_size", 128)) or 1
-    return _by_blocks(node, [rows, count], whole=(1,) * (count == 1))
+    count = quotient(columns, length) or 1
+    return _by_blocks(node, [rows, count], whole=(1,) if count == 1 else ())
 
 
 @rule("quantize_affine dequantize_affine choose_qparams_affine", "torchao")
@@ -71,12 +76,8 @@ def affine(node: Node) -> Rule | None:
 
 
 @rule("quantize_affine_float8_non_decomposed dequantize_affine_float8_non_decomposed", "torchao")
-def float8(node: Node) -> Rule:
-    labels = all_but(rank_of(node))
-    return einsum(node, {0: labels, 1: labels if rank_of(node, 1) == len(labels) else _one(node.arg(1))}, [labels])
-
-
-def _one(scale: Value) -> Labels:
-    if any(size != 1 for size in scale.tensor.shape):
-        raise ValueError("the scales lie otherwise")
-    return ()
+def float8(node: Node) -> Rule | None:
+    labels, scales = all_but(rank_of(node)), node.arg(1).tensor.shape
+    if len(scales) != len(labels) and any(size != 1 for size in scales):
+        return None
+    return einsum(node, {0: labels, 1: labels if len(scales) == len(labels) else ()}, [labels])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from lowering.analysis.sharding.rules.kinds import Gate, Labels, Rule
 from lowering.analysis.sharding.rules.table import all_but, along, dims_of, einsum, labelled, rank_of, rule
 from lowering.ir.graph import Node
+from lowering.ir.ops import families
 
 
 @rule("""
@@ -15,8 +16,8 @@ def reduction(node: Node) -> Rule:
     rank = rank_of(node)
     given = node.arg("dim", None)
     dims = range(rank) if given in (None, ()) else dims_of(given, rank)
-    kept = [it for it in all_but(rank, dims) if it is not None or node.results[0].tensor.rank == rank]
-    summed = dims if node.packet in ("aten.sum", "aten.mean") else ()
+    kept = [label for label in all_but(rank, dims) if label is not None or node.results[0].tensor.rank == rank]
+    summed = dims if node.packet in families.SUMS else ()
     return labelled(node, [all_but(rank), *[kept] * len(node.results)], summed)
 
 
@@ -28,18 +29,13 @@ def along_dim(node: Node) -> Rule:
 
 @rule("glu")
 def glu(node: Node) -> Rule:
-    return Gate(node.arg("dim", -1) % rank_of(node))
+    return Gate(*dims_of(node.arg("dim"), rank_of(node)))
 
 
-@rule("fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_fftshift fft_ifftshift")
-def along_all_by_default(node: Node) -> Rule:
-    dims = node.arg("dim", None)
+@rule("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_fftshift fft_ifftshift")
+def transform(node: Node) -> Rule:
+    dims = node.arg("dim")
     return along(node, tuple(range(rank_of(node))) if dims is None else dims)
-
-
-@rule("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2")
-def along_two_by_default(node: Node) -> Rule:
-    return along(node, node.arg("dim", (-2, -1)))
 
 
 @rule("flip roll")
@@ -47,21 +43,17 @@ def along_dims(node: Node) -> Rule:
     return along(node, node.arg("dims", ()) or tuple(range(rank_of(node))))
 
 
-@rule("tril triu max_pool2d max_pool2d_with_indices avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d")
-@rule("adaptive_max_pool2d")
-def along_last_two(node: Node) -> Rule:
-    return along(node, (-2, -1))
-
-
 @rule("max_pool1d avg_pool1d adaptive_avg_pool1d")
-def along_last(node: Node) -> Rule:
-    return along(node, -1)
-
-
+@rule("max_pool2d max_pool2d_with_indices avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d")
 @rule("max_pool3d max_pool3d_with_indices avg_pool3d adaptive_avg_pool3d _adaptive_avg_pool3d")
-@rule("pixel_shuffle pixel_unshuffle")
-def along_last_three(node: Node) -> Rule:
-    return along(node, (-3, -2, -1))
+def pool(node: Node) -> Rule:
+    count = int(node.packet.partition("pool")[2][0])  # the 2 of max_pool2d
+    return along(node, tuple(range(-count, 0)))
+
+
+@rule("tril triu pixel_shuffle pixel_unshuffle")
+def along_last(node: Node) -> Rule:
+    return along(node, (-3, -2, -1) if "pixel" in node.op else (-2, -1))
 
 
 @rule("""

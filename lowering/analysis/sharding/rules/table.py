@@ -9,6 +9,7 @@ from lowering.analysis.sharding.extents import same
 from lowering.analysis.sharding.rules.kinds import Einsum, Labels, Made, Rule, Shape, Unsplit
 from lowering.ir.graph import Node, Value, values_in
 from lowering.ir.ops import effects
+from lowering.ir.ops.lookup import RuleTable
 from lowering.ir.types import DType, Layout
 
 Maker = Callable[[Node], Rule | None]
@@ -17,16 +18,18 @@ DRAWN_BY_ELEMENT = ("aten.dropout", "aten.rand_like", "aten.randn_like")
 SUMMABLE = (
     DType.float16, DType.bfloat16, DType.float32, DType.float64, DType.int8, DType.uint8, DType.int32, DType.int64,
 )  # fmt: skip
-_MAKERS: dict[str, Maker] = {}
+_MAKERS: RuleTable[Maker] = RuleTable("sharding")
+
+
+class Declined(Exception):
+    """A rule does not cover this call, as when it returns None. Any other error in a rule is a bug."""
 
 
 def rule(names: str, namespace: str = "aten") -> Callable[[Maker], Maker]:
     """Register for ops, with or without their overloads. A name covers the op's in-place form too."""
 
     def register(maker: Maker) -> Maker:
-        for name in names.split():
-            assert f"{namespace}.{name}" not in _MAKERS, f"{name} has two rules"
-            _MAKERS[f"{namespace}.{name}"] = maker
+        _MAKERS.add(maker, [f"{namespace}.{name}" for name in names.split()])
         return maker
 
     return register
@@ -41,11 +44,11 @@ def rule_of(node: Node) -> Rule | None:
         return Made(len(tensors) - 1) if len(node.results) == 1 and not written else Unsplit()
     if written and not effects.is_in_place(node):
         return None
-    maker = _MAKERS.get(node.op) or _MAKERS.get(node.packet) or _MAKERS.get(node.packet.removesuffix("_"))
+    maker = _MAKERS.find(node.op) or _MAKERS.find(node.packet.removesuffix("_"))
     try:
         return maker(node) if maker else None
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError):
-        return None  # an overload that the rule does not know, or a dim that is known only at run time
+    except Declined:
+        return None
 
 
 def tensors_in(values: Iterable[Value]) -> list[Value]:
@@ -62,7 +65,15 @@ def rank_of(node: Node, key: str | int = 0) -> int:
 
 def dims_of(given: Any, rank: int) -> list[int]:
     """One dim or several, counted from the front."""
-    return [dim % max(rank, 1) for dim in (given if isinstance(given, tuple) else (given,))]
+    dims = given if isinstance(given, tuple) else (given,)
+    if not all(isinstance(dim, int) for dim in dims):
+        raise Declined("a dim is known only at run time")
+    return [dim % max(rank, 1) for dim in dims]
+
+
+def dim_of(node: Node) -> int:
+    """The dim of its first operand that an op cuts or indexes."""
+    return dims_of(node.arg("dim", 0), rank_of(node))[0]
 
 
 def all_but(rank: int, dims: Collection[int] = ()) -> list[Hashable]:
@@ -73,7 +84,7 @@ def aligned(labels: Labels, value: Value | None) -> Labels:
     """The labels of an operand that broadcasts against these."""
     rank = 0 if value is None else value.tensor.rank
     if rank > len(labels):
-        raise ValueError("the operand has too many dims")
+        raise Declined("the operand has too many dims")
     return labels[len(labels) - rank :]
 
 
@@ -92,8 +103,10 @@ def einsum(
     for position, argument in enumerate(node.arguments):
         for value in tensors_in(values_in(argument.value)):
             key = argument.name if argument.name in operands else position
-            unread += [len(labels)] * (operands[key] is None)
-            once += [len(labels)] * (key == added)
+            if key not in operands:
+                raise Declined("an operand has no labels")
+            unread += [len(labels)] if operands[key] is None else []
+            once += [len(labels)] if key == added else []
             labels.append(operands[key] or [None] * value.tensor.rank)
     return labelled(node, [*labels, *results], summed=summed, added=once, unread=unread, **options)
 
@@ -101,8 +114,8 @@ def einsum(
 def labelled(node: Node, labels: Sequence[Labels], summed: Collection[Hashable] = (), **options: Any) -> Einsum:
     """Label every port."""
     shapes, results = shapes_of(node), tensors_in(node.results)
-    if [len(it) for it in labels] != [len(it) for it in shapes]:
-        raise ValueError("the labels do not match the shapes")
+    if list(map(len, labels)) != list(map(len, shapes)):
+        raise Declined("the labels do not match the shapes")
     if any(value.tensor.dtype not in SUMMABLE for value in results):
         summed = ()
     return Einsum(shapes, labels, len(shapes) - len(results), summed, **options)

@@ -7,7 +7,7 @@ from typing import cast
 
 from lowering.analysis.sharding.extents import same
 from lowering.analysis.sharding.rules.kinds import Interleaved, Pieces, Reshape, Rule, Shape
-from lowering.analysis.sharding.rules.table import aligned, all_but, along, dims_of, labelled, rank_of, rule, shapes_of
+from lowering.analysis.sharding.rules.table import aligned, all_but, along, dim_of, dims_of, labelled, rule, shapes_of
 from lowering.ir.graph import Node
 from lowering.ir.views import permutation_of
 
@@ -51,29 +51,30 @@ def repeat_interleave(node: Node) -> Rule | None:
 def _pieces(shapes: list[Shape], whole: int, dim: int) -> Rule | None:
     if any(len(shape) != len(shapes[whole]) for shape in shapes):
         return None
-    dim %= len(shapes[whole])
+    (dim,) = dims_of(dim, len(shapes[whole]))
     if not all(isinstance(shape[dim], int) for shape in shapes):
         return Pieces(shapes, whole, dim, None)
-    starts = list(accumulate((cast(int, it[dim]) for at, it in enumerate(shapes) if at != whole), initial=0))[:-1]
+    lengths = [cast(int, shape[dim]) for at, shape in enumerate(shapes) if at != whole]
+    starts = list(accumulate(lengths, initial=0))[:-1]
     starts.insert(whole, 0)
     return Pieces(shapes, whole, dim, starts)
 
 
 @rule("split split_copy split_with_sizes split_with_sizes_copy unsafe_split chunk unsafe_chunk tensor_split.sections")
 def split(node: Node) -> Rule | None:
-    return _pieces(shapes_of(node), 0, node.arg("dim", 0))
+    return _pieces(shapes_of(node), 0, node.arg("dim"))
 
 
 @rule("cat concat concatenate")
 def cat(node: Node) -> Rule | None:
-    return _pieces(shapes_of(node), len(node.arg(0)), node.arg("dim", 0))
+    return _pieces(shapes_of(node), len(node.arg(0)), node.arg("dim"))
 
 
 def span_of(node: Node) -> range | None:
     """What a slice or narrow takes of its dim, if that is static and has no gaps."""
-    size, start = node.arg(0).tensor.shape[node.arg("dim", 0)], node.arg("start", None)
-    length = node.result.tensor.shape[node.arg("dim", 0)]
-    if not all(type(it) is int for it in (size, start or 0, length)) or node.arg("step", 1) != 1:
+    dim, start = dim_of(node), node.arg("start", None)
+    size, length = node.arg(0).tensor.shape[dim], node.result.tensor.shape[dim]
+    if not all(type(number) is int for number in (size, start or 0, length)) or node.arg("step", 1) != 1:
         return None
     first = slice(start, None).indices(size)[0]
     return range(first, first + cast(int, length))
@@ -81,8 +82,7 @@ def span_of(node: Node) -> range | None:
 
 @rule("slice.Tensor slice_copy.Tensor narrow.default narrow_copy.default")
 def cut(node: Node) -> Rule:
-    source, shapes = node.arg(0), shapes_of(node)
-    (dim,) = dims_of(node.arg("dim", 0), rank_of(node))
+    source, shapes, dim = node.arg(0), shapes_of(node), dim_of(node)
     if same(shapes[0][dim], shapes[1][dim]) and node.arg("step", 1) == 1:
         return along(node, ())
     start, step, size = node.arg("start", None) or 0, node.arg("step", 1), shapes[1][dim]
@@ -90,19 +90,19 @@ def cut(node: Node) -> Rule:
         return labelled(node, [all_but(len(shapes[0]))] * 2)  # one entry of each run, as of an interleaved gate
     if (span := span_of(node)) is None:
         return along(node, dim)
-    siblings = [it for it in source.uses if it.op == node.op] if len(source.uses) <= _MAX_SIBLINGS else []
-    spans = [span_of(it) for it in siblings if dims_of(it.arg("dim", 0), len(shapes[0])) == [dim]]
-    return Pieces(shapes, 0, dim, [0, span.start], {edge for it in spans if it for edge in (it.start, it.stop)})
+    siblings = [user for user in source.uses if user.op == node.op] if len(source.uses) <= _MAX_SIBLINGS else []
+    spans = [span_of(user) for user in siblings if dim_of(user) == dim]
+    return Pieces(shapes, 0, dim, [0, span.start], {edge for run in spans if run for edge in (run.start, run.stop)})
 
 
 @rule("select.int select_copy.int unbind unbind_copy")
 def select(node: Node) -> Rule:
-    labels = all_but(rank_of(node), dims_of(node.arg("dim", 0), rank_of(node)))
-    return labelled(node, [labels, *[[it for it in labels if it is not None]] * len(node.results)])
+    labels = all_but(node.arg(0).tensor.rank, [dim_of(node)])
+    return labelled(node, [labels, *[[label for label in labels if label is not None]] * len(node.results)])
 
 
 @rule("stack")
 def stack(node: Node) -> Rule:
     rank = node.result.tensor.rank
-    labels = all_but(rank, dims_of(node.arg("dim", 0), rank))
-    return labelled(node, [*[[it for it in labels if it is not None]] * len(node.arg(0)), labels])
+    labels = all_but(rank, dims_of(node.arg("dim"), rank))
+    return labelled(node, [*[[label for label in labels if label is not None]] * len(node.arg(0)), labels])
