@@ -95,3 +95,8 @@ def resolve(node: Node, device: str = "cpu") -> Body:
     if name in _AS_IN_TORCH and name in _higher_order_ops:
         return _higher_order_ops[name]
     raise Unavailable(f"the higher-order op {name} cannot be run here")
+
+
+def find_registered(name: str) -> Any:
+    """PyTorch's own higher-order op of this name, or None."""
+    return _higher_order_ops.get(name)

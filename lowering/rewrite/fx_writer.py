@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import _higher_order_ops
 
 from lowering.bridge import operators, tensors
 from lowering.bridge.fakes import Fakes
+from lowering.bridge.higher_order import find_registered
 from lowering.errors import CannotLower
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, map_values, op_of
 from lowering.ir.types import Device, DType, Layout, MemoryFormat, Type
@@ -84,7 +84,7 @@ class Writer:
         if op not in self._targets:
             try:
                 name = op.removeprefix("higher_order.")
-                self._targets[op] = (name != op and _higher_order_ops.get(name)) or operators.resolve(op)
+                self._targets[op] = (name != op and find_registered(name)) or operators.resolve(op)
             except operators.Unavailable as error:
                 self._targets[op] = _stand_in(op, error)
         return self._targets[op]

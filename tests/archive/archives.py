@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from lower_model_cli import main, process
+from lowering.passes import registry
 
 RELEASES = Path(__file__).with_name("releases")
 SMALL = RELEASES / "torch-2.14.1.pt2"  # of `releases.make.Model`
@@ -87,6 +88,8 @@ PASSES = [
     ["shard:mesh=tp2,plan=auto", "partition"],
     ["offload:blocks=1"],
 ]
+# A pass that needs no option needs no line above.
+PASSES[:0] = [[name] for name in registry.names() if name not in {line[-1].partition(":")[0] for line in PASSES}]
 
 
 def every_pass(path, *options):

@@ -44,6 +44,7 @@ def lower_all(folder, runs, hash_seed):
 
 
 def test_every_pass_gives_the_same_bytes_twice(tmp_path):
+    assert {word.partition(":")[0] for run in RUNS for word in run.split()[1:]} == set(registry.names())
     # In the other order, each run finds other rules already traced.
     first, second = lower_all(tmp_path / "one", RUNS, "1"), lower_all(tmp_path / "another", RUNS[::-1], "2")
     assert first.keys() == second.keys() and len(first) > len(RUNS)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fixtures
 import lowering
 from lowering.analysis.sharding import record
 from lowering.driver import job, planning
@@ -147,10 +148,11 @@ def test_a_function_named_like_a_pass_may_stand_where_that_pass_may_not(folder):
     lowering.lower("llama.pt2", "qdq:mode=fold", "shard:mesh=tp2", function_named("cast"))
 
 
-def test_verify_does_not_replay_a_built_in_pass_for_a_function_of_its_name(folder):
-    result = lowering.verify("llama.pt2", lowering.lower("llama.pt2", function_named("cast"), "cast:storage=float16"))
-    assert result
-    assert [stage.passes for stage in result.stages] == [["cast:storage=float16"], [f"{__name__}.cast"]]
+def test_verify_does_not_replay_a_built_in_pass_for_a_function_of_its_name():
+    source = fixtures.path("llama")
+    result = lowering.verify(source, lowering.lower(source, function_named("cast"), "cast:storage=float16"))
+    assert result, str(result)
+    assert [stage.passes for stage in result.stages] == [[f"{__name__}.cast"]]
 
 
 def test_dump_after_tells_a_function_from_the_pass_of_its_name(folder):
