@@ -20,8 +20,12 @@ def stacks_of(path):
     """For each stack: its role, its number of blocks, and those that hold cross-attention."""
     stacks = blocks_section(lowering.load(path)).data["stacks"]
     return {
-        it["path"]: (it["role"], len(it["blocks"]), [at for at, it in enumerate(it["blocks"]) if it["cross_attention"]])
-        for it in stacks
+        stack["path"]: (
+            stack["role"],
+            len(stack["blocks"]),
+            [at for at, block in enumerate(stack["blocks"]) if block["cross_attention"]],
+        )
+        for stack in stacks
     }
 
 
@@ -144,8 +148,10 @@ def test_a_function_has_no_blocks_and_no_modules(tmp_path):
 def test_each_module_has_the_bytes_that_pytorch_counts(tmp_path):
     model = Tied()
     path = export(model, (torch.randint(50, (2, 3)),), tmp_path / "in.pt2")
-    found = {it["path"]: it["weight_bytes"] for it in blocks_section(lowering.load(path)).data["modules"]}
-    assert found == {name: sum(it.nbytes for it in module.parameters()) for name, module in model.named_modules()}
+    found = {row["path"]: row["weight_bytes"] for row in blocks_section(lowering.load(path)).data["modules"]}
+    assert found == {
+        name: sum(parameter.nbytes for parameter in module.parameters()) for name, module in model.named_modules()
+    }
 
 
 def marked(path, module):
@@ -177,7 +183,7 @@ def test_inspect_collapses_equal_blocks_and_keeps_an_odd_one_apart(tmp_path):
 def test_inspect_shows_one_module_or_suggests_another():
     path = fixtures.path("gpt2")
     module = command_json("inspect", path, "--module", "lm.transformer.h.1.mlp")["module"]
-    assert [it["path"].rpartition(".")[2] for it in module["children"]] == ["c_fc", "act", "c_proj", "dropout"]
+    assert [child["path"].rpartition(".")[2] for child in module["children"]] == ["c_fc", "act", "c_proj", "dropout"]
     assert module["ops"]["aten.addmm"] == 2 and len(module["weights"]) == 4
     assert "did you mean lm.transformer.h.1.mlp?" in command("inspect", path, "-m", "h.1.mlp", status=2).stderr
 
@@ -235,13 +241,13 @@ def selected(path, only=(), skip=(), depth=2):
 
 
 def test_selectors_name_kinds_and_paths(video):
-    spatial, temporal = ([f"{it}transformer_blocks.{at}" for at in (0, 1)] for it in ("", "temporal_"))
+    spatial, temporal = ([f"{prefix}transformer_blocks.{at}" for at in (0, 1)] for prefix in ("", "temporal_"))
     assert selected(video, ["@spatial"]) == set(spatial)
     assert selected(video, ["@temporal"]) == set(temporal)
-    assert selected(video, ["@cross"], depth=3) == {f"{it}.attn2" for it in spatial}
-    assert selected(video, ["@feedforward"], ["@spatial"], depth=3) == {f"{it}.ff" for it in temporal}
+    assert selected(video, ["@cross"], depth=3) == {f"{block}.attn2" for block in spatial}
+    assert selected(video, ["@feedforward"], ["@spatial"], depth=3) == {f"{block}.ff" for block in temporal}
     assert selected(video, ["@attention"], ["@cross", "*.0"], depth=3) == {
-        f"{it[1]}.attn1" for it in (spatial, temporal)
+        f"{blocks[1]}.attn1" for blocks in (spatial, temporal)
     }
     assert selected(video, ["transformer_blocks.[1-9]", "proj_out"]) == {spatial[1], "proj_out"}
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lowering.ir.graph import Node, Value
+from lowering.ir.ops import families
 from lowering.ir.program import Program
 from lowering.ir.types import FLOATING
 
-_SOFTMAX = ("aten.softmax", "aten._softmax", "aten._safe_softmax")
-_PRODUCTS = ("aten.matmul", "aten.bmm", "aten.baddbmm", "aten.einsum")
+_PRODUCTS = families.BATCHED_PRODUCTS | {"aten.einsum"}
 _REACH = 16  # how many scalings, masks, casts and views may lie between a softmax and its products
 
 
@@ -22,7 +22,7 @@ class Core(NamedTuple):
 
 def core_at(node: Node, program: Program) -> Core | None:
     """The operands of the attention that this node computes, or whose softmax it is."""
-    if node.packet in _SOFTMAX:
+    if node.packet in families.SOFTMAXES:
         return _around_softmax(node, program)
     if "attention" in node.op or "flash_attn" in node.op:
         tensors = [value for value in node.operands if value.is_tensor]
@@ -35,7 +35,8 @@ def _around_softmax(softmax: Node, program: Program) -> Core | None:
     for node in before:
         if node.packet in _PRODUCTS or len(before) > 3 * _REACH:
             break
-        before += (it.producer for it in node.operands if it.producer and _is_real(it) and it.producer not in before)
+        producers = (operand.producer for operand in node.operands if _is_real(operand))
+        before += (producer for producer in producers if producer and producer not in before)
     scores = [value for value in node.operands if value.is_tensor][-2:]
     if node.packet not in _PRODUCTS or len(scores) < 2 or any(value in program.inputs for value in scores[1:]):
         return None
@@ -70,7 +71,7 @@ def _sources(start: Value, is_inside: Callable[[Node], bool]) -> set[Value]:
     seen, pending = {start}, [start]
     while pending:
         if (node := pending.pop().producer) is not None and is_inside(node):
-            fresh = {it for it in node.operands if it.is_tensor} - seen
+            fresh = {operand for operand in node.operands if operand.is_tensor} - seen
             seen |= fresh
             pending += fresh
     return {value for value in seen if value.producer is None or not is_inside(value.producer)}

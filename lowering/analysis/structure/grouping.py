@@ -18,21 +18,19 @@ def by_block(program: Program, rows: Iterable[Sequence[Any]]) -> list[tuple[Any,
     A row starts with the path of a module or weight, and its other cells are hashable. A merged row starts with
     "model.layers.*.mlp (the same in 30 blocks)", or with "model.layers.{0-3,7}.mlp (...)" if it is not in all.
     """
-    rows = [tuple(row) for row in rows]
-    if len(rows) < 2:
-        return [tuple(row) for row in rows]
+    table = [tuple(row) for row in rows]
+    if len(table) < 2:
+        return table
     structure = Structure(program)
     places = {block.path: place for block, place in structure.place.items()}
-    groups: dict[tuple[Any, ...], tuple[Sequence[Any], list[int]]] = {}
+    groups: dict[tuple[Any, ...], tuple[tuple[Any, ...], list[int]]] = {}
     seen: Counter[Sequence[Any]] = Counter()
-    for row in rows:
+    for row in table:
         seen[row] += 1  # a row that one block has twice stays two rows
         stack, at, rest = _split(plain_path(row[0]), places)
         groups.setdefault((stack, rest, seen[row], *row[1:]), (row, []))[1].append(at)
     return [
-        (f"{label(stack, numbers)}{rest} (the same in {len(numbers):,} blocks)", *row[1:])
-        if len(numbers) > 1
-        else tuple(row)
+        (f"{label(stack, numbers)}{rest} (the same in {len(numbers):,} blocks)", *row[1:]) if len(numbers) > 1 else row
         for (stack, rest, *_), (row, numbers) in groups.items()
     ]
 

@@ -11,6 +11,7 @@ from functools import cache, partial
 
 from lowering.analysis.structure import attention
 from lowering.analysis.structure.scopes import Scope, Scopes
+from lowering.ir.ops import families
 from lowering.ir.program import Program
 
 ATTENTION, FEEDFORWARD, NORM = "attention", "feedforward", "norm"
@@ -38,16 +39,16 @@ _NAMES = {
 _LOOSE_FEEDFORWARD = re.compile(r"fc[12]|linear[12]|intermediate|output|proj_mlp|ffn|ffn_output")
 _CROSS_NAME = re.compile(r"cross|attn2$|encoder_attn|encdec|multihead_attn", re.IGNORECASE)
 _OPS = {
-    LINEAR: re.compile(r"aten\.(linear|addmm|mm)"),
-    CONVOLUTION: re.compile(r"aten\.(conv(_transpose)?[123]d|convolution)"),
-    EMBEDDING: re.compile(r"aten\.embedding(_bag)?"),
-    NORM: re.compile(r"aten\.(native_|_native_)?(layer|rms|group|batch|instance)_norm\w*"),
+    LINEAR: families.LINEARS,
+    CONVOLUTION: families.CONVOLUTIONS | families.TRANSPOSED_CONVOLUTIONS,
+    EMBEDDING: families.EMBEDDINGS,
+    NORM: families.NORMS,
 }
 
 
 @cache
 def kind_of_op(packet: str) -> str:
-    return next((kind for kind, pattern in _OPS.items() if pattern.fullmatch(packet)), "")
+    return next((kind for kind, family in _OPS.items() if packet in family), "")
 
 
 @cache
@@ -64,20 +65,20 @@ def classify(scopes: Scopes, program: Program) -> dict[Scope, list[attention.Cor
         inner = below[scope] = {kind for child in scope.children.values() for kind in child.kinds | below[child]}
         if found := [core for node in scope.nodes if (core := attention.core_at(node, program))]:
             cores[scope] = found
-        kind = _kind(scope, inner, scope in cores)
+        kind = _decide_kind(scope, inner, scope in cores)
         is_lone_layer = kind in LAYERS and kind == _kind_of_class(scope.class_name) and not scope.children
         if kind and (scope.parent is not None or is_lone_layer):  # the whole model is no part of itself
             scope.kinds.add(kind)
         elif scope in cores or any(ATTENTION in child.kinds for child in scope.children.values()):
             inner.add(ATTENTION)
-            for child in _loose_feedforward(scope, below):
+            for child in _find_loose_feedforward(scope, below):
                 child.kinds.add(FEEDFORWARD)
                 inner.add(FEEDFORWARD)
     _mark_cross(scopes, cores, program)
     return cores
 
 
-def _kind(scope: Scope, inner: set[str], attends: bool) -> str:
+def _decide_kind(scope: Scope, inner: set[str], attends: bool) -> str:
     by_class = _kind_of_class(scope.class_name)
     if by_class in (LINEAR, CONVOLUTION):
         return by_class
@@ -93,12 +94,13 @@ def _kind(scope: Scope, inner: set[str], attends: bool) -> str:
     return "" if attends or ATTENTION in inner or (kind == NORM and FEEDFORWARD in inner) else kind
 
 
-def _loose_feedforward(block: Scope, below: dict[Scope, set[str]]) -> list[Scope]:
+def _find_loose_feedforward(block: Scope, below: dict[Scope, set[str]]) -> list[Scope]:
     def is_network(scope: Scope) -> bool:
-        return not scope.kinds and sum(LINEAR in it.kinds for it in scope.walk()) >= 2 and ATTENTION not in below[scope]
+        linears = sum(LINEAR in module.kinds for module in scope.walk())
+        return not scope.kinds and linears >= 2 and ATTENTION not in below[scope]
 
     children = list(block.children.values()) if block.name[-1:].isdecimal() else []
-    named = [it for it in children if _LOOSE_FEEDFORWARD.fullmatch(it.name)]
+    named = [child for child in children if _LOOSE_FEEDFORWARD.fullmatch(child.name)]
     if FEEDFORWARD in below[block]:
         return named if "intermediate" in block.children else []
     return named or list(filter(is_network, children))
@@ -107,10 +109,10 @@ def _loose_feedforward(block: Scope, below: dict[Scope, set[str]]) -> list[Scope
 def _mark_cross(scopes: Scopes, cores: dict[Scope, list[attention.Core]], program: Program) -> None:
     """The data flow decides, since a module named `attn2` may attend to its own input. Failing that, the name."""
     for scope in scopes.root.walk():
-        if any(ATTENTION in it.kinds for it in scope.lineage() if it is not scope):
+        if any(ATTENTION in outer.kinds for outer in scope.lineage() if outer is not scope):
             continue
         if ATTENTION in scope.kinds:
-            found = [core for it in scope.walk() for core in cores.get(it, ())]
+            found = [core for module in scope.walk() for core in cores.get(module, ())]
         elif not (found := cores.get(scope, [])) or scope.parent is None:
             continue
         verdicts = {attention.is_cross(core, partial(scopes.runs_in, scope), program) for core in found} - {None}

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lowering.ir.graph import Node, Value
+from lowering.ir.ops.families import QUANTIZING_PREFIXES
 from lowering.ir.origins import Module
 from lowering.ir.paths import common_module
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import WRAPPERS
 
-QUANTIZING = ("quantized_decomposed.", "torchao.")
 # Strict export spells a block of `self.layers[2:]` as `layers.slice(2, None, None).0`.
 _SLICE = re.compile(r"slice\((\d+|None), (?:-?\d+|None), (\d+|None)\)\.(?:_modules\.)?(\d+)")
 
@@ -69,7 +69,7 @@ class Scopes:
             if node.op.startswith("higher_order.") and node.op not in WRAPPERS and node.graph is program.graph:
                 self._place_by_weights(node, program)
         for node in reversed(nodes):
-            if node.op.startswith(QUANTIZING) and not node.module:
+            if node.op.startswith(QUANTIZING_PREFIXES) and not node.module:
                 self._place_by_neighbours(node)
         for node in nodes:
             self.of(node).nodes.append(node)
@@ -81,13 +81,18 @@ class Scopes:
         targets = [program.inputs[value].target for value in node.operands if program.weight_of(value)]
         path = common_module(target.rpartition(".")[0] for target in targets)
         if path and path.startswith(f"{node.module}." if node.module else ""):
-            inner = [it for graph in node.subgraphs for it in graph.walk() if it.module in ("", node.module)]
-            self._placed |= dict.fromkeys([node, *inner], (*self.callers(node), self._at(path)))
+            unplaced = [
+                inner for graph in node.subgraphs for inner in graph.walk() if inner.module in ("", node.module)
+            ]
+            self._placed |= dict.fromkeys([node, *unplaced], (*self.callers(node), self._at(path)))
 
     def _place_by_neighbours(self, node: Node) -> None:
         """A Q/DQ node that a quantizer inserted belongs to the module that reads it, or else to the one before."""
-        around = [*(user for it in node.results for user in it.uses), *(it.producer for it in node.operands)]
-        if host := next((it for it in around if it is not None and self.of(it) is not self.root), None):
+        around = [
+            *(user for value in node.results for user in value.uses),
+            *(value.producer for value in node.operands),
+        ]
+        if host := next((other for other in around if other is not None and self.of(other) is not self.root), None):
             self._placed[node] = self.callers(host)
 
     def callers(self, node: Node) -> tuple[Scope, ...]:

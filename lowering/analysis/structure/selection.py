@@ -27,11 +27,11 @@ def select(program: Program, only: Sequence[str] = (), skip: Sequence[str] = ())
     if not only and not skip:
         return lambda node: True
     structure = Structure(program)
-    wanted, unwanted = Match(program, structure, only, "only"), Match(program, structure, skip, "skip")
+    wanted, unwanted = Selection(program, structure, only, "only"), Selection(program, structure, skip, "skip")
     return lambda node: (not only or wanted.has_node(node)) and not unwanted.has_node(node)
 
 
-class Match:
+class Selection:
     """The modules and weights that some selectors name. A module stands for all that is below it."""
 
     def __init__(self, program: Program, structure: Structure, selectors: Sequence[str], option: str) -> None:
@@ -70,12 +70,12 @@ class Match:
 def _of_kind(selector: str, modules: Sequence[Scope], option: str) -> list[Scope]:
     kind = selector[1:].lower()
     if kind not in KINDS:
-        known = [f"@{it}" for it in KINDS]
+        known = [f"@{name}" for name in KINDS]
         hint = suggestion(selector, known) or f"the kinds are {', '.join(known)}"
         raise BadInput(f"{option}={selector}: there is no such kind", hint=hint)
     if found := [scope for scope in modules if kind in scope.kinds]:
         return found
-    present = [f"@{it}" for it in KINDS if any(it in scope.kinds for scope in modules)]
+    present = [f"@{name}" for name in KINDS if any(name in scope.kinds for scope in modules)]
     hint = f"this program has {', '.join(present)}" if present else "this program has no module of a known kind"
     raise BadInput(f"{option}={selector} matches no module", hint=hint)
 

@@ -43,7 +43,7 @@ class Structure:
         self.place = {block: (stack, at) for stack in self.stacks for at, block in stack.blocks.items()}
         for block, (stack, _) in self.place.items():
             block.kinds |= {BLOCK} if stack.role == REPEATED else {BLOCK, stack.role}
-        self._outer = {it for block in self.place for it in block.lineage() if it is not block}
+        self._outer = {outer for block in self.place for outer in block.lineage() if outer is not block}
 
     def block_of(self, node: Node) -> Scope | None:
         """The running block that holds no further blocks."""
@@ -54,12 +54,16 @@ class Structure:
         return None
 
 
-class _List(NamedTuple):
+class _Series(NamedTuple):
     """Children of one module whose names differ only in a last number."""
 
     holder: Scope
     prefix: str
     members: dict[int, Scope]
+
+    @property
+    def blocks(self) -> Collection[Scope]:
+        return self.members.values()
 
     @property
     def is_container(self) -> bool:
@@ -71,76 +75,76 @@ class _List(NamedTuple):
         return self.is_container and self.holder.name in _USUAL
 
 
-def _lists(scope: Scope) -> list[_List]:
+def _find_series(scope: Scope) -> list[_Series]:
     found: dict[str, dict[int, Scope]] = {}
     for name, child in scope.children.items():
-        if (match := _NUMBERED.fullmatch(name)) and any(it.nodes for it in child.walk()):
+        if (match := _NUMBERED.fullmatch(name)) and any(inner.nodes for inner in child.walk()):
             found.setdefault(child.path.removesuffix(match[2]), {})[int(match[2])] = child
-    return [_List(scope, prefix, dict(sorted(members.items()))) for prefix, members in found.items()]
+    return [_Series(scope, prefix, dict(sorted(members.items()))) for prefix, members in found.items()]
 
 
 class _Finder:
     def __init__(self, scopes: Scopes, attending: Collection[Scope]) -> None:
         everything = list(scopes.root.walk())
-        sources = (it for it in everything if kinds.ATTENTION in it.kinds or it in attending)
-        self._attends = {it for source in sources for it in source.lineage()}
+        sources = (scope for scope in everything if kinds.ATTENTION in scope.kinds or scope in attending)
+        self._attends = {outer for source in sources for outer in source.lineage()}
         # Experts and heads are parts of a block.
         parts = {kinds.ATTENTION, kinds.FEEDFORWARD, kinds.NORM}
-        self._lists = [it for scope in everything for it in _lists(scope)]
-        self._lists = [it for it in self._lists if not any(scope.kinds & parts for scope in it.holder.lineage())]
+        holders = (scope for scope in everything if not any(outer.kinds & parts for outer in scope.lineage()))
+        self._series = [series for holder in holders for series in _find_series(holder)]
         self._listed = Counter(
-            scope.class_name for it in self._lists if it.is_container for scope in it.members.values()
+            scope.class_name for series in self._series if series.is_container for scope in series.blocks
         )
 
     def stacks(self) -> list[Stack]:
-        found = [it._replace(members=blocks) for it in self._lists if (blocks := self._blocks_of(it))]
+        found = [series._replace(members=blocks) for series in self._series if (blocks := self._blocks_of(series))]
         # Inside a transformer block, only further transformer blocks make a stack.
-        closed = {block for it in found for block in it.members.values() if it.is_usual or _has_both_halves(block)}
+        closed = {block for series in found for block in series.blocks if series.is_usual or _has_both_halves(block)}
         found = [
-            it
-            for it in found
-            if it.is_usual
-            or any(map(self._is_transformer, it.members.values()))
-            or closed.isdisjoint(it.holder.lineage())
+            series
+            for series in found
+            if series.is_usual
+            or any(map(self._is_transformer, series.blocks))
+            or closed.isdisjoint(series.holder.lineage())
         ]
-        outer = {scope for it in found if self._attends & {*it.members.values()} for scope in it.holder.lineage()}
+        outer = {scope for series in found if self._attends & {*series.blocks} for scope in series.holder.lineage()}
         return [
-            Stack(it.prefix, it.members, self._role(it) if outer.isdisjoint(it.members.values()) else REPEATED)
-            for it in found
+            Stack(series.prefix, series.members, self._role(series) if outer.isdisjoint(series.blocks) else REPEATED)
+            for series in found
         ]
 
     def _is_transformer(self, scope: Scope) -> bool:
         return scope in self._attends and kinds.ATTENTION not in scope.kinds and scope.holds(kinds.FEEDFORWARD)
 
-    def _blocks_of(self, candidate: _List) -> dict[int, Scope]:
+    def _blocks_of(self, candidate: _Series) -> dict[int, Scope]:
         members = candidate.members
-        classes = Counter(it.class_name for it in members.values())
-        composite = {at: it for at, it in members.items() if _is_composite(it)}
+        classes = Counter(member.class_name for member in members.values())
+        composite = {at: member for at, member in members.items() if _is_composite(member)}
         if candidate.is_usual:
             return composite or (members if len(classes) == 1 else {})
         if candidate.is_container:
-            # A lone block counts if another list has its like. `Sequential` says too little for that.
+            # A lone block counts if another series has its like. `Sequential` says too little for that.
             counts = [
-                (classes if it.class_name in ("", "Sequential") else self._listed)[it.class_name]
-                for it in composite.values()
+                (classes if member.class_name in ("", "Sequential") else self._listed)[member.class_name]
+                for member in composite.values()
             ]
             return composite if max(counts, default=0) > 1 or any(map(self._is_transformer, composite.values())) else {}
         is_uniform = len(classes) == 1 and not _has_both_halves(candidate.holder)
-        blocks = {at: it for at, it in composite.items() if is_uniform or self._is_transformer(it)}
+        blocks = {at: member for at, member in composite.items() if is_uniform or self._is_transformer(member)}
         return blocks if len(blocks) > 1 else {}
 
-    def _role(self, stack: _List) -> str:
-        blocks = stack.members.values()
+    def _role(self, stack: _Series) -> str:
+        blocks = stack.blocks
         # A ResNet has `layers` too.
-        is_convolutional = all(it.holds(kinds.CONVOLUTION) and not it.holds(kinds.LINEAR) for it in blocks)
+        is_convolutional = all(block.holds(kinds.CONVOLUTION) and not block.holds(kinds.LINEAR) for block in blocks)
         by_name = stack.is_usual and any(map(_is_composite, blocks)) and not is_convolutional
-        by_content = any(it in self._attends and kinds.ATTENTION not in it.kinds for it in blocks)
+        by_content = any(block in self._attends and kinds.ATTENTION not in block.kinds for block in blocks)
         if not by_name and not by_content:
             return REPEATED
         is_temporal = (
             "temporal" in stack.prefix.removesuffix(".").rpartition(".")[2]
-            or all(it.class_name.startswith("Temporal") for it in blocks)
-            or any(it.name in _TEMPORAL_HOLDERS for it in stack.holder.lineage())
+            or all(block.class_name.startswith("Temporal") for block in blocks)
+            or any(outer.name in _TEMPORAL_HOLDERS for outer in stack.holder.lineage())
         )
         return TEMPORAL if is_temporal else SPATIAL
 
@@ -148,10 +152,11 @@ class _Finder:
 def _is_composite(scope: Scope) -> bool:
     if scope.kinds & {*kinds.LAYERS, kinds.NORM}:
         return False
-    return any(it.weights or (it is not scope and it.nodes) for it in scope.walk())
+    return any(inner.weights or (inner is not scope and inner.nodes) for inner in scope.walk())
 
 
 def _has_both_halves(scope: Scope) -> bool:
     """Whether attention and feed-forward modules are its children, or the members of its lists."""
     groups = ([child] if child.class_name else child.children.values() for child in scope.children.values())
-    return {kinds.ATTENTION, kinds.FEEDFORWARD} <= {kind for group in groups for it in group for kind in it.kinds}
+    present = {kind for group in groups for member in group for kind in member.kinds}
+    return {kinds.ATTENTION, kinds.FEEDFORWARD} <= present

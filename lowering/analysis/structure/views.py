@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from lowering.analysis.sharding.census import count_split
 from lowering.analysis.structure import grouping, kinds, stacks
-from lowering.analysis.structure.scopes import QUANTIZING, Scope
+from lowering.analysis.structure.scopes import Scope
 from lowering.analysis.structure.selection import near_paths
 from lowering.analysis.structure.stacks import Stack, Structure
 from lowering.errors import BadInput
+from lowering.ir.annotation_keys import QPARAMS
 from lowering.ir.graph import Node, Value
+from lowering.ir.ops.families import QUANTIZING_PREFIXES
 from lowering.ir.paths import spans
 from lowering.ir.program import Program
 from lowering.support.sections import Section, Table, plural, size_text
@@ -45,14 +47,16 @@ class _Survey:
 
     def weights(self, scope: Scope) -> list[Value]:
         below = list(scope.walk())
-        read = (value for it in below for node in it.nodes for value in node.operands if value in self._lent)
-        return [it for it in dict.fromkeys([*(value for it in below for value in it.weights), *read]) if it.is_tensor]
+        held = (value for module in below for value in module.weights)
+        read = (value for module in below for node in module.nodes for value in node.operands if value in self._lent)
+        return [value for value in dict.fromkeys([*held, *read]) if value.is_tensor]
 
     def facts(self, scope: Scope) -> _Facts:
         if scope not in self._facts:
-            nodes, weights = [node for it in scope.walk() for node in it.nodes], self.weights(scope)
+            nodes, weights = [node for module in scope.walk() for node in module.nodes], self.weights(scope)
             stored = {
-                (self.program.weights[self.program.inputs[it].target].blob, it.tensor.offset): it for it in weights
+                (self.program.weights[self.program.inputs[value].target].blob, value.tensor.offset): value
+                for value in weights
             }
             sizes: Counter[str] = Counter()
             for value in stored.values():
@@ -61,7 +65,7 @@ class _Survey:
                 len(nodes),
                 sizes.total(),
                 tuple(dtype for dtype, _ in sizes.most_common()),
-                sum(value.is_complex for value in (*weights, *(it for node in nodes for it in node.results))),
+                sum(value.is_complex for value in (*weights, *(result for node in nodes for result in node.results))),
                 sum(map(_is_quantized, nodes)),
                 count_split(self.program, weights, nodes),
             )
@@ -81,7 +85,7 @@ class _Survey:
         for child in _shown_children(scope):
             place = self.structure.place.get(child)
             key = (
-                (place[0], *((it.class_name, *sorted(it.kinds), self.facts(it)) for it in child.walk()))
+                (place[0], *((module.class_name, *sorted(module.kinds), self.facts(module)) for module in child.walk()))
                 if place
                 else child
             )
@@ -89,7 +93,7 @@ class _Survey:
         for first, *others in alike.values():
             label = first.path
             if others:
-                numbers = [self.structure.place[it][1] for it in (first, *others)]
+                numbers = [self.structure.place[block][1] for block in (first, *others)]
                 label = f"{grouping.label(self.structure.place[first][0], numbers)} x{len(numbers)}"
             yield self.row("  " * depth + label.removeprefix(f"{scope.path}."), first)
             if stacks.BLOCK in first.kinds or first.holds(stacks.BLOCK):
@@ -109,7 +113,7 @@ def _shown_children(scope: Scope) -> list[Scope]:
 
 
 def _is_quantized(node: Node) -> bool:
-    return (node.op.startswith(QUANTIZING) and "quantize_" in node.op) or "qdq" in node.annotations
+    return (node.op.startswith(QUANTIZING_PREFIXES) and "quantize_" in node.op) or QPARAMS in node.annotations
 
 
 def _has_cross(block: Scope) -> bool:
@@ -141,7 +145,9 @@ def blocks_section(program: Program) -> Section:
             {
                 "path": stack.path,
                 "role": stack.role,
-                "blocks": [survey.data(it) | {"cross_attention": _has_cross(it)} for it in stack.blocks.values()],
+                "blocks": [
+                    survey.data(block) | {"cross_attention": _has_cross(block)} for block in stack.blocks.values()
+                ],
             }
             for stack in found
         ],
@@ -156,23 +162,26 @@ def module_section(program: Program, path: str) -> Section:
     modules = survey.structure.scopes.by_path
     if (scope := modules.get(path)) is None:
         raise BadInput(f"{program.label} has no module {path}", hint=near_paths(path, filter(None, modules)))
-    nodes = [node for it in scope.walk() for node in it.nodes]
+    nodes = [node for module in scope.walk() for node in module.nodes]
     ops = Counter(node.site.op for node in nodes).most_common()
-    weights = [(program.inputs[it].target, str(it.tensor), it.tensor.nbytes) for it in survey.weights(scope)]
+    weights = [
+        (program.inputs[value].target, str(value.tensor), value.tensor.nbytes) for value in survey.weights(scope)
+    ]
     inside = set(nodes)
-    read = dict.fromkeys(it for node in nodes for it in node.operands if it.producer not in inside)
-    inputs = [it for it in read if not program.weight_of(it) and (it.producer or it in program.inputs)]
-    outputs = [it for node in nodes for it in node.results if not inside.issuperset(it.uses)]
+    read = dict.fromkeys(value for node in nodes for value in node.operands if value.producer not in inside)
+    inputs = [value for value in read if not program.weight_of(value) and (value.producer or value in program.inputs)]
+    outputs = [value for node in nodes for value in node.results if not inside.issuperset(value.uses)]
     edges = {"inputs": inputs, "outputs": outputs}
+    rows = [(side.removesuffix("s"), value.name, str(value.type)) for side in edges for value in edges[side]]
     tables = [
         Table("", _COLUMNS, [survey.row(path or "(model)", scope), *survey.rows(scope)], limit=None),
-        Table("Values", ("", "name", "type"), [(k[:-1], it.name, str(it.type)) for k in edges for it in edges[k]]),
+        Table("Values", ("", "name", "type"), rows),
         Table("Weights", ("name", "type", "bytes"), weights),
         Table("Ops", ("op", "count"), ops),
     ]
     data = survey.data(scope) | {
         "children": [survey.data(child) for child in _shown_children(scope)],
-        **{side: [{"name": it.name, "type": str(it.type)} for it in values] for side, values in edges.items()},
+        **{side: [{"name": value.name, "type": str(value.type)} for value in values] for side, values in edges.items()},
         "weights": [dict(zip(("name", "type", "bytes"), row, strict=True)) for row in weights],
         "ops": dict(ops),
     }

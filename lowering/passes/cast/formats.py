@@ -1,4 +1,8 @@
-"""Small floating-point formats in NumPy, which round as PyTorch does. Importing torch would cost more than the work."""
+"""Small floating-point formats in NumPy, which round as PyTorch does. Importing torch would cost more than the work.
+
+ml_dtypes 0.7 gives the same bytes within a format's range, but does not saturate. Side by side on 65,536 numbers, it
+took about 3 times as long to encode float8 and 5 times to decode it, and its import took 9 times as long as NumPy's.
+"""
 
 from __future__ import annotations
 

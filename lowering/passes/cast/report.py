@@ -45,12 +45,12 @@ def changes_of(
         Table(
             "Worst layers",
             ("weight", "relative error"),
-            [(name(it), f"{errors[it]:.2g}") for it in worst[:_WORST_SHOWN]],
+            [(name(tie), f"{errors[tie]:.2g}") for tie in worst[:_WORST_SHOWN]],
         ),
         Table(
             "Left as they were",
             ("why", "tensors", "size"),
-            [(k, counts[k], size_text(n)) for k, n in sizes.most_common()],
+            [(reason, counts[reason], size_text(size)) for reason, size in sizes.most_common()],
         ),
     ]
     changes.data = {

@@ -28,34 +28,36 @@ def insert(editor: Editor, weight: Value, scale: Value | None, compute: DType) -
             elif node.op == "aten.embedding.default" and node.arg("weight") is value:
                 _gather_first(editor, node, scale and capture(value.graph, scale), compute)
             else:
-                node.replace_operand(value, _widened(value, scale and capture(value.graph, scale), compute, node))
+                node.replace_operand(value, _widen(value, scale and capture(value.graph, scale), compute, node))
 
 
 def _gather_first(editor: Editor, node: Node, scale: Value | None, compute: DType) -> None:
     """An embedding casts only the rows that it gathered."""
     graph, result = node.graph, node.result
     assert graph is not None
-    kind = replace(result.tensor, requires_grad=False)
+    tensor_type = replace(result.tensor, requires_grad=False)
 
     def gather(table: Value) -> Value:
-        gathered = TensorType.dense(table.tensor.dtype, (*kind.shape[:-1], table.tensor.shape[1]), kind.device)
+        gathered = TensorType.dense(
+            table.tensor.dtype, (*tensor_type.shape[:-1], table.tensor.shape[1]), tensor_type.device
+        )
         arguments = {"weight": table, "indices": node.arg("indices")}
         return graph.add(node.op, arguments, gathered, before=node, like=node).result
 
     rows = gather(node.arg("weight"))
     scale = gather(scale) if scale is not None and scale.tensor.sizes[0] > 1 else scale
-    if scale is not None and scale.tensor.rank > kind.rank:  # one index gives one row
-        row = TensorType.dense(compute, scale.tensor.shape[1:], kind.device)
+    if scale is not None and scale.tensor.rank > tensor_type.rank:  # one index gives one row
+        row = TensorType.dense(compute, scale.tensor.shape[1:], tensor_type.device)
         scale = graph.add("aten.select.int", {"self": scale, "dim": 0, "index": 0}, row, before=node, like=node).result
-    wide = _widened(rows, scale, compute, node)
+    wide = _widen(rows, scale, compute, node)
     editor.replace(node, wide, heir=wide.producer, is_checked=False)
 
 
-def _widened(value: Value, scale: Value | None, compute: DType, before: Node) -> Value:
-    graph, kind = value.graph, replace(value.tensor, dtype=compute)
+def _widen(value: Value, scale: Value | None, compute: DType, before: Node) -> Value:
+    graph, tensor_type = value.graph, replace(value.tensor, dtype=compute)
     arguments = [Argument("self", value), Argument("dtype", compute, keyword=True)]
     like = before if before is not graph.sink else None
-    wide = graph.add("aten._to_copy.default", arguments, kind, before=before, like=like).result
+    wide = graph.add("aten._to_copy.default", arguments, tensor_type, before=before, like=like).result
     if scale is None:
         return wide
-    return graph.add("aten.mul.Tensor", {"self": wide, "other": scale}, kind, before=before, like=like).result
+    return graph.add("aten.mul.Tensor", {"self": wide, "other": scale}, tensor_type, before=before, like=like).result

@@ -14,7 +14,7 @@ from lowering.ir import targets
 from lowering.ir.graph import Node, Value
 from lowering.ir.ops import effects
 from lowering.ir.program import Program
-from lowering.passes.offload.holdings import Holdings
+from lowering.rewrite.cutting.holdings import Holdings
 from lowering.support.sections import size_text
 
 
@@ -49,12 +49,11 @@ class Cutter:
         static: set[Node] = set()
 
         def is_fixed(value: Value) -> bool:
-            return value.producer in static or (value in self._holdings.weights and not self._holdings.is_state(value))
+            is_weight = value in self._holdings.weights and not self._holdings.is_state(value)
+            return (is_weight or value.producer in static) and not self._holdings.memory.is_written(value)
 
         for node in self._graph:
-            if node.operands and all(
-                is_fixed(it) and not self._holdings.aliases.is_written(it) for it in node.operands
-            ):
+            if node.operands and all(map(is_fixed, node.operands)):
                 if node.op == effects.METADATA_ASSERT:  # it held at export, and would tie the weight to this place
                     self._graph.remove(node)
                 elif effects.is_pure(node):
@@ -75,9 +74,9 @@ class Cutter:
 
     def stages(self, *, by_layer: bool, blocks: int | None, max_bytes: int | None) -> list[Piece]:
         nodes = [*self._graph.nodes(), self._graph.sink]
-        pieces = self._layers(nodes) if by_layer else self._blocks(nodes)
+        pieces = self._cut_at_layers(nodes) if by_layer else self._cut_at_blocks(nodes)
         if max_bytes is not None:
-            pieces = self._fitted(pieces, max_bytes)
+            pieces = self._fit(pieces, max_bytes)
         stages: list[Piece] = []
         for piece in pieces:
             if stages and _fits(stages[-1], piece, blocks, max_bytes):
@@ -88,7 +87,7 @@ class Cutter:
             _check_vmaps_close(stage.nodes)
         return stages
 
-    def _piece(self, nodes: Iterable[Node]) -> Piece:
+    def _make_piece(self, nodes: Iterable[Node]) -> Piece:
         piece = Piece(list(nodes))
         piece.blobs = self._holdings.sizes(self._holdings.blobs(piece.nodes))
         piece.blocks = dict.fromkeys(filter(None, map(self.structure.block_of, piece.nodes)))
@@ -97,9 +96,9 @@ class Cutter:
         piece.size = sum(piece.blobs.values())
         return piece
 
-    def _blocks(self, nodes: list[Node]) -> list[Piece]:
-        """Each block, with the lighter layers that follow it. What precedes the first or follows the last is apart."""
-        runs = [self._piece(run) for _, run in groupby(nodes, self.structure.block_of)]
+    def _cut_at_blocks(self, nodes: list[Node]) -> list[Piece]:
+        """Each block, with the lighter layers that follow it. The layers at either end get pieces of their own."""
+        runs = [self._make_piece(run) for _, run in groupby(nodes, self.structure.block_of)]
         for run in runs:
             run.modules = {block.path: None for block in run.blocks} or run.modules
         heaviest = max((run.size for run in runs if run.blocks), default=0)
@@ -116,21 +115,21 @@ class Cutter:
                 pieces.append(run)
         return pieces
 
-    def _layers(self, nodes: list[Node]) -> list[Piece]:
+    def _cut_at_layers(self, nodes: list[Node]) -> list[Piece]:
         """Each module that reads weights, with the weightless nodes that follow it."""
-        return self._starting_at_weights(self._piece(run) for _, run in groupby(nodes, self.structure.scopes.of))
+        return self._join_weightless(self._make_piece(run) for _, run in groupby(nodes, self.structure.scopes.of))
 
-    def _calls(self, nodes: list[Node]) -> list[Piece]:
+    def _cut_at_calls(self, nodes: list[Node]) -> list[Piece]:
         """Each node that reads weights, together with the nodes that prepare weights for it."""
         runs: list[list[Node]] = [[]]
         for node in nodes:
             runs[-1].append(node)
             if node not in self._static:
                 runs.append([])
-        return self._starting_at_weights(map(self._piece, runs))
+        return self._join_weightless(map(self._make_piece, runs))
 
     @staticmethod
-    def _starting_at_weights(runs: Iterable[Piece]) -> list[Piece]:
+    def _join_weightless(runs: Iterable[Piece]) -> list[Piece]:
         pieces = [Piece()]
         for run in runs:
             if pieces[-1].blobs and not run.blobs.keys() <= pieces[-1].blobs.keys():
@@ -139,12 +138,12 @@ class Cutter:
                 pieces[-1].absorb(run)
         return pieces
 
-    def _fitted(self, pieces: list[Piece], limit: int) -> list[Piece]:
+    def _fit(self, pieces: list[Piece], limit: int) -> list[Piece]:
         """Cut what is too heavy into layers, and a layer that is too heavy into calls."""
-        for cut in (self._layers, self._calls):
-            pieces = [part for it in pieces for part in (cut(it.nodes) if it.size > limit else [it])]
-        if (worst := max(pieces, key=lambda it: it.size)).size > limit:
-            node = max(worst.nodes, key=lambda it: self._holdings.size_of(self._holdings.blobs([it])))
+        for cut in (self._cut_at_layers, self._cut_at_calls):
+            pieces = [part for piece in pieces for part in (cut(piece.nodes) if piece.size > limit else [piece])]
+        if (worst := max(pieces, key=lambda piece: piece.size)).size > limit:
+            node = max(worst.nodes, key=lambda node: self._holdings.size_of(self._holdings.blobs([node])))
             raise CannotLower(
                 f"no stage can be smaller than {size_text(worst.size)}",
                 problems=[Problem(f"one call needs {worst.size:,} bytes of weights", node.site)],

@@ -19,12 +19,14 @@ def changes_of(files: list[str], notes: list[dict[str, Any]], distinct: int) -> 
         f"cut into {plural(len(files), 'stage')}; with the next one read ahead, "
         f"at most {size_text(resident)} of {size_text(distinct)} of weights are in memory"
     )
+    if repeated:
+        summary += f"; {size_text(repeated)} that several stages read are stored in each"
     rows = [
-        (name, span(it["modules"]), it["nodes"], size_text(it["weight_bytes"]))
-        for name, it in zip(files, notes, strict=True)
+        (name, span(note["modules"]), note["nodes"], size_text(note["weight_bytes"]))
+        for name, note in zip(files, notes, strict=True)
     ]
     return Changes(
-        summary + f"; {size_text(repeated)} that several stages read are stored in each" * bool(repeated),
+        summary,
         counts={
             "stages": len(files),
             "largest_bytes": max(sizes),

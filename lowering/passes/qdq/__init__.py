@@ -45,7 +45,7 @@ class Qdq(Pass):
     only: tuple[str, ...] = option((), "Fold and report on these modules alone: globs, or kinds such as @attention.")
     skip: tuple[str, ...] = option((), "Neither fold nor report on these modules.")
 
-    def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
+    def check_order(self, later: list[Pass]) -> None:
         if self.mode == "restore" and (self.only or self.skip):
             raise BadInput("qdq: mode=restore puts every node back, so it takes no only or skip")
         for step in later if self.mode == "fold" else ():

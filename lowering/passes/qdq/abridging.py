@@ -14,7 +14,7 @@ def abridge(record: Record) -> str:
         raise ValueError("a record of another version")
     parts = [f"mode={record['mode']}"] if "mode" in record else []
     parts += [f"{plural(len(record['removed']), 'node')} removed"] if "removed" in record else []
-    parts += ["stands in for a DQ"] * ("stand_in" in record)
+    parts += ["stands in for a DQ"] if "stand_in" in record else []
     tensors = record.get("tensors", [])
     for position, entry in enumerate(tensors):
         if entry["params"]:
@@ -31,12 +31,14 @@ def abridge(record: Record) -> str:
 
 def _params(entry: Record) -> str:
     def numbers(key: str) -> str:
-        return str(it.get("value") or it["weight"] if type(it := entry[key]) is dict else it)
+        held = entry[key]
+        return str((held.get("value") or held["weight"]) if type(held) is dict else held)
 
     text = entry["dtype"]
     if (entry["quant_min"], entry["quant_max"]) != ops.RANGES.get(DType[text]):
         text += f"[{numbers('quant_min')}..{numbers('quant_max')}]"
-    words = [f"scale={numbers('scale')}", *[f"zero_point={numbers('zero_point')}"] * (entry["zero_point"] != 0)]
+    words = [f"scale={numbers('scale')}"]
+    words += [f"zero_point={numbers('zero_point')}"] if entry["zero_point"] != 0 else []
     if entry["granularity"] != "tensor":
         words.append(f"block={entry['block_size']}" if entry["axis"] is None else f"axis={entry['axis']}")
     words += [f"selection from {entry['selection']['offset']}"] if "selection" in entry else []

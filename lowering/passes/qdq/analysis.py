@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from lowering.analysis.memory import Memory
 from lowering.errors import Problem
 from lowering.ir import subgraphs
 from lowering.ir.graph import Arg, Graph, Node, Value
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.ir.program import Program
 from lowering.passes.qdq import flow, ops, stored
 from lowering.passes.qdq.params import Held, Params
-from lowering.passes.qdq.timeline import Timeline
 
 Origin = Literal["quantize", "dequantize", "flow"]
-_COPIES = ("aten.lift_fresh_copy", "aten.detach_", "aten.detach", "aten.clone", "aten.alias")
-_CASTS = ("aten.to", "aten._to_copy", "dim_order_ops._to_dim_order_copy")
+_COPIES = families.ALIASES | families.aten("clone detach_ lift_fresh_copy")
+_CASTS = families.CASTS | {"dim_order_ops._to_dim_order_copy"}
 
 
 class Quantized(NamedTuple):
@@ -26,7 +26,7 @@ class Quantized(NamedTuple):
     inherited: Params | None = None  # what flowed here, if a Q gives the tensor other parameters
 
 
-class Step(NamedTuple):
+class RoundTrip(NamedTuple):
     """A Q and the DQ that reads it."""
 
     quantize: Params
@@ -38,7 +38,7 @@ class Edge(NamedTuple):
     """An operand of a node: `source` put through `chain`."""
 
     source: Value
-    chain: tuple[Step, ...]
+    chain: tuple[RoundTrip, ...]
     params: Params | None  # of what the node reads; None for the float value
     requantizes: bool = False
 
@@ -79,7 +79,7 @@ class Analysis:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.timeline = Timeline(program)
+        self.memory = Memory.declared(program)
         self.calls: dict[Node, Params] = {}  # of each Q and DQ
         self.tensors: dict[Value, Quantized] = {}
         self.edges: dict[Node, dict[str, Edge]] = {}
@@ -92,7 +92,7 @@ class Analysis:
         self._first_quantize: dict[Value, Params] = {}
         self._exact: dict[Value, Params] = {}  # codes, and floats that a round trip leaves as they are
         self._reached: dict[Value, Edge] = {}  # how the result of each node of a tree comes from the source
-        self.weights.update(set(program.weight_inputs) - self.timeline.aliases.written_inputs())
+        self.weights.update(set(program.weight_inputs) - self.memory.written_inputs())
         self.constants.update(self.weights)
         self._visit(program.graph, {})
 
@@ -103,10 +103,10 @@ class Analysis:
         """Whether the node is a DQ of a tree, or a Q that only such DQs read."""
         if node not in self.calls or node.result not in self.tree_of:
             return False
-        return node.op in ops.DEQUANTIZE or all(self._is_dequantize_of(user, node) for user in node.result.uses)
+        return node.op in families.DEQUANTIZE or all(self._is_dequantize_of(user, node) for user in node.result.uses)
 
     def _is_dequantize_of(self, user: Node, node: Node) -> bool:
-        return user.op in ops.DEQUANTIZE and user.arg(0) is node.result and self.is_paired(user)
+        return user.op in families.DEQUANTIZE and user.arg(0) is node.result and self.is_paired(user)
 
     def is_weight(self, tree: Tree) -> bool:
         if tree.source in self.weights:
@@ -133,7 +133,7 @@ class Analysis:
         nodes = graph.nodes()
         for node in nodes:
             self._find_constants(node)
-            if node.op in ops.QDQ:
+            if node.op in families.QDQ:
                 self._read(node)
         for value in graph.inputs:
             self._define(value, given.get(value))
@@ -141,13 +141,13 @@ class Analysis:
             if node not in self.calls:
                 self._consume(node)
                 self._propagate(node)
-            elif node.op in ops.QUANTIZE:
+            elif node.op in families.QUANTIZE:
                 self._quantize(node)
             else:
                 self._dequantize(node)
         self._consume(graph.sink)
         for node in nodes:
-            if node.op in ops.QUANTIZE and node in self.calls and not self.is_paired(node):
+            if node.op in families.QUANTIZE and node in self.calls and not self.is_paired(node):
                 if node.arg(0) in self._reached:
                     self._consume(node)
 
@@ -155,9 +155,9 @@ class Analysis:
         if not all(value in self.constants for value in node.operands):
             return
         if effects.is_pure(node) or node.packet == "aten.detach_" or flow.carried_by(node):
-            fixed = [value for value in node.results if not self.timeline.is_written(value)]
+            fixed = [value for value in node.results if not self.memory.is_changed(value)]
             self.constants.update(fixed)
-            moved = node.operands[:1] if node.op in ops.QDQ or node.packet in _CASTS else flow.carried_by(node)
+            moved = node.operands[:1] if node.op in families.QDQ or node.packet in _CASTS else flow.carried_by(node)
             if moved and all(value in self.weights for value in moved):
                 self.weights.update(fixed)
 
@@ -167,7 +167,7 @@ class Analysis:
         except ValueError as error:
             self.unread.append(Problem(f"{node.site.op} has no record: {error}", node.site))
         else:
-            if node.op in ops.QUANTIZE:
+            if node.op in families.QUANTIZE:
                 self._first_quantize.setdefault(node.arg(0), self.calls[node])
 
     def _define(self, value: Value, inherited: Params | None) -> None:
@@ -194,9 +194,9 @@ class Analysis:
     def _dequantize(self, node: Node) -> None:
         codes, params = node.arg(0), self.calls[node]
         self.tensors[node.result] = Quantized(params, "dequantize")
-        if codes.producer in self.calls and codes.producer.op in ops.QUANTIZE and self._is_intact(codes, node):
+        if codes.producer in self.calls and codes.producer.op in families.QUANTIZE and self._is_intact(codes, node):
             before, written = self._reached[codes], self.calls[codes.producer]
-            step = Step(written, params, self.agree(written, params))
+            step = RoundTrip(written, params, self.agree(written, params))
             is_plain = step.agrees and self.agree(written, self.tensors[before.source].params)
             edge = Edge(before.source, (*before.chain, step), params, before.requantizes or not is_plain)
             self._reached[node.result] = edge
@@ -207,7 +207,8 @@ class Analysis:
             self._exact[node.result] = params
 
     def _is_intact(self, value: Value, reader: Node) -> bool:
-        if not self.timeline.is_overwritten(value, reader):
+        """Whether the reader sees what the value held when it was made. If not, its tree is marked."""
+        if not self.memory.is_changed(value, after=value.producer, before=reader):
             return True
         if value in self.tree_of:
             self.tree_of[value].is_overwritten = True
@@ -233,7 +234,9 @@ class Analysis:
         """The parameters of the operands that a round trip leaves as they are."""
         edges = self.edges.get(node, {})
         found = ((value, edges[key]) for key, value in slots(node) if key in edges)
-        return {value: it.params for value, it in found if it.params and (not it.chain or it.chain[-1].agrees)}
+        return {
+            value: edge.params for value, edge in found if edge.params and (not edge.chain or edge.chain[-1].agrees)
+        }
 
     def _propagate(self, node: Node) -> None:
         results: list[Params | None] = []
@@ -241,14 +244,14 @@ class Analysis:
             results = self._enter(node)
         elif node in self.edges and (carried := flow.carried_by(node)):
             flowing = self.flowing(node)
-            if params := self._common([flowing.get(value) for value in carried]):
+            if params := self._find_common([flowing.get(value) for value in carried]):
                 results = flow.through(node, params)
         for position, value in enumerate(node.results):
             self._define(value, results[position] if position < len(results) else None)
 
-    def _common(self, found: list[Params | None]) -> Params | None:
+    def _find_common(self, found: list[Params | None]) -> Params | None:
         first = found[0]
-        return first if first and all(it and self.agree(first, it) for it in found) else None
+        return first if first and all(other and self.agree(first, other) for other in found) else None
 
     def _enter(self, node: Node) -> list[Params | None]:
         """Visit the subgraphs. Parameters cross their edge unless they are computed on the other side."""
@@ -260,17 +263,18 @@ class Analysis:
             for inner, outer in list(zip(graph.inputs, passed, strict=False))[subgraphs.first_invariant(node) :]:
                 if type(outer) is Value:
                     self._outer[inner] = outer
-                    for kind in (self.weights, self.constants):
-                        kind.update([inner] if outer in kind else [])
-                    if params := _portable(flowing.get(outer)):
+                    for values in (self.weights, self.constants):
+                        if outer in values:
+                            values.add(inner)
+                    if params := _keep_if_stored(flowing.get(outer)):
                         given[inner] = params
             self._visit(graph, given)
             outputs = self.flowing(graph.sink)
-            returned.append([_portable(outputs.get(value)) for value in graph.sink.operands])
+            returned.append([_keep_if_stored(outputs.get(value)) for value in graph.sink.operands])
         if not runs_once or any(len(row) != len(node.results) for row in returned):
             return []
-        return [self._common(list(column)) for column in zip(*returned, strict=True)]
+        return [self._find_common(list(column)) for column in zip(*returned, strict=True)]
 
 
-def _portable(params: Params | None) -> Params | None:
-    return params if params and all(it.weight for it in params.held) else None
+def _keep_if_stored(params: Params | None) -> Params | None:
+    return params if params and all(held.weight for held in params.held) else None

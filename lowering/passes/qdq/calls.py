@@ -10,8 +10,8 @@ from lowering.ir.codec import edge
 from lowering.ir.codec.text import checked, decode_float, encode_float, identifier
 from lowering.ir.expressions import Dim
 from lowering.ir.graph import Arg, Argument, Graph, Node, Value, map_values, op_of
+from lowering.ir.ops import families
 from lowering.ir.types import DType, TensorType
-from lowering.passes.qdq import ops
 from lowering.passes.qdq.records import Record
 
 _REMOVED = "$removed"
@@ -30,15 +30,17 @@ def encode(node: Node, numbers: Mapping[Value, int]) -> Record:
             return {"dtype": arg.value}
         return {"float": encode_float(arg)} if type(arg) is float else map_values(arg, refer)
 
-    kind = node.result.tensor
-    is_static = all(type(stride) is int for stride in kind.strides)
+    tensor_type = node.result.tensor
+    is_static = all(type(stride) is int for stride in tensor_type.strides)
     return {
         "name": node.result.name,
         "target": node.target,
-        "arguments": [[edge.spelling(it.name), argument(it.value), bool(it.keyword)] for it in node.arguments],
-        "dtype": kind.dtype.value,
-        "requires_grad": kind.requires_grad,
-        **({"strides": list(kind.strides)} if is_static else {"axis_order": list(kind.axis_order)}),
+        "arguments": [
+            [edge.spelling(given.name), argument(given.value), bool(given.keyword)] for given in node.arguments
+        ],
+        "dtype": tensor_type.dtype.value,
+        "requires_grad": tensor_type.requires_grad,
+        **({"strides": list(tensor_type.strides)} if is_static else {"axis_order": list(tensor_type.axis_order)}),
         "metadata": dict(node.metadata),
         "annotations": map_values(dict(node.annotations), refer),
     }
@@ -56,14 +58,14 @@ def decode(graph: Graph, entry: Record, earlier: Sequence[Value], taken: set[str
             return DType(raw["dtype"])
         return decode_float(raw["float"]) if "float" in raw else earlier[raw[_REMOVED]]
 
-    if op_of(checked(entry["target"], str)) not in ops.QDQ:
+    if op_of(checked(entry["target"], str)) not in families.QDQ:
         raise ValueError(f"{entry['target'][:80]} is not a quantize or dequantize op")
     arguments = [
         Argument("" if key == "" else identifier(key), argument(raw), bool(named))
         for key, raw, named in entry["arguments"]
     ]
     given = checked(arguments[0].value, Value).tensor
-    kind = replace(
+    tensor_type = replace(
         TensorType(DType(entry["dtype"]), given.shape, _strides(entry, given), device=given.device),
         requires_grad=bool(entry["requires_grad"]),
     )
@@ -72,7 +74,9 @@ def decode(graph: Graph, entry: Record, earlier: Sequence[Value], taken: set[str
     taken.add(name)
     graph.names.add(name)
     metadata = {key: checked(text, str) for key, text in entry["metadata"].items()}
-    return Node(entry["target"], edge.named(entry["target"], arguments), [Value(graph, name, kind)], metadata, name)
+    return Node(
+        entry["target"], edge.named(entry["target"], arguments), [Value(graph, name, tensor_type)], metadata, name
+    )
 
 
 def decode_annotations(data: Any, results: Sequence[Value]) -> Any:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from lowering.analysis.groups import Groups
 from lowering.ir.graph import Node, Value
+from lowering.ir.ops import families
 from lowering.ir.types import FLOATING
 from lowering.passes.qdq import flow, ops
 from lowering.passes.qdq.analysis import Analysis, reads_elements, slots
 
-_PRODUCTS = ("aten.linear", "aten.matmul", "aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.einsum")
-_CLAMPS = ("aten.relu", "aten.relu6", "aten.hardtanh", "aten.clamp")  # a back end does these as it requantizes
+_PRODUCTS = families.MATRIX_PRODUCTS | families.ALL_CONVOLUTIONS
 _INTEGER_KERNELS = ("quantized_decomposed.", "quantized.", "aten._int_mm", "aten._scaled_mm", "higher_order.out_dtype")
 
 
@@ -24,7 +24,7 @@ class Coverage:
 
 
 def is_product(node: Node) -> bool:
-    return node.packet in _PRODUCTS or node.packet.startswith(("aten.conv", "aten._convolution"))
+    return node.packet in _PRODUCTS
 
 
 def _is_float(value: Value) -> bool:
@@ -36,7 +36,11 @@ def measure(analysis: Analysis, nodes: list[Node]) -> Coverage:
     coverage, quantized = Coverage(), set[Node]()
     islands, in_float = Groups[Node](), set[Node]()
     for node in nodes:
-        if node.op in ops.QDQ or not reads_elements(node) or all(it in analysis.constants for it in node.results):
+        if (
+            node.op in families.QDQ
+            or not reads_elements(node)
+            or all(value in analysis.constants for value in node.results)
+        ):
             continue
         if node.op.startswith(_INTEGER_KERNELS) and not ops.is_fake_quantize(node):
             coverage.quantized.append(node)
@@ -47,7 +51,7 @@ def measure(analysis: Analysis, nodes: list[Node]) -> Coverage:
         if not operands or node.subgraphs:
             continue
         if not flow.carried_by(node):
-            if not floats or (node.packet.removesuffix("_") in _CLAMPS and _fuses(node, quantized)):
+            if not floats or _is_fused_clamp(node, quantized):
                 quantized.add(node)
                 coverage.quantized.append(node)
                 continue
@@ -66,7 +70,10 @@ def _is_bias(node: Node, key: str) -> bool:
     return key == "bias" or (key == "self" and node.packet in ("aten.addmm", "aten.baddbmm"))
 
 
-def _fuses(node: Node, quantized: set[Node]) -> bool:
+def _is_fused_clamp(node: Node, quantized: set[Node]) -> bool:
+    """A back end clamps as it requantizes the result of the op before."""
+    if node.packet.removesuffix("_") not in families.CLAMPS:
+        return False
     value = node.operands[0]
-    is_requantized = any(user.op in ops.QUANTIZE for user in node.result.uses)
+    is_requantized = any(user.op in families.QUANTIZE for user in node.result.uses)
     return value.producer in quantized and len(value.uses) == 1 and is_requantized

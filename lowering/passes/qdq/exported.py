@@ -16,7 +16,8 @@ from lowering.bridge import operators
 from lowering.errors import BadInput, CannotLower, Problem, Site
 from lowering.ir.codec import custom
 from lowering.ir.codec.text import decode_float, reading
-from lowering.passes.qdq import ops, records
+from lowering.ir.ops import families
+from lowering.passes.qdq import records
 from lowering.passes.qdq.params import Granularity
 from lowering.passes.qdq.records import Record
 
@@ -139,7 +140,7 @@ class _Reader:
     def __init__(self, program: ExportedProgram, node: fx.Node) -> None:
         self._program, self._node = program, node
         if node.graph not in _INDEXES:
-            modules = (it for it in program.graph_module.modules() if isinstance(it, fx.GraphModule))
+            modules = (module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule))
             if not any(module.graph is node.graph for module in modules):
                 raise BadInput(f"{node.name} is not a node of this program", hint="take it from `program.graph`")
             _INDEXES[node.graph] = _Index(program, node.graph)
@@ -215,7 +216,8 @@ class _Reader:
                 return flat.item()
             if entry["granularity"] == "channel":
                 return flat
-            return flat.reshape([int(size) // it if it else 1 for size, it in zip(shape, block, strict=True)])
+            counts = [int(size) // length if length else 1 for size, length in zip(shape, block, strict=True)]
+            return flat.reshape(counts)
 
         scale, zero_point = numbers(entry["scale"]), numbers(entry["zero_point"])
         return QParams(
@@ -249,7 +251,7 @@ def _dtype(name: str) -> torch.dtype:
 def _leads_on(node: fx.Node) -> bool:
     """Whether the node is a Q, a DQ, or a copy that stands in for one."""
     record = _record(node)
-    return bool(record) and _has_op(node, record["op"]) and (record["op"] in ops.QDQ or "stand_in" in record)
+    return bool(record) and _has_op(node, record["op"]) and (record["op"] in families.QDQ or "stand_in" in record)
 
 
 def _slots(node: fx.Node) -> list[tuple[str, fx.Node]]:
@@ -258,12 +260,15 @@ def _slots(node: fx.Node) -> list[tuple[str, fx.Node]]:
     args = args if isinstance(args, tuple | list) else [args]
     target: Any = node.target
     is_operator = node.op != "output" and not _record(node)["op"].startswith("higher_order.")
-    names = [it.name for it in operators.schema_of(target).arguments] if is_operator else map(str, range(len(args)))
+    schema = operators.schema_of(target) if is_operator else None
+    names = [argument.name for argument in schema.arguments] if schema is not None else map(str, range(len(args)))
     pending, found = [*zip(names, args, strict=False), *node.kwargs.items()], []
     while pending:
         key, arg = pending.pop()
         if isinstance(arg, fx.Node):
             found.append((key, arg))
         elif isinstance(arg, tuple | list | dict):
-            pending += ((f"{key}[{at}]", it) for at, it in (arg.items() if isinstance(arg, dict) else enumerate(arg)))
+            pending += (
+                (f"{key}[{at}]", item) for at, item in (arg.items() if isinstance(arg, dict) else enumerate(arg))
+            )
     return found

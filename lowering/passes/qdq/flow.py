@@ -9,7 +9,8 @@ from typing import Any
 
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Node, Value, values_in
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
+from lowering.ir.ops.lookup import RuleTable
 from lowering.ir.types import generic_size
 from lowering.ir.views import permutation_of
 from lowering.passes.qdq.params import WHOLE, Axis, Params
@@ -17,15 +18,13 @@ from lowering.passes.qdq.params import WHOLE, Axis, Params
 Shape = Sequence[Dim]
 # Given the parameters and the shape of the operand, a rule yields the parameters of each result.
 Rule = Callable[[Node, Params, Shape], Iterator[Params | None]]
-_RULES: dict[str, Rule] = {}
-_JOINS = ("aten.cat", "aten.concat", "aten.concatenate", "aten.stack")
+_EDGE_COPIES = {"dim_order_ops._clone_dim_order", "dim_order_ops._to_dim_order_copy"}
+_RULES: RuleTable[Rule] = RuleTable("qdq")
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
+def _rule(family: families.Family) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        for name in names.split():
-            packet = name if "." in name else f"aten.{name}"
-            _RULES[packet] = _RULES[f"{packet}_copy"] = rule
+        _RULES.add(rule, families.with_copies(family))
         return rule
 
     return register
@@ -33,7 +32,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 def carried_by(node: Node) -> list[Value]:
     """The operands whose elements are all that the node's results hold; empty if the node computes."""
-    if node.packet not in _RULES or not node.arguments or effects.is_random(node):
+    if not _RULES.find(node.op) or not node.arguments or effects.is_random(node):
         return []
     operands = values_in(node.arguments[0].value)
     if not all(value.is_tensor for value in (*operands, *node.results)):
@@ -44,38 +43,38 @@ def carried_by(node: Node) -> list[Value]:
 
 
 def is_join(node: Node) -> bool:
-    return node.packet in _JOINS
+    return node.packet in families.JOINS
 
 
 def through(node: Node, params: Params) -> list[Params | None]:
     """For each result, given the parameters of every operand in `carried_by`. None where the flow stops."""
     if not params.axes:
         return [params] * len(node.results)
-    found = _RULES[node.packet](node, params, carried_by(node)[0].tensor.shape)
+    rule = _RULES.find(node.op)
+    assert rule is not None
+    found = rule(node, params, carried_by(node)[0].tensor.shape)
     # Where the number of scales is dynamic, a record can only say "all of them, in order".
-    kept = [it if it and (not it.is_dynamic or it.uses_all_in_order) else None for it in found]
+    kept = [new if new and (not new.is_dynamic or new.uses_all_in_order) else None for new in found]
     return kept + [None] * (len(node.results) - len(kept))
 
 
-@_rule("flip roll repeat tile index_select gather pixel_shuffle pixel_unshuffle")
+@_rule(families.aten("flip roll repeat tile index_select gather pixel_shuffle pixel_unshuffle"))
 def _only_one_scale(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
     yield None
 
 
-@_rule("""
-    clone contiguous alias detach detach_ lift_fresh dropout to _to type_as
-    dim_order_ops._clone_dim_order dim_order_ops._to_dim_order
-""")
+@_rule(families.CLONES | families.ALIASES | families.CASTS | _EDGE_COPIES)
+@_rule(families.aten("detach_ lift_fresh dropout type_as"))
 def _same(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
     yield params
 
 
-@_rule("permute transpose swapaxes swapdims t mT numpy_T movedim moveaxis")
+@_rule(families.PERMUTATIONS)
 def _permute(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
     yield params.along([params.axes[axis] for axis in permutation_of(node) or ()])
 
 
-@_rule("view _unsafe_view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
+@_rule(families.RESHAPES | families.IMPLIED_RESHAPES | families.SQUEEZES)
 def _reshape(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
     new = node.result.tensor.shape
     if 0 in shape:
@@ -119,7 +118,7 @@ def _recut(run: list[Axis], sizes: Shape, *, may_merge: bool) -> list[Axis] | No
     return [Axis(1, count, run[-1].stride * prod(counts[at + 1 :])) for at, count in enumerate(counts)]
 
 
-@_rule("expand expand_as broadcast_to")
+@_rule(families.EXPANSIONS)
 def _expand(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
     new = node.result.tensor.shape
     added = len(new) - len(shape)
@@ -149,13 +148,13 @@ def _cut(params: Params, shape: Shape, dim: int, start: Any, length: Dim, step: 
     return params.along(axes, params.offset + start // axis.block * axis.stride)
 
 
-@_rule("slice narrow")
+@_rule(families.SLICES)
 def _slice(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
     dim = node.arg("dim", 0)
     yield _cut(params, shape, dim, node.arg("start", None) or 0, node.result.tensor.shape[dim], node.arg("step", 1))
 
 
-@_rule("split split_with_sizes unsafe_split unsafe_split_with_sizes chunk unsafe_chunk tensor_split")
+@_rule(families.SPLITS | families.UNSAFE_SPLITS)
 def _split(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
     dim = node.arg("dim", 0)
     lengths = [value.tensor.shape[dim] for value in node.results]
@@ -166,7 +165,7 @@ def _split(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
         start = start + length if start is not None and isinstance(length, int) else None
 
 
-@_rule("select unbind")
+@_rule(families.SELECTIONS)
 def _select(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
     dim = node.arg("dim", 0) % len(shape)
     for position in range(len(node.results)):
@@ -174,7 +173,7 @@ def _select(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]
         yield row and row.along([axis for at, axis in enumerate(row.axes) if at != dim])
 
 
-@_rule(" ".join(_JOINS))
+@_rule(families.JOINS)
 def _join(node: Node, params: Params, shape: Shape) -> Iterator[Params | None]:
     dim = node.arg("dim", 0) % node.result.tensor.rank
     axes = list(params.axes)

@@ -9,9 +9,9 @@ from itertools import accumulate
 from lowering.analysis import liveness
 from lowering.errors import Problem
 from lowering.ir.graph import Argument, Graph, Node, Value
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.ir.types import MemoryFormat, TensorType, generic_size
-from lowering.passes.qdq import calls, ops, records, seal
+from lowering.passes.qdq import calls, records, seal
 from lowering.passes.qdq.analysis import Analysis, Tree, slots
 from lowering.passes.qdq.records import Record
 
@@ -73,8 +73,8 @@ def _seal(analysis: Analysis, places: dict[Graph, list[tuple[Record, Node]]], mo
 
 class _Folder:
     def __init__(self, analysis: Analysis) -> None:
-        self._analysis, self._timeline = analysis, analysis.timeline
-        program, group = analysis.program, analysis.timeline.aliases.group
+        self._analysis, self._memory = analysis, analysis.memory
+        program, group = analysis.program, analysis.memory.group
         self._named = program.preserved
         self._scales = {held.value for params in analysis.calls.values() for held in params.held}
         self._returned = {group(value) for graph in program.graph.graphs()[1:] for value in graph.sink.operands}
@@ -89,29 +89,28 @@ class _Folder:
             return "a preserved module signature names its result"
         if any(node not in tree.nodes for value in results for node in value.mentions or ()):
             return "another pass's annotation refers to its result"
-        if any(
-            self._needs_copy(it, tree) and _format(tree.source.tensor, it.tensor) is None for it in self._read(tree)
-        ):
+        copied = (value for value in self._results_read(tree) if self._needs_copy(value, tree))
+        if any(_choose_format(tree.source.tensor, value.tensor) is None for value in copied):
             return "no plain copy lies in memory as its result does"
         return ""
 
-    def _read(self, tree: Tree) -> list[Value]:
+    def _results_read(self, tree: Tree) -> list[Value]:
         """The results of the tree's DQs that a node that stays reads."""
-        results = (node.result for node in tree.nodes if node.op in ops.DEQUANTIZE)
+        results = (node.result for node in tree.nodes if node.op in families.DEQUANTIZE)
         return [value for value in results if not all(map(self._analysis.is_paired, value.uses))]
 
     def _needs_copy(self, value: Value, tree: Tree) -> bool:
-        """A DQ gives fresh, dense memory of its own dtype. Whether anything can tell that from the source."""
-        source, timeline = tree.source, self._timeline
+        """A DQ gives fresh, dense memory of its own dtype. Whether the program could notice the source in its place."""
+        source, memory = tree.source, self._memory
         have, want = source.tensor, value.tensor
-        if have.dtype is not want.dtype or timeline.is_written(source, after=tree.nodes[0]):
+        if have.dtype is not want.dtype or memory.is_changed(source, after=tree.nodes[0]):
             return True
-        if timeline.is_written(value) or timeline.aliases.group(value) in self._returned:
+        if memory.is_changed(value) or memory.group(value) in self._returned:
             if not self._is_exclusive(value, tree):
                 return True
         if have.lies_like(want):
             return False
-        return _order(have) != _order(want) or any(map(_sees_layout, value.uses))
+        return _sort_axes(have) != _sort_axes(want) or any(map(_sees_layout, value.uses))
 
     def _is_exclusive(self, value: Value, tree: Tree) -> bool:
         """Whether the source's memory is its graph's own, and is used for nothing but making this value."""
@@ -119,23 +118,23 @@ class _Folder:
             return False
         if tree.nodes[-1].result is not value or not all(map(self._analysis.is_paired, tree.nodes)):
             return False
-        if self._read(tree) != [value]:
+        if self._results_read(tree) != [value]:
             return False
-        memory = tree.source
-        while len(memory.uses) == 1 and (node := memory.producer) and effects.is_known(node):
-            if memory in self._analysis.tree_of:  # it may be folded too: then it is its own only if it is written
-                return self._timeline.is_written(memory)
+        base = tree.source
+        while len(base.uses) == 1 and (node := base.producer) and effects.is_known(node):
+            if base in self._analysis.tree_of:  # it may be folded too: then it is its own only if it is written
+                return self._memory.is_changed(base)
             if not (aliased := effects.aliased_by(node)):
                 return True
             if len(aliased) > 1 or len(node.results) > 1:
                 break
-            memory = aliased[0]
+            base = aliased[0]
         return False
 
     def plan(self, trees: list[Tree]) -> tuple[set[Node], set[Value]]:
         """The nodes that go, and those of their results that a copy stands in for."""
         removed = {node for tree in trees for node in tree.nodes if self._analysis.is_paired(node)}
-        return removed, {value for tree in trees for value in self._read(tree) if self._needs_copy(value, tree)}
+        return removed, {value for tree in trees for value in self._results_read(tree) if self._needs_copy(value, tree)}
 
     def remove(self, graph: Graph, removed: set[Node], copied: set[Value]) -> list[tuple[Record, Node]]:
         """Edit one graph and write its records. Returns each removed node's entry, with the node that it followed."""
@@ -145,7 +144,7 @@ class _Folder:
         entries = [calls.encode(node, numbers) for node in nodes]
         stand_ins = {value: analysis.tree_of[value].source for value in numbers}
         copies = [value for value in numbers if value in copied]
-        stand_ins |= {value: _copy(analysis.tree_of[value], value) for value in copies}
+        stand_ins |= {value: _add_copy(analysis.tree_of[value], value) for value in copies}
         restore = {}
         for user in dict.fromkeys(user for value in numbers for user in value.uses if user not in removed):
             restore[user] = {key: numbers[value] for key, value in slots(user) if value in numbers}
@@ -178,22 +177,22 @@ def _sees_layout(node: Node) -> bool:
     return not effects.is_known(node) or effects.reads_layout(node) or bool(effects.aliased_by(node))
 
 
-def _order(kind: TensorType) -> list[int] | None:
+def _sort_axes(tensor_type: TensorType) -> list[int] | None:
     """The axes from the outermost in memory; None for a tensor that is expanded."""
-    order = [axis for axis in kind.axis_order if kind.shape[axis] != 1]
-    return order if all(generic_size(kind.strides[axis]) for axis in order) else None
+    order = [axis for axis in tensor_type.axis_order if tensor_type.shape[axis] != 1]
+    return order if all(generic_size(tensor_type.strides[axis]) for axis in order) else None
 
 
-def _format(have: TensorType, want: TensorType) -> MemoryFormat | None:
+def _choose_format(have: TensorType, want: TensorType) -> MemoryFormat | None:
     if want.is_contiguous:
         return MemoryFormat.contiguous_format
-    return MemoryFormat.preserve_format if _order(have) in (_order(want), None) else None
+    return MemoryFormat.preserve_format if _sort_axes(have) in (_sort_axes(want), None) else None
 
 
-def _copy(tree: Tree, value: Value) -> Value:
+def _add_copy(tree: Tree, value: Value) -> Value:
     """A copy of the source, made when the first Q read it, with the type of a DQ's result."""
     source, first = tree.source, tree.nodes[0]
-    arguments = [Argument("self", source), Argument("memory_format", _format(source.tensor, value.tensor), True)]
+    arguments = [Argument("self", source), Argument("memory_format", _choose_format(source.tensor, value.tensor), True)]
     op = "aten.clone.default"
     if source.tensor.dtype is not value.tensor.dtype:
         op = "aten._to_copy.default"

@@ -8,6 +8,7 @@ from typing import Any
 from lowering.ir import subgraphs
 from lowering.ir.codec.text import encode_float
 from lowering.ir.graph import Node, Value, map_values
+from lowering.ir.ops import families
 from lowering.ir.program import Program
 from lowering.passes.qdq import ops, records, stored
 from lowering.passes.qdq.analysis import Analysis
@@ -18,18 +19,18 @@ from lowering.support.sections import Table
 
 def module_of(node: Node) -> str:
     """PT2E gives a Q or DQ no module, so it counts as part of the first op that reads it."""
-    while node.op in ops.QDQ and node.results and node.results[0].uses:
+    while node.op in families.QDQ and node.results and node.results[0].uses:
         reader = next(iter(node.results[0].uses))
-        if not reader.module and reader.op not in ops.QDQ:
+        if not reader.module and reader.op not in families.QDQ:
             break
         node = reader
     return node.module
 
 
-def _owner(value: Value) -> str:
+def _find_module(value: Value) -> str:
     if value.producer:
         return value.producer.module
-    reader = next((node for node in value.uses if node.op in ops.QDQ), next(iter(value.uses), None))
+    reader = next((node for node in value.uses if node.op in families.QDQ), next(iter(value.uses), None))
     return module_of(reader) if reader else ""
 
 
@@ -38,7 +39,7 @@ def kind_text(params: Params) -> str:
     bounds = params.quant_min, params.quant_max
     text = str(params.dtype)
     if bounds != ops.RANGES.get(params.dtype):
-        text += "[" + "..".join(it.value.name if isinstance(it, Held) else f"{it:.10g}" for it in bounds) + "]"
+        text += "[" + "..".join(end.value.name if isinstance(end, Held) else f"{end:.10g}" for end in bounds) + "]"
     match params.granularity:
         case "channel":
             return f"{text} per channel, axis {params.axis}"
@@ -46,7 +47,9 @@ def kind_text(params: Params) -> str:
             return f"{text} per group of {params.axes[-1].block or 'a row'}"
         case "block":
             return f"{text} per block of {'x'.join(str(axis.block or '*') for axis in params.axes)}"
-    return text + " per token" * (params.granularity == "token")
+        case "token":
+            return f"{text} per token"
+    return text
 
 
 def numbers_text(program: Program, params: Params, which: Numbers) -> str:
@@ -58,21 +61,21 @@ def numbers_text(program: Program, params: Params, which: Numbers) -> str:
 
 
 def params_text(program: Program, params: Params) -> str:
-    scale, zero = (numbers_text(program, params, it) for it in (params.scale, params.zero_point))
+    scale, zero = (numbers_text(program, params, which) for which in (params.scale, params.zero_point))
     return f"{kind_text(params)} (scale {scale}" + (")" if zero == "0" else f", zero point {zero})")
 
 
 def params_json(program: Program, params: Params, value: Value) -> Record:
-    entry: Record = map_values(records.encode_params(params, value), lambda it: it.name)
+    entry: Record = map_values(records.encode_params(params, value), lambda held: held.name)
     for key, which in (("scale", params.scale), ("zero_point", params.zero_point)):
         if isinstance(which, Held) and (found := stored.numbers(program, params, which)):
-            entry[key] = {"weight": which.weight, "min": _plain(min(found)), "max": _plain(max(found))}
+            entry[key] = {"weight": which.weight, "min": _encode_number(min(found)), "max": _encode_number(max(found))}
             if params.granularity in ("tensor", "channel"):
-                entry[key]["values"] = [_plain(number) for number in found]
+                entry[key]["values"] = [_encode_number(number) for number in found]
     return entry
 
 
-def _plain(number: float) -> float | str:
+def _encode_number(number: float) -> float | str:
     return encode_float(number) if isinstance(number, float) else number
 
 
@@ -84,7 +87,7 @@ def graph_path(value: Value) -> str:
     return ".".join(reversed(names))
 
 
-def _listed(analysis: Analysis) -> Iterator[Value]:
+def _list_tensors(analysis: Analysis) -> Iterator[Value]:
     """Every quantized tensor once, in the order of use: a Q's or DQ's result only repeats its operand."""
     seen = set()
     for node in analysis.program.graph.walk():
@@ -105,15 +108,15 @@ def _weight_names(program: Program) -> dict[Value, str]:
 def tensors(analysis: Analysis) -> tuple[Table, list[Record]]:
     program, weights = analysis.program, _weight_names(analysis.program)
     modules: dict[str, list[Value]] = {}
-    for value in _listed(analysis):
-        modules.setdefault(_owner(value), []).append(value)
+    for value in _list_tensors(analysis):
+        modules.setdefault(_find_module(value), []).append(value)
     rows: list[tuple[str, ...]] = []
     entries: list[dict[str, Any]] = []
     for module, values in modules.items():
         for value in values:
             params, origin, inherited = analysis.tensors[value]
-            scale, zero = (numbers_text(program, params, it) for it in (params.scale, params.zero_point))
-            kind = kind_text(params) + " (inherited)" * (origin == "flow")
+            scale, zero = (numbers_text(program, params, which) for which in (params.scale, params.zero_point))
+            kind = kind_text(params) + (" (inherited)" if origin == "flow" else "")
             rows.append((module or "(top level)", weights.get(value, value.name), kind, scale, zero))
             entries.append(
                 {

@@ -8,23 +8,9 @@ from typing import Any
 
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Arg, Node, Value
+from lowering.ir.ops import families
 from lowering.ir.types import DType, ScalarType, generic_size
 from lowering.passes.qdq.params import Granularity, Held, Numbers, Params
-
-_FAMILIES = (
-    "quantized_decomposed.{}_per_tensor.default",
-    "quantized_decomposed.{}_per_tensor.tensor",
-    "quantized_decomposed.{}_per_tensor.tensor2",
-    "quantized_decomposed.{}_per_channel.default",
-    "quantized_decomposed.{}_per_token.default",
-    "quantized_decomposed.{}_per_channel_group.default",
-    "torchao.{}_affine.default",
-    "torchao.{}_affine_float8_non_decomposed.default",
-    "torchao.{}_affine_float8.default",
-)
-QUANTIZE = frozenset(family.format("quantize") for family in _FAMILIES)
-DEQUANTIZE = frozenset(family.format("dequantize") for family in _FAMILIES)
-QDQ = QUANTIZE | DEQUANTIZE
 
 _FLOAT8 = {"e4m3fn": 448.0, "e4m3fnuz": 240.0, "e5m2": 57344.0, "e5m2fnuz": 57344.0}
 RANGES: dict[DType, tuple[float, float]] = {
@@ -35,7 +21,7 @@ RANGES: dict[DType, tuple[float, float]] = {
 
 
 def chooses_params(node: Node) -> bool:
-    return node.op.startswith(("quantized_decomposed.", "torchao.")) and "choose_" in node.op
+    return node.op.startswith(families.QUANTIZING_PREFIXES) and "choose_" in node.op
 
 
 def is_fake_quantize(node: Node) -> bool:
@@ -51,7 +37,7 @@ def read(node: Node, hold: Callable[[Value], Held]) -> Params:
     given, made = tensor.tensor, node.result.tensor
     if given.sizes != made.sizes:
         raise ValueError("its scales broadcast the tensor to another shape")
-    codes, floats = (made, given) if node.op in QUANTIZE else (given, made)
+    codes, floats = (made, given) if node.op in families.QUANTIZE else (given, made)
 
     def numbers(arg: Arg, default: float | None = None) -> Numbers:
         if type(arg) is Value:

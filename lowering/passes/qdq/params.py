@@ -60,7 +60,8 @@ class Params:
 
     @property
     def held(self) -> list[Held]:
-        return [it for it in (self.scale, self.zero_point, self.quant_min, self.quant_max) if isinstance(it, Held)]
+        parts = self.scale, self.zero_point, self.quant_min, self.quant_max
+        return [part for part in parts if isinstance(part, Held)]
 
     @property
     def uses_all_in_order(self) -> bool:

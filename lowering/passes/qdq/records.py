@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from lowering.errors import BadInput, TooNew
+from lowering.ir.annotation_keys import QPARAMS
 from lowering.ir.codec.text import encode_float
 from lowering.ir.graph import Graph, Node, Value, values_in
 from lowering.ir.ops import effects
 from lowering.ir.program import Program
-from lowering.passes.qdq.analysis import Analysis, Edge, Quantized, Step
+from lowering.passes.qdq.analysis import Analysis, Edge, Quantized, RoundTrip
 from lowering.passes.qdq.params import Held, Numbers, Params
 
-KEY = "qdq"
+KEY = QPARAMS
 VERSION = 1
 Record = dict[str, Any]
 
@@ -40,7 +41,7 @@ def of_graph(graph: Graph) -> Record:
 
 
 def update(node: Node, **fields: Any) -> None:
-    node.annotate(KEY, {**(of(node) or _blank(node)), **fields})
+    node.annotate(KEY, {**(of(node) or _start_record(node)), **fields})
 
 
 def update_graph(graph: Graph, **fields: Any) -> None:
@@ -69,7 +70,8 @@ def write(analysis: Analysis, graph: Graph) -> None:
 
     for node in graph:
         if node in edges or any(value in tensors for value in node.results):
-            update(node, tensors=[encode_tensor(it, tensors.get(it)) for it in node.results], edges=edges_of(node))
+            results = [encode_tensor(value, tensors.get(value)) for value in node.results]
+            update(node, tensors=results, edges=edges_of(node))
     inputs = [encode_tensor(value, tensors[value]) for value in graph.inputs if value in tensors]
     if inputs or graph.sink in edges:
         update_graph(graph, tensors=inputs, edges=edges_of(graph.sink))
@@ -85,8 +87,9 @@ def anchor(graph: Graph) -> None:
                 node.name = value.name  # or a stock load and save would give the value the node's name
 
 
-def _blank(node: Node) -> Record:
-    return {"version": VERSION, "op": node.op, "tensors": [encode_tensor(it, None) for it in node.results], "edges": {}}
+def _start_record(node: Node) -> Record:
+    results = [encode_tensor(value, None) for value in node.results]
+    return {"version": VERSION, "op": node.op, "tensors": results, "edges": {}}
 
 
 def static_shape(value: Value) -> list[int | None] | None:
@@ -103,28 +106,24 @@ def encode_tensor(value: Value, quantized: Quantized | None) -> Record:
 
 
 def encode_edge(edge: Edge) -> Record:
-    entry = {"source": edge.source, "chain": encode_chain(edge.chain, edge.source), "requantize": edge.requantizes}
+    chain = [encode_round_trip(trip, edge.source, encode_params) for trip in edge.chain]
+    entry = {"source": edge.source, "chain": chain, "requantize": edge.requantizes}
     if not edge.chain:
         entry["params"] = edge.params and encode_params(edge.params, edge.source)
     return entry
 
 
-def encode_chain(chain: Sequence[Step], source: Value) -> list[Record]:
-    return [
-        encode_params(step.quantize, source)
-        | {"float_dtype": str(step.dequantize.float_dtype)}
-        | ({} if step.agrees else {"dequantize": encode_params(step.dequantize, source)})
-        for step in chain
-    ]
+def encode_round_trip(trip: RoundTrip, source: Value, encode: Callable[[Params, Value], Record]) -> Record:
+    entry = encode(trip.quantize, source) | {"float_dtype": str(trip.dequantize.float_dtype)}
+    return entry if trip.agrees else entry | {"dequantize": encode(trip.dequantize, source)}
 
 
 def encode_params(params: Params, value: Value) -> Record:
-    def numbers(it: Numbers) -> Any:
-        if not isinstance(it, Held):
-            return encode_float(it) if type(it) is float else it
-        return ({"weight": it.weight} if it.weight else {}) | (
-            {"value": it.value} if it.value.graph is value.graph else {}
-        )
+    def numbers(which: Numbers) -> Any:
+        if not isinstance(which, Held):
+            return encode_float(which) if type(which) is float else which
+        stored = {"weight": which.weight} if which.weight else {}
+        return stored | ({"value": which.value} if which.value.graph is value.graph else {})
 
     entry: Record = {
         "op": params.op,

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from lowering.analysis import liveness
 from lowering.analysis.structure.grouping import by_block
 from lowering.ir.graph import Node, Value
 from lowering.ir.paths import common_module
-from lowering.ir.program import Program
 from lowering.ir.types import FLOATING
 from lowering.passes.qdq import coverage, findings, listing
-from lowering.passes.qdq.analysis import Analysis, Edge, Step
-from lowering.passes.qdq.records import Record
+from lowering.passes.qdq.analysis import Analysis, Edge
+from lowering.passes.qdq.records import Record, encode_round_trip
 from lowering.support.sections import Table, plural, size_text
 
 VERSION = 1
@@ -69,7 +69,7 @@ class Survey:
         unused = {value for value in liveness.unused_weights(program) if _is_float(value)}
         blobs = {value: program.weights[program.inputs[value].target].blob for value in program.weight_inputs}
         freed = {blobs[value] for value in unused} - {blob for value, blob in blobs.items() if value not in unused}
-        size, total = (sum(blob.size for blob in it) for it in (freed, set(blobs.values())))
+        size, total = (sum(blob.size for blob in group) for group in (freed, set(blobs.values())))
         count = sum(blobs[value] in freed for value in unused)
         self.counts |= {"unused_float_weights": count, "unused_float_bytes": size, "weight_bytes": total}
         if size:
@@ -79,10 +79,12 @@ class Survey:
             )
 
     def _findings(self) -> None:
-        found = [it for it in findings.find(self._analysis) if self._selected(it.node)]
+        found = [finding for finding in findings.find(self._analysis) if self._selected(finding.node)]
         self.counts["findings"] = len(found)
-        self.data["findings"] = [{"kind": it.kind, "text": it.text, **_place(it.node)} for it in found]
-        rows = ((listing.module_of(it.node), it.node.name, it.text) for it in found)
+        self.data["findings"] = [
+            {"kind": finding.kind, "text": finding.text, **_place(finding.node)} for finding in found
+        ]
+        rows = ((listing.module_of(finding.node), finding.node.name, finding.text) for finding in found)
         self._table("Findings", ["module", "node", "what"], rows)
 
     def _requantize_points(self) -> None:
@@ -97,26 +99,27 @@ class Survey:
 
         def row(node: Node, key: str, edge: Edge) -> tuple[str, ...]:
             own = tensors[edge.source].params
-            steps = [it for step in edge.chain for it in ((step.quantize,) if step.agrees else step[:2])]
+            steps = [params for step in edge.chain for params in ((step.quantize,) if step.agrees else step[:2])]
             start = int(self._analysis.agree(own, steps[0]))
-            chain = ", then ".join(listing.params_text(program, it) for it in steps[start:])
+            chain = ", then ".join(listing.params_text(program, params) for params in steps[start:])
             return node.module, f"{node.name}, {key}", listing.params_text(program, own), chain
 
+        encode = partial(listing.params_json, program)
         self.counts["requantize_points"] = len(points)
         self.data["requantize"] = [
             {
                 **_place(node),
                 "argument": key,
                 "source": edge.source.name,
-                "from": listing.params_json(program, tensors[edge.source].params, edge.source),
-                "chain": [_step_json(program, step, edge.source) for step in edge.chain],
+                "from": encode(tensors[edge.source].params, edge.source),
+                "chain": [encode_round_trip(trip, edge.source, encode) for trip in edge.chain],
             }
             for node, key, edge in points
         ]
-        self._table("Requantize points", ["module", "node, argument", "from", "to"], (row(*it) for it in points))
+        self._table("Requantize points", ["module", "node, argument", "from", "to"], (row(*point) for point in points))
 
     def _float_islands(self) -> None:
-        islands = [(_common_module(nodes), nodes, Counter(map(_short, nodes))) for nodes in self._islands]
+        islands = [(_common_module(nodes), nodes, Counter(map(_name_op, nodes))) for nodes in self._islands]
         self.data["float_islands"] = [
             {"module": module, "nodes": [node.name for node in nodes], "ops": dict(counts)}
             for module, nodes, counts in islands
@@ -139,18 +142,13 @@ def _place(node: Node) -> Record:
     return {"node": site.node, "op": node.op, "module": listing.module_of(node), "line": site.line}
 
 
-def _step_json(program: Program, step: Step, source: Value) -> Record:
-    entry = listing.params_json(program, step.quantize, source) | {"float_dtype": str(step.dequantize.float_dtype)}
-    return entry if step.agrees else entry | {"dequantize": listing.params_json(program, step.dequantize, source)}
-
-
-def _short(node: Node) -> str:
+def _name_op(node: Node) -> str:
     return node.packet.removeprefix("aten.")
 
 
 def _ops_text(counts: Counter[str]) -> str:
     shown = [name + (f" x{count}" if count > 1 else "") for name, count in counts.most_common(_OPS_SHOWN)]
-    return ", ".join(shown + ["..."] * (len(counts) > _OPS_SHOWN))
+    return ", ".join([*shown, "..."] if len(counts) > _OPS_SHOWN else shown)
 
 
 def _common_module(nodes: Sequence[Node]) -> str:

@@ -40,7 +40,10 @@ def _restore(graph: Graph, dead: Collection[Node]) -> int:
     for node, entry in zip(restored, entries, strict=True):
         for key, data in entry["annotations"].items():
             node.annotate(key, calls.decode_annotations(data, results))
-    for node, keys in (*((it, records.of(it).get("restore")) for it in nodes), (graph.sink, record.get("restore"))):
+    for node, keys in (
+        *((user, records.of(user).get("restore")) for user in nodes),
+        (graph.sink, record.get("restore")),
+    ):
         if keys:
             _rewire(node, {key: results[number] for key, number in keys.items()})
     graph.remove(*(node for node in nodes if records.of(node).get("stand_in")))
@@ -57,4 +60,7 @@ def _rewire(node: Node, operands: Mapping[str, Value]) -> None:
             return {name: change(f"{key}[{name}]", item) for name, item in arg.items()}
         return operands.get(key, arg) if type(arg) is Value else arg
 
-    node.arguments = [it._replace(value=change(it.name or str(at), it.value)) for at, it in enumerate(node.arguments)]
+    node.arguments = [
+        argument._replace(value=change(argument.name or str(at), argument.value))
+        for at, argument in enumerate(node.arguments)
+    ]

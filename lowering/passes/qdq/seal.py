@@ -34,7 +34,7 @@ def state(program: Program) -> State:
     if not record and not found:
         return State.NONE
     is_intact = "seal" in record and record["seal"] == digest(program, set(liveness.dead_nodes(program)))
-    if record.get("mode") in ("fold", "broken") or any("restore" in it for it in found):
+    if record.get("mode") in ("fold", "broken") or any("restore" in entry for entry in found):
         return State.FOLDED if is_intact else State.BROKEN
     return State.ANNOTATED if is_intact else State.OUTDATED
 
@@ -62,7 +62,7 @@ def digest(program: Program, dead: Collection[Node]) -> str:
 
     encode, hashed = json.JSONEncoder(default=spell, sort_keys=True, check_circular=False).encode, hashlib.sha256()
     for node in (*nodes, *(graph.sink for graph in graphs)):
-        arguments = sorted(((it.name, literal(it.value)) for it in node.arguments), key=lambda pair: pair[0])
+        arguments = sorted(((given.name, literal(given.value)) for given in node.arguments), key=lambda pair: pair[0])
         hashed.update(encode([node.op, arguments, node.results, without(records.of(node), "seal")]).encode())
     return hashed.hexdigest()[:32]
 

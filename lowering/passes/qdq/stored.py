@@ -40,24 +40,24 @@ def _gather(flat: Sequence[float], offset: int, axes: Iterable[tuple[int, int]])
 def _flat(program: Program, target: str) -> Sequence[float] | None:
     if (stored := program.weights[target].data) is None or stored.type.dtype not in _FORMATS:
         return None
-    kind, blob = stored
-    offset: Any = kind.offset
-    data: Any = memoryview(blob.map())[offset * kind.dtype.itemsize : kind.extent]
-    if kind.dtype is DType.bfloat16:  # the upper half of a float32
+    tensor_type, blob = stored
+    offset: Any = tensor_type.offset
+    data: Any = memoryview(blob.map())[offset * tensor_type.dtype.itemsize : tensor_type.extent]
+    if tensor_type.dtype is DType.bfloat16:  # the upper half of a float32
         halves, data = bytes(data), bytearray(2 * len(data))
         data[2::4], data[3::4] = halves[::2], halves[1::2]
-    code = _FORMATS[kind.dtype]
+    code = _FORMATS[tensor_type.dtype]
     flat: Any = struct.unpack(f"<{len(data) // 2}e", data) if code == "e" else memoryview(data).cast(code)
-    strides: Any = kind.strides
-    return flat if kind.is_contiguous else _gather(flat, 0, zip(kind.sizes, strides, strict=True))
+    strides: Any = tensor_type.strides
+    return flat if tensor_type.is_contiguous else _gather(flat, 0, zip(tensor_type.sizes, strides, strict=True))
 
 
 def differences(program: Program, a: Params, b: Params) -> list[str]:
     """What two sets of parameters for one tensor disagree in. Numbers computed at run time agree by identity."""
     if a is b:
         return []
-    cuts_a, cuts_b = ({at: it[:2] for at, it in enumerate(p.axes) if it.blocks != 1} for p in (a, b))
-    places_a, places_b = ((p.offset, [it.stride for it in p.axes if it.blocks != 1]) for p in (a, b))
+    cuts_a, cuts_b = ({at: axis[:2] for at, axis in enumerate(p.axes) if axis.blocks != 1} for p in (a, b))
+    places_a, places_b = ((p.offset, [axis.stride for axis in p.axes if axis.blocks != 1]) for p in (a, b))
 
     def agree(x: Numbers, y: Numbers) -> bool:
         if isinstance(x, Held) and isinstance(y, Held):

@@ -63,7 +63,7 @@ def test_unscaled_it_gives_the_bits_of_diffusers_layerwise_casting(tmp_path, sto
     lower(
         fixtures.path("wan"), path, f"cast:storage={storage},scale=none,skip=condition_embedder"
     )  # as Wan's class does
-    assert narrow_in(path) == {name for name, it in hooked.named_parameters() if it.dtype == dtype}
+    assert narrow_in(path) == {name for name, parameter in hooked.named_parameters() if parameter.dtype == dtype}
     judge_module(path, hooked, args, **EXACTLY)
 
 
@@ -109,7 +109,8 @@ class Experts(nn.Module):
 
     def forward(self, x):
         return sum(
-            nn.functional.linear(it, self.down[at]) for at, it in enumerate(torch.bmm(x.expand(2, -1, -1), self.up))
+            nn.functional.linear(hidden, self.down[at])
+            for at, hidden in enumerate(torch.bmm(x.expand(2, -1, -1), self.up))
         )
 
 
@@ -142,7 +143,7 @@ def test_a_tensor_of_many_slabs_is_scaled_like_a_small_one(tmp_path):
     model = nn.Sequential(nn.Linear(301, 700), nn.Unflatten(1, (700, 1)), nn.ConvTranspose1d(700, 67, 3))
     x = torch.randn(2, 301)
     path, changes = cast(export(model, (x,), tmp_path / "in.pt2"), "cast")
-    errors = {it["weights"][0]: it["error"] for it in changes.data["cast"]}
+    errors = {entry["weights"][0]: entry["error"] for entry in changes.data["cast"]}
     for at, axis in ((0, 0), (2, 1)):
         rounded = rounded_by_channel(weight := model[at].weight.data, (axis,))
         assert errors[f"{at}.weight"] == pytest.approx(relative_error(rounded, weight), rel=1e-3)
@@ -264,7 +265,7 @@ def in_regions(self, x):
         x = self.blocks[0](self.first(x))
         with torch.autocast("cpu", torch.bfloat16):
             x = self.blocks[1](x).float()
-    return self.last(torch.cond(x.sum() > 0, lambda it: self.blocks[2](it), lambda it: it * 2, (x,)))
+    return self.last(torch.cond(x.sum() > 0, lambda y: self.blocks[2](y), lambda y: y * 2, (x,)))
 
 
 def reading_weights(self, x):
@@ -277,7 +278,7 @@ def test_a_weight_may_be_written_read_directly_or_used_in_a_region(tmp_path, bod
     model, x = Tower(body), torch.randn(3, 8)
     source = export(copy.deepcopy(model), (x,), tmp_path / "in.pt2")
     path, _ = cast(source, "cast")
-    layers = {f"{name}.weight" for name, it in model.named_modules() if isinstance(it, nn.Linear)}
+    layers = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     assert narrow_in(path) == layers - ({"first.weight"} if body is writing else set())
     model.load_state_dict(torch.export.load(source).state_dict)
     for name in narrow_in(path):

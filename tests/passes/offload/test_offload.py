@@ -113,7 +113,7 @@ def regions(self, x):
 
 def branching(self, x):
     y = self.blocks[0](x)
-    y = torch.cond(y.sum() > 0, lambda it: self.blocks[1](it), lambda it: it * 2, (y,))
+    y = torch.cond(y.sum() > 0, lambda z: self.blocks[1](z), lambda z: z * 2, (y,))
     return self.blocks[2](y)
 
 
@@ -217,7 +217,9 @@ def test_complex_cast_and_offload_work_together_on_qwenimage(tmp_path):
     inputs = pytree.tree_leaves((call["args"], call["kwargs"]))
     values = dict(zip(manifest["stages"][0]["inputs"], inputs, strict=True))
     for stage in manifest["stages"]:
-        (outputs,) = run_stock(tmp_path / "out" / stage["file"], [(tuple(values[it] for it in stage["inputs"]), {})])
+        (outputs,) = run_stock(
+            tmp_path / "out" / stage["file"], [(tuple(values[name] for name in stage["inputs"]), {})]
+        )
         values.update(zip(stage["outputs"], outputs, strict=True))
     (stock,), (expected,) = (values[name] for name in manifest["outputs"]), call["outputs"]
     assert len(manifest["stages"]) == 4 and not any("complex" in kind for kind in manifest["types"].values())

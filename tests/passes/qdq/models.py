@@ -70,8 +70,8 @@ class RandomGraph(torch.nn.Module):
 
     def quantized(self, x, rng):
         axis = rng.randrange(-x.dim(), x.dim())
-        block = [rng.choice([it for it in (1, 2, size) if size % it == 0]) for size in x.shape]
-        grid = [size // it for size, it in zip(x.shape, block, strict=True)]
+        block = [rng.choice([length for length in (1, 2, size) if size % length == 0]) for size in x.shape]
+        grid = [size // length for size, length in zip(x.shape, block, strict=True)]
         return rng.choice(
             [
                 lambda: pair(x, rng.choice([0.02, 0.3]), rng.choice([0, 0, 5])),
@@ -90,7 +90,7 @@ class RandomGraph(torch.nn.Module):
         axis, other = (rng.randrange(-x.dim(), x.dim()) for _ in range(2))
         size = x.shape[axis]
         start = rng.randrange(-size, size)
-        factors = [it for it in range(1, size + 1) if size % it == 0]
+        factors = [factor for factor in range(1, size + 1) if size % factor == 0]
         return rng.choice(
             [
                 lambda: x.permute(rng.sample(range(x.dim()), x.dim())),
@@ -109,7 +109,7 @@ class RandomGraph(torch.nn.Module):
                 lambda: rng.choice(x.split(rng.randint(1, size), axis)[:3]) if size < 9 else x,
                 lambda: rng.choice(x.chunk(2, axis)),
                 lambda: rng.choice(x.unbind(axis)) if size < 5 else x,
-                lambda: x.expand(2, *(3 if it == 1 else it for it in x.shape)),
+                lambda: x.expand(2, *(3 if size == 1 else size for size in x.shape)),
                 lambda: x.clone(),
                 lambda: x.flip(axis),
                 lambda: torch.cat([x, x.clone()], axis),

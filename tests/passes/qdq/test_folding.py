@@ -101,9 +101,9 @@ def test_fold_leaves_the_modules_that_are_not_selected(selector, kept, tmp_path)
 
 
 def test_each_mode_may_run_twice(source, tmp_path):
-    modes = [f"qdq:mode={it}" for it in ("annotate", "annotate", "fold", "fold", "annotate", "restore", "restore")]
+    modes = [f"qdq:mode={mode}" for mode in ("annotate", "annotate", "fold", "fold", "annotate", "restore", "restore")]
     report = lower(source, tmp_path / "out.pt2", *modes)
-    assert [it.changes.counts.get("restored") for it in report.passes[-2:]] == [4, 0]
+    assert [step.changes.counts.get("restored") for step in report.passes[-2:]] == [4, 0]
     assert outline(torch.export.load(tmp_path / "out.pt2")) == outline(torch.export.load(source))
 
 
@@ -178,10 +178,12 @@ def test_a_rewrite_after_fold_is_refused_in_one_run_and_drops_the_records_in_two
         lowering.qparams(program, calls(program)[0])
 
 
-@pytest.mark.parametrize("passes", [["shard:mesh=tp2", "partition"], ["offload:level=leaf"]], ids=lambda it: it[-1])
+@pytest.mark.parametrize(
+    "passes", [["shard:mesh=tp2", "partition"], ["offload:level=leaf"]], ids=lambda passes: passes[-1]
+)
 def test_splitting_a_folded_program_warns_that_its_records_are_dropped(passes, folded, tmp_path):
     report = lower(folded, tmp_path / "parts", *passes, verify=True)
-    assert any("restore will refuse" in it for it in report.passes[-1].changes.warnings)
+    assert any("restore will refuse" in warning for warning in report.passes[-1].changes.warnings)
 
 
 class Mixed(nn.Module):
@@ -218,7 +220,9 @@ def test_each_program_of_a_folder_has_records_of_its_own(tmp_path):
     lower(fixtures.path("q_llama_static"), tmp_path / "stages", "qdq", "offload:blocks=1")
     stage = torch.export.load(tmp_path / "stages" / "stage1.pt2")
     linears = [lowering.qparams(stage, node).inputs for node in calls(stage) if node.name.startswith("linear")]
-    assert [(it["input"].params.dtype, it["weight"].params.axis) for it in linears] == [(torch.uint8, 0)] * 7
+    assert [(inputs["input"].params.dtype, inputs["weight"].params.axis) for inputs in linears] == [
+        (torch.uint8, 0)
+    ] * 7
 
 
 class Rotary(nn.Module):
@@ -229,7 +233,7 @@ class Rotary(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(x).chunk(3, -1)
-        q, k = (torch.view_as_real(torch.view_as_complex(it.unflatten(-1, (8, 2))) * self.turns) for it in (q, k))
+        q, k = (torch.view_as_real(torch.view_as_complex(heads.unflatten(-1, (8, 2))) * self.turns) for heads in (q, k))
         return self.out((q.flatten(2) @ k.flatten(2).mT).softmax(-1) @ v)
 
 

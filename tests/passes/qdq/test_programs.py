@@ -91,5 +91,9 @@ def test_every_record_of_a_random_graph_is_true(tmp_path):
             lower(source, tmp_path / "annotated.pt2", "qdq")
             annotated = torch.export.load(tmp_path / "annotated.pt2")
         checked += assert_records_are_true(annotated, args)
-    kinds = ["chain", "requantized", *(f"inherited {it}" for it in ("tensor", "channel", "token", "block"))]
+    kinds = [
+        "chain",
+        "requantized",
+        *(f"inherited {granularity}" for granularity in ("tensor", "channel", "token", "block")),
+    ]
     assert all(checked[kind] >= 5 for kind in kinds), checked

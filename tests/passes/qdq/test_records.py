@@ -60,7 +60,7 @@ def test_each_result_of_a_split_has_its_own_parameters(chains):
 
 def test_a_cat_of_unequal_scales_has_none(chains):
     cat = named(chains, "cat")
-    assert {key: it.params.scale for key, it in cat.inputs.items()} == {"tensors[0]": 0.02, "tensors[1]": 0.3}
+    assert {key: operand.params.scale for key, operand in cat.inputs.items()} == {"tensors[0]": 0.02, "tensors[1]": 0.3}
     assert (cat.output, branch(chains, 2)) == (None, None)
 
 
@@ -100,7 +100,9 @@ def test_a_cat_of_int8_inputs_keeps_its_int16_output(lowered, x):
 
     for program in lowered(model, x):
         cat = named(program, "cat")
-        assert [(it.params.dtype, it.params.scale) for it in cat.inputs.values()] == [(torch.int8, 0.02)] * 2
+        assert [(operand.params.dtype, operand.params.scale) for operand in cat.inputs.values()] == [
+            (torch.int8, 0.02)
+        ] * 2
         out = cat.output
         assert (out.dtype, out.scale, out.zero_point, out.quant_min, out.quant_max) == (
             torch.int16, 0.001, 7, -32768, 32767,
@@ -115,9 +117,9 @@ def test_two_slices_of_one_tensor_keep_their_own_scales(lowered, x):
 
     for program in lowered(model, x):
         slices = [named(program, name) for name in ("slice_1", "slice_2")]
-        assert [route(it.inputs["self"]) for it in slices] == [("sin", [0.02], False)] * 2
-        assert [(it.output.scale, it.output.zero_point) for it in slices] == [(0.01, 0), (0.3, 5)]
-        assert [it.inputs["self"].params.scale for it in outputs(program)] == [0.01, 0.3]
+        assert [route(call.inputs["self"]) for call in slices] == [("sin", [0.02], False)] * 2
+        assert [(call.output.scale, call.output.zero_point) for call in slices] == [(0.01, 0), (0.3, 5)]
+        assert [call.inputs["self"].params.scale for call in outputs(program)] == [0.01, 0.3]
 
 
 def test_each_argument_of_one_consumer_has_its_own_record(lowered, x):
@@ -144,11 +146,14 @@ def test_the_channel_axis_and_its_scales_follow_each_move(lowered, x):
     def model(self, x):
         y = per_channel(x, self.scales, self.zeros, -1)
         stopped = y.view(24), y.view(4, 2, 3), y.view(6, 4), torch.cat([y, y], 1), y.flip(1), y.relu()
-        return [move(y).neg() for move, _, _ in moves] + [it.neg() for it in (y[:, 2], *stopped)]
+        return [move(y).neg() for move, _, _ in moves] + [tensor.neg() for tensor in (y[:, 2], *stopped)]
 
     for program in lowered(Function(model, scales=SCALES, zeros=torch.arange(1, 7)), x):
-        read = [it.inputs.get("self") for it in outputs(program)]
-        found = [(it.params.axis, (it.params.scale * 64).tolist(), it.params.zero_point.tolist()) for it in read[:10]]
+        read = [call.inputs.get("self") for call in outputs(program)]
+        found = [
+            (operand.params.axis, (operand.params.scale * 64).tolist(), operand.params.zero_point.tolist())
+            for operand in read[:10]
+        ]
         assert found == [(axis, numbers, numbers) for _, axis, numbers in moves]
         assert (read[10].params.granularity, read[10].params.scale, read[10].params.zero_point) == ("tensor", 3 / 64, 3)
         assert read[11:] == [None] * 6
@@ -167,13 +172,13 @@ def test_every_family_of_ops_is_read(lowered, x):
             affine(x + 5, [2, 3], self.grid[:2], self.grid_zeros[:2]),
             float8(x + 6, self.scale),
         )
-        return [it.neg() for it in quantized]
+        return [tensor.neg() for tensor in quantized]
 
     buffers = {"scale": torch.tensor(0.25), "zero": torch.tensor(3), "bounds": torch.tensor([-100, 100])}
     buffers |= {"grid": torch.rand(4, 2) + 0.1, "grid_zeros": torch.ones(4, 2)}
     for program in lowered(Function(model, **buffers), x):
-        read = [it.inputs["self"].params for it in outputs(program)]
-        assert [(it.granularity, it.block_size) for it in read] == [
+        read = [call.inputs["self"].params for call in outputs(program)]
+        assert [(params.granularity, params.block_size) for params in read] == [
             ("tensor", None), ("tensor", None), ("token", (1, 1, 6)), ("group", (1, 3)), ("block", (2, 3)),
             ("tensor", None),
         ]  # fmt: skip

@@ -32,7 +32,7 @@ def test_each_finding_names_its_node_and_cause(tmp_path, x):
 
     module = Function(model, scales=torch.tensor([0.1, 0, math.nan, 0.1]), zeros=torch.zeros(4, dtype=torch.int64))
     found = changes_of(export(module, [x], tmp_path / "model.pt2"), tmp_path).data["findings"]
-    assert [(it["kind"], it["text"]) for it in found] == [
+    assert [(finding["kind"], finding["text"]) for finding in found] == [
         ("params_change", "the input and output of slice differ in scale"),
         ("params_change", "the input and output of t differ in zero point"),
         ("params_change", "the input and output of cat differ in dtype and range"),
@@ -43,7 +43,7 @@ def test_each_finding_names_its_node_and_cause(tmp_path, x):
         ("bad_scale", "the scale is inf"),
         ("not_converted", "it only simulates quantization: convert the model first"),
     ]
-    assert [it["node"] for it in found[:4]] == ["slice_1", "t", "cat", "stack"]
+    assert [finding["node"] for finding in found[:4]] == ["slice_1", "t", "cat", "stack"]
     assert command_json("inspect", tmp_path / "out.pt2", "--qparams")["qdq"]["findings"] == found
 
 
@@ -55,12 +55,15 @@ def test_the_share_of_quantized_ops_and_the_float_islands(tmp_path, x):
 
     changes = changes_of(export(model, [x], tmp_path / "model.pt2"), tmp_path)
     assert "3 of 6 compute ops quantized (50%), and 1 of the 1 matrix products" in changes.summary
-    assert [it["nodes"] for it in changes.data["float_islands"]] == [["exp", "cos"], ["tanh"]]
+    assert [island["nodes"] for island in changes.data["float_islands"]] == [["exp", "cos"], ["tanh"]]
 
 
 def test_each_requantize_point_has_its_whole_chain(tmp_path):
     points = changes_of(fixtures.path("q_chains"), tmp_path).data["requantize"]
-    found = [(it["node"], it["source"], it["from"]["scale"], [step["scale"] for step in it["chain"]]) for it in points]
+    found = [
+        (point["node"], point["source"], point["from"]["scale"], [step["scale"] for step in point["chain"]])
+        for point in points
+    ]
     assert found == [
         ("neg_4", "tanh", 0.01, [0.01, 0.3]),
         ("neg_7", "cos", 0.01, [0.3]),
@@ -70,7 +73,7 @@ def test_each_requantize_point_has_its_whole_chain(tmp_path):
 
 def test_unused_float_weights_are_those_that_prune_removes(tmp_path):
     report = lower(fixtures.path("q_llama_static"), tmp_path / "out.pt2", "qdq", "prune", "qdq")
-    first, prune, second = (it.changes for it in report.passes)
+    first, prune, second = (step.changes for step in report.passes)
     assert "71% of its tensor bytes; -p prune removes them" in first.summary
     assert first.counts["unused_float_bytes"] == prune.counts["bytes"]
     assert "unused" not in second.summary
@@ -94,7 +97,7 @@ def test_inspect_lists_the_same_parameters_before_and_after_fold(name, tmp_path)
 def test_inspect_gives_a_frozen_weight_its_module_and_scales():
     source = fixtures.path("q_cnn_per_channel")
     tensors = command_json("inspect", source, "--qparams")["qdq"]["tensors"]
-    weights = {it["module"]: it for it in tensors if it["weight"]}
+    weights = {tensor["module"]: tensor for tensor in tensors if tensor["weight"]}
     assert list(weights) == ["stem", "first", "second", "left", "right", "head"]
     assert weights["head"]["params"]["scale"]["values"] == torch.export.load(source).state_dict["_scale_5"].tolist()
     rows = [line.split() for line in command("inspect", source, "--qparams").stdout.splitlines()]

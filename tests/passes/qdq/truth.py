@@ -26,7 +26,7 @@ class Trace(fx.Interpreter):
 
     def __init__(self, module, made=None, read=None):
         super().__init__(module, garbage_collect_values=False)
-        self.made, self.read = ({} if it is None else it for it in (made, read))
+        self.made, self.read = ({} if given is None else given for given in (made, read))
 
     def call_function(self, target, args, kwargs):
         if target is torch.ops.higher_order.cond:
@@ -36,7 +36,7 @@ class Trace(fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
     def run_node(self, node):
-        self.read[node] = {it: copies(self.env[it]) for it in node.all_input_nodes}
+        self.read[node] = {operand: copies(self.env[operand]) for operand in node.all_input_nodes}
         result = super().run_node(node)
         self.made[node] = copies(result)
         return result
@@ -62,9 +62,11 @@ def round_trip(x, params, made=None):
     """Quantize and dequantize, from the definition and with the rounding of the op that the record names."""
     back = params.dequantize or params
     scale, zero, back_scale, back_zero = (
-        spread(numbers, it, x.shape, made) for it in (params, back) for numbers in (it.scale, it.zero_point)
+        spread(numbers, side, x.shape, made) for side in (params, back) for numbers in (side.scale, side.zero_point)
     )
-    low, high = (made[it].item() if isinstance(it, fx.Node) else it for it in (params.quant_min, params.quant_max))
+    low, high = (
+        made[bound].item() if isinstance(bound, fx.Node) else bound for bound in (params.quant_min, params.quant_max)
+    )
     if "float8" in params.op:
         codes = x.float() / scale
     elif "per_token" in params.op or "group" in params.op:
@@ -81,7 +83,7 @@ def _argument(node, key):
     if name.isdigit():
         found = (node.args[0] if node.op == "output" else node.args)[int(name)]
     else:
-        names = [it.name for it in node.target._schema.arguments]
+        names = [argument.name for argument in node.target._schema.arguments]
         found = node.kwargs[name] if name in node.kwargs else node.args[names.index(name)]
     return found[int(index)] if index else found
 
@@ -105,20 +107,20 @@ def assert_records_are_true(program, args=None):
             if operand.chain:
                 for step in operand.chain:
                     x = round_trip(x, step, trace.made)
-                torch.testing.assert_close(x, read, **EXACT, msg=lambda it, at=(node, key): f"{at}: {it}")
+                torch.testing.assert_close(x, read, **EXACT, msg=lambda text, at=(node, key): f"{at}: {text}")
                 checked["requantized" if operand.requantize else "chain"] += 1
             elif operand.params and read.dtype == operand.params.float_dtype:
                 x = round_trip(read, operand.params, trace.made)
                 is_narrowed = operand.params.granularity == "tensor" and "per_tensor" not in operand.params.op
                 tolerance = {"atol": 0, "rtol": 2e-7} if is_narrowed else EXACT  # its scale is now a Python float
-                torch.testing.assert_close(x, read, **tolerance, msg=lambda it, at=(node, key): f"{at}: {it}")
+                torch.testing.assert_close(x, read, **tolerance, msg=lambda text, at=(node, key): f"{at}: {text}")
                 checked[f"inherited {operand.params.granularity}"] += 1
     return checked
 
 
 def calls(program):
     """The calls of every graph of an `ExportedProgram`."""
-    graphs = (it.graph for it in program.graph_module.modules())
+    graphs = (module.graph for module in program.graph_module.modules())
     return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
 
 
@@ -139,7 +141,7 @@ def numbers_of(found):
 
 def outline(program):
     """The calls of every graph of an `ExportedProgram`, as code."""
-    graphs = (it.graph for it in program.graph_module.modules())
+    graphs = (module.graph for module in program.graph_module.modules())
     return [node.format_node() for graph in graphs for node in graph.nodes if node.op in ("call_function", "output")]
 
 
@@ -153,7 +155,7 @@ def assert_round_trip(source, folder, args=None, *, after=()):
     lower(source, folder / "folded.pt2", "qdq:mode=fold")
     folded = torch.export.load(folder / "folded.pt2")
     floats = run(folded, args)[1]
-    assert [(it.dtype, it.shape) for it in floats] == [(it.dtype, it.shape) for it in expected]
+    assert [(tensor.dtype, tensor.shape) for tensor in floats] == [(tensor.dtype, tensor.shape) for tensor in expected]
     torch.export.save(folded, folder / "resaved.pt2")
     lower(folder / "resaved.pt2", folder / "restored.pt2", *after, "qdq:mode=restore")
     restored = torch.export.load(folder / "restored.pt2")

@@ -12,7 +12,7 @@ from lowering.ir.ops import effects
 from lowering.ir.program import InputKind, Program
 from lowering.ir.sizes import Sizes
 from lowering.ir.types import ObjectType, ScalarType, expressions_in, sizes_in
-from lowering.passes.offload.holdings import Holdings
+from lowering.rewrite.cutting.holdings import Holdings
 
 
 @dataclass
@@ -39,10 +39,12 @@ class Flow:
     """`runs` are the graph's nodes in order, cut into stages. The last ends with the graph's sink."""
 
     def __init__(self, program: Program, holdings: Holdings, runs: Sequence[Sequence[Node]]) -> None:
-        self._program, self._holdings = program, holdings
+        self.program, self.holdings = program, holdings
         graph = program.graph
         self.stages = [Stage([node for node in run if node is not graph.sink]) for run in runs]
-        self._home = {it: at for at, stage in enumerate(self.stages) for node in stage.nodes for it in node.results}
+        self._home = {
+            value: at for at, stage in enumerate(self.stages) for node in stage.nodes for value in node.results
+        }
         self._position = {node: at for at, node in enumerate(graph.nodes())}
         self._order = {value: at for at, value in enumerate(graph.values())}
         self._tokens = {value for value, spec in program.inputs.items() if spec.kind is InputKind.TOKEN}
@@ -54,7 +56,9 @@ class Flow:
                     self._sources |= dict.fromkeys(size.symbols - self._sources.keys(), value)
         self._sizes = Sizes()
         self._carriers: dict[str, Value] = {}
-        self.results = [it for it, spec in zip(graph.outputs, program.outputs, strict=True) if spec.kind != "token"]
+        self.results = [
+            output for output, spec in zip(graph.outputs, program.outputs, strict=True) if spec.kind != "token"
+        ]
         targets = {spec.target for spec in program.outputs}
         written = [value for value in program.weight_inputs if program.inputs[value].target in targets]
         last = len(self.stages) - 1
@@ -76,7 +80,7 @@ class Flow:
             seen.add(value)
             if value in self._tokens:
                 stage.tokens.append(value)
-            elif value in self._holdings.weights and value not in self._home:
+            elif value in self.holdings.weights and value not in self._home:
                 self._store(value, at, stage)
             elif isinstance(value.type, ScalarType) and value.type.kind != "int":
                 needed += self._repeat(value, nodes)
@@ -97,8 +101,8 @@ class Flow:
         return [*node.operands, *mentioned] if node.annotations else node.operands
 
     def _store(self, value: Value, at: int, stage: Stage) -> None:
-        if self._holdings.is_state(value):
-            sharing = self._holdings.state[self._holdings.weights[value].blob]
+        if self.holdings.is_state(value):
+            sharing = self.holdings.state[self.holdings.weights[value].blob]
             self._home |= dict.fromkeys(sharing, at)
             stage.weights += sharing
         else:
@@ -107,7 +111,7 @@ class Flow:
     def _repeat(self, value: Value, nodes: list[Node]) -> Sequence[Value]:
         """A `.pt2` file can take integers, but no float or bool. So the stage computes such a number again."""
         node = value.producer
-        if node is None or not effects.is_pure(node) or any(map(self._holdings.aliases.is_written, node.operands)):
+        if node is None or not effects.is_pure(node) or any(map(self.holdings.memory.is_written, node.operands)):
             site = node.site if node else None
             problem = Problem("it cannot be computed again, and only tensors and integers pass", site)
             raise CannotLower(f"the number {value.name} is needed in a later stage", problems=[problem])
@@ -117,7 +121,7 @@ class Flow:
     def _carriers_for(self, at: int, stage: Stage) -> list[Value]:
         """PyTorch must learn each symbol from an input that is just that symbol, before any that is made from it."""
         shown = [size for value in stage.inputs for size in _sizes_shown(value)]
-        plain = {size.name for size in shown} - {it for size in shown if not size.name for it in size.symbols}
+        plain = {size.name for size in shown} - {symbol for size in shown if not size.name for symbol in size.symbols}
         used = symbols_of([*stage.inputs, *(value for node in stage.nodes for value in node.results)])
         known = (symbol for symbol in sorted(used - plain) if symbol in self._sources)
         return [self._carrier(symbol) for symbol in known if self._home.get(self._sources[symbol], 0) < at]
@@ -127,7 +131,7 @@ class Flow:
         if symbol not in self._carriers:
             shows = self._sources[symbol]
             at, bare = self._home.get(shows, 0), Sym(source(Symbol(symbol)))
-            carrier = self._carriers[symbol] = self._sizes.value(bare, self._program.graph.sink, [shows])
+            carrier = self._carriers[symbol] = self._sizes.value(bare, self.program.graph.sink, [shows])
             made = [carrier]
             for value in made:
                 made += value.producer.operands if value.producer and value not in self._home else ()

@@ -16,16 +16,16 @@ from lowering.ir.program import Data, InputKind, Program, Weight
 class Holdings:
     def __init__(self, program: Program) -> None:
         # A custom op may well update a buffer, such as a cache. One that wrote to parameters would be training.
-        self.aliases = Memory.declared(program)
-        wary = Memory.of(program)
+        self.memory = Memory.declared(program)
+        with_custom_ops = Memory.of(program)
 
         def is_written(value: Value) -> bool:
             spec = program.inputs[value]
-            aliases = self.aliases if spec.kind is InputKind.PARAMETER else wary
-            return spec.kind is InputKind.OBJECT or aliases.is_written(value)
+            memory = self.memory if spec.kind is InputKind.PARAMETER else with_custom_ops
+            return spec.kind is InputKind.OBJECT or memory.is_written(value)
 
         stored = {value: program.weights[program.inputs[value].target] for value in program.weight_inputs}
-        written = self.aliases.written_inputs(also=is_written)
+        written = self.memory.written_inputs(also=is_written)
         # By the memory that they share. Such weights are stored once, and passed on to later stages.
         self.state: dict[Blob, list[Value]] = {}
         self.written_inputs = [value for value in program.user_inputs if value.is_tensor and value in written]
@@ -34,11 +34,11 @@ class Holdings:
         for value, weight in stored.items():
             if value in written:
                 self.state.setdefault(weight.blob, []).append(value)
-            elif weight.type and not weight.is_pickled and not self.aliases.is_pinned(value):
+            elif weight.type and not weight.is_pickled and not self.memory.is_pinned(value):
                 # Weights may be slices of one flat storage, which no stage should carry whole.
-                kind, blob = trimmed(Data(weight.type, weight.blob))
+                tensor_type, blob = trimmed(Data(weight.type, weight.blob))
                 blob = windows.setdefault((weight.blob, weight.type.extent, blob.size), blob)
-                weight = replace(weight, type=kind, blob=blob)
+                weight = replace(weight, type=tensor_type, blob=blob)
             self.weights[value] = weight
         self._sizes = {weight.blob: weight.nbytes for weight in self.weights.values()}
 

@@ -19,7 +19,7 @@ def open_all(program: Program) -> Regions:
     """Inline each region that reads several weights."""
     regions, pending = Regions(), program.graph.nodes()
     for wrapper in pending:
-        if wrapper.op not in _DIVISIBLE or sum(program.weight_of(it) is not None for it in wrapper.operands) < 2:
+        if wrapper.op not in _DIVISIBLE or sum(program.weight_of(value) is not None for value in wrapper.operands) < 2:
             continue
         copies = inline(wrapper.subgraphs[0]).nodes
         regions |= dict.fromkeys(copies, (*regions.get(wrapper, ()), wrapper))

@@ -1,0 +1,8 @@
+"""Cut runs of consecutive nodes out of a program, each as a program of its own, called a stage. Needs no torch.
+
+    opened = regions.open_all(whole)
+    flow = Flow(whole, Holdings(whole), [before, wanted, after])
+    program = cut_out(flow, flow.stages[1], opened)
+
+`whole` takes its inputs as flat positional arguments (`signature.flatten`). It is changed, so give a copy.
+"""
