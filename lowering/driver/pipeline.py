@@ -24,7 +24,7 @@ def check_order(passes: Sequence[Pass]) -> None:
                 f"{step.name} splits the program into several, so {later[0].name} cannot follow it",
                 hint="a run takes only one pass that writes a folder" if both else f"put {step.name} last",
             )
-        step.check_order(list(passes[:position]), later)
+        step.check_order(later)
 
 
 class Run:

@@ -89,7 +89,7 @@ class Pass(ABC):
     def apply(self, program: Program) -> Changes:
         """Edit the program in place, or raise `CannotLower`."""
 
-    def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:  # noqa: B027
+    def check_order(self, later: list[Pass]) -> None:  # noqa: B027
         """Raise `BadInput`, before any work, if the pass cannot stand at this place."""
 
     def is_idle(self, program: Program) -> bool:

@@ -177,9 +177,8 @@ def find(name: str) -> type[Pass] | None:
     """Loads only the plug-in of this name, so that a broken one costs only itself."""
     if pass_class := _declared.get(key := options.normal(name)):
         return pass_class
-    entries = {
-        entry.value: entry for entry in plugins.entry_points(plugins.PASSES) if options.normal(entry.name) == key
-    }
+    installed = plugins.entry_points(plugins.PASSES)
+    entries = {entry.value: entry for entry in installed if options.normal(entry.name) == key}
     if len(entries) > 1:
         raise BadInput(f"several packages offer a pass named {name}: {' and '.join(sorted(entries))}")
     try:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from lowering.analysis.groups import Groups
+from lowering.analysis.obstacles import computes_in_complex
 from lowering.ir.graph import Graph, Node, Value
 from lowering.ir.ops import families
-from lowering.ir.ops.effects import is_transform
 from lowering.ir.paths import common_module
 from lowering.ir.program import Program
 from lowering.ir.subgraphs import bindings
@@ -23,9 +23,7 @@ FACTORISATIONS = families.aten("""
 
 
 def is_complex(node: Node) -> bool:
-    if any(value.is_complex for value in (*node.operands, *node.results)) or is_transform(node):
-        return True
-    return any(type(argument.value) is complex for argument in node.arguments)
+    return computes_in_complex(node) or any(type(argument.value) is complex for argument in node.arguments)
 
 
 def connected(graph: Graph, belongs: Callable[[Value], bool]) -> list[list[Value]]:

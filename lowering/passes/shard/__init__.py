@@ -12,7 +12,7 @@ from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, Phase, Trait, option
 from lowering.passes.shard import markers, report
 from lowering.passes.shard.run import Run
-from lowering.support.sections import Section, Table, plural
+from lowering.support.sections import Section, plural
 
 # Why a pass with one of these traits cannot follow, in this run or a later one. For any other, `reconcile` is enough.
 _HARMS = {
@@ -45,7 +45,7 @@ class Shard(Pass):
     plan: Path | Literal["auto"] | None = option(None, "A TOML or JSON file of patterns and placements, or auto.")
     unmatched: Literal["error", "skip"] = option("error", "What to do with a pattern of the plan that names nothing.")
 
-    def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
+    def check_order(self, later: list[Pass]) -> None:
         if self.mesh:
             Mesh.parse(self.mesh)
         for step in later:
@@ -75,8 +75,7 @@ class Shard(Pass):
         placements = record.input_placements(program, mesh)
         weights = [placements[value] for value in placements if program.inputs[value].target]
         line = f"mesh {mesh}: {sum(map(is_split, weights)):,} of {plural(len(weights), 'weight')} split"
-        tables: list[Table] = [report.placements_table(program, mesh, placements)] if detailed else []
-        return Section("Sharding", [line], tables, report.placements_data(program, mesh, placements))
+        return Section("Sharding", [line], data=report.placements_data(program, mesh, placements))
 
     @classmethod
     def obstacles(cls, program: Program) -> list[Obstacle]:

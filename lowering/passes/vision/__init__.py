@@ -48,7 +48,7 @@ class Vision(Pass):
             if isinstance(text := getattr(self, name), str):
                 object.__setattr__(self, name, text.lower())
 
-    def check_order(self, earlier: list[Pass], later: list[Pass]) -> None:
+    def check_order(self, later: list[Pass]) -> None:
         try:
             self._grids()
             geometry_of(self.config, self.merge, self.window, self.patch, self.side)

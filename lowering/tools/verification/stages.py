@@ -138,7 +138,7 @@ def _parse_built_in(spelling: str) -> Pass | None:
     step = registry.parse(spelling)
     if step.writes_folder or options.files_of(step):
         return None
-    step.check_order([], [])
+    step.check_order([])
     return step
 
 
