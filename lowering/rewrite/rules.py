@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+from bisect import insort
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from lowering.analysis.memory import Memory
@@ -51,7 +53,7 @@ class Rules:
     def __init__(self) -> None:
         self._patterns: dict[int, RuleTable[Matcher]] = {}  # by their number of ops, then by the last
         self._by_op: RuleTable[Matcher] = RuleTable("rule", several=True)
-        self._general: list[Matcher] = []
+        self._general: list[tuple[int, Matcher]] = []
 
     def rule(self, *names: Any) -> Callable[[F], F]:
         """Declare what these ops equal.
@@ -78,18 +80,23 @@ class Rules:
 
         return declare
 
-    def general(self, matcher: Matcher) -> Matcher:
-        """Declare a function that chooses a rule for any node, as PyTorch's table of decompositions does."""
-        self._general.append(matcher)
-        return matcher
+    def general(self, *, order: int = 0) -> Callable[[Matcher], Matcher]:
+        """Declare a function that chooses a rule for any node. Those of a negative `order` go before the op's rules."""
+
+        def declare(matcher: Matcher) -> Matcher:
+            insort(self._general, (order, matcher), key=itemgetter(0))
+            return matcher
+
+        return declare
 
     def patterns(self) -> list[RuleTable[Matcher]]:
         """The longest first, so that a part of one is not taken before the whole."""
         return [self._patterns[size] for size in sorted(self._patterns, reverse=True)]
 
     def matchers_of(self, node: Node) -> Iterator[Matcher]:
+        yield from (matcher for order, matcher in self._general if order < 0)
         yield from self._by_op.find_all(node.op)
-        yield from self._general
+        yield from (matcher for order, matcher in self._general if order >= 0)
 
 
 def _match_call(function: Callable[..., Any], parameters: Mapping[str, inspect.Parameter], node: Node) -> Match | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lowering.analysis.dependence import Dependence
 from lowering.bridge import operators
 from lowering.bridge.fakes import Fakes
 from lowering.bridge.recorder import Recorder, Slot, Template
@@ -29,6 +30,7 @@ class Tracer:
 
     def __init__(self, program: Program) -> None:
         self.fakes = Fakes(program)
+        self.dependence: Dependence | None = None  # if set, a template tells its computed operands from weights
         self._templates: dict[Any, Template | TraceError] = {}
         self._tables: dict[Any, Data] = {}
 
@@ -40,7 +42,8 @@ class Tracer:
             return slots.setdefault(leaf, Slot(len(slots), leaf.type)) if type(leaf) is Value else leaf
 
         call = map_leaves((tuple(args), dict(kwargs)), abstract)
-        key = (rule, strict_key(call))
+        computed = tuple(map(self.dependence.is_computed, slots)) if self.dependence else ()
+        key = (rule, strict_key(call), computed)
         if key not in self._templates:
             try:
                 self._templates[key] = Recorder(self.fakes, self._tables).record(rule, list(slots.values()), *call)
@@ -54,6 +57,9 @@ class Tracer:
         found = self._templates[key]
         if isinstance(found, TraceError):
             raise found
+        for value, is_computed in zip(found.graph.inputs, computed, strict=False):
+            assert self.dependence
+            self.dependence.mark(value, is_computed)
         return found, list(slots)
 
     def infer(self, node: Node) -> list[Any]:

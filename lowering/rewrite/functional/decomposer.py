@@ -102,7 +102,7 @@ class Decomposer:
     def expand(self, goal: str, nodes: list[Node] | None = None) -> bool:
         """Whether any node was replaced."""
         rules = Rules()
-        rules.general(partial(_match_decomposition, goal))
+        rules.general()(partial(_match_decomposition, goal))
         driver = Driver(
             self._editor, rules, lambda node: node in self.failed or not _level_for(node, goal), stepwise=True
         )

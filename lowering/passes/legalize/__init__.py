@@ -1,0 +1,61 @@
+"""The `legalize` pass. It imports torch only if a node must be rewritten."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from lowering.errors import BadInput
+from lowering.ir.program import Program
+from lowering.passes.base import Changes, Fidelity, Pass, Trait, option
+from lowering.support.sections import Table, plural
+
+if TYPE_CHECKING:
+    from lowering.targets.target import Target
+
+BuiltIn = Literal["onnx", "executorch", "litert", "openvino", "coreml"]
+
+
+@dataclass(frozen=True)
+class Legalize(Pass):
+    """Rewrite what a target lacks, in ops that it has.
+
+    Nodes that the target takes stay as they are. Dynamic sizes stay dynamic.
+    """
+
+    name = "legalize"
+    fidelity = Fidelity.ROUNDING
+    traits = (Trait.REWRITES, Trait.ADDS_VALUES, Trait.CHANGES_SHAPES)
+
+    target: BuiltIn | Path | None = option(None, "A built-in target, or a TOML file.")
+    without: tuple[str, ...] = option((), "Dtypes and ops to do without, as in int64+float64+aten.unfold.")
+    max_rank: int | None = option(None, "The most axes that a tensor may have.")
+
+    def __post_init__(self) -> None:
+        if self.target is None and not self.without and self.max_rank is None:
+            raise BadInput("legalize needs target=, without= or max_rank=")
+
+    def resolve(self) -> Target:
+        from lowering.targets import reading
+        from lowering.targets.target import Target
+
+        return reading.narrowed(reading.find(self.target) if self.target else Target(), self.without, self.max_rank)
+
+    def apply(self, program: Program) -> Changes:
+        from lowering.targets.legality import Legality
+
+        target, replaced = self.resolve(), Counter[tuple[str, str]]()
+        if Legality(program, target).problems():
+            from lowering.passes.legalize.steps import legalize
+
+            replaced = legalize(program, target)
+        rows = [(op, rule, count) for (op, rule), count in replaced.most_common()]
+        return Changes(
+            f"rewrote {plural(replaced.total(), 'node')} for {target.name}",
+            counts={"rewritten": replaced.total()},
+            tables=[Table("Rewritten", ["op", "rule", "nodes"], rows)] if rows else [],
+            data={"rules": [{"op": op, "rule": rule, "nodes": count} for op, rule, count in rows]},
+            fidelity=None if rows else Fidelity.EXACT,
+        )

@@ -1,0 +1,36 @@
+"""The steps of the pass, in order."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from lowering.analysis import liveness
+from lowering.errors import CannotLower, Problem
+from lowering.ir.program import Program
+from lowering.rewrite import catalogue
+from lowering.rewrite.driver import Driver
+from lowering.rewrite.editor import Editor
+from lowering.rewrite.functional.decomposer import make_functional
+from lowering.support.sections import plural
+from lowering.targets.legality import Legality
+from lowering.targets.target import Target
+
+
+def legalize(program: Program, target: Target) -> Counter[tuple[str, str]]:
+    """Return how many of the program's nodes each rule replaced, by op and rule."""
+    legality, original = Legality(program, target), set(program.graph.walk())
+    liveness.remove_dead_nodes(program, lambda node: not legality.is_legal(node))
+    with Editor(program) as editor:
+        editor.may_go = lambda node: True
+        make_functional(editor)
+        editor.tracer.dependence = legality.dependence
+        driver = Driver(editor, catalogue.load(), legality.is_legal)
+        driver.run()
+    problems = [
+        Problem(f"{legality.objection(node)}, and {reason or 'there is no rule for it'}", node.site)
+        for node, reason in driver.refused.items()
+        if node.graph
+    ]
+    if problems:
+        raise CannotLower(f"{plural(len(problems), 'node')} cannot be made legal", problems=problems)
+    return Counter((node.site.op, rule) for node, rule in driver.replaced.items() if node in original)
