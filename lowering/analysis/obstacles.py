@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from lowering.analysis.memory import Memory
 from lowering.errors import Problem
 from lowering.ir import dataless, targets
 from lowering.ir.expressions import Sym, depends_on_data
@@ -11,10 +12,11 @@ from lowering.ir.graph import Node, Operator, Value, op_of
 from lowering.ir.listing import op_text
 from lowering.ir.ops import effects, is_core
 from lowering.ir.program import Program
-from lowering.ir.types import ScalarType
+from lowering.ir.types import ScalarType, Type
 from lowering.support.sections import plural
 
 _NOT_CUSTOM = ("higher_order.", "lowering.shard_tensor.", targets.COLLECTIVES, *targets.VMAP)
+_WORDS_OF_TRAINING = ("dropout", "batch_norm", "attention", "rrelu", "lstm", "gru", "rnn_")
 
 
 def _blame_input(program: Program, value: Value, fault: str) -> Problem:
@@ -54,16 +56,21 @@ def _find_size_sources(program: Program) -> dict[str, tuple[Node, Value]]:
     return sources
 
 
+def _symbols_of_input(value: Value) -> list[str]:
+    if isinstance(value.type, ScalarType) and isinstance(value.type.value, Sym):
+        return list(value.type.value.symbols)
+    return _symbols_in_shape(value)
+
+
+def find_dynamic_inputs(program: Program) -> Iterator[Problem]:
+    for value in filter(_symbols_of_input, program.graph.inputs):
+        yield _blame_input(program, value, "has a dynamic shape" if value.is_tensor else "is a dynamic number")
+
+
 def find_dynamic_sizes(program: Program) -> Iterator[Problem]:
     """Each place where a dynamic size enters, and not the many values that only carry it on."""
-    given: set[str] = set()
-    for value in program.graph.inputs:
-        if symbols := _symbols_in_shape(value):
-            given.update(symbols)
-            yield _blame_input(program, value, "has a dynamic shape")
-        elif isinstance(value.type, ScalarType) and isinstance(value.type.value, Sym):
-            given |= value.type.value.symbols
-            yield _blame_input(program, value, "is a dynamic number")
+    yield from find_dynamic_inputs(program)
+    given = {symbol for value in program.graph.inputs for symbol in _symbols_of_input(value)}
     blamed: set[Node] = set()
     for symbol, (node, value) in _find_size_sources(program).items():
         if symbol not in given and node not in blamed:
@@ -74,6 +81,32 @@ def find_dynamic_sizes(program: Program) -> Iterator[Problem]:
 def find_non_core_ops(program: Program) -> Iterator[Problem]:
     nodes = (node for node in program.graph.walk() if not is_core(node.op))
     return (Problem(f"{node.site.op} is not in Core ATen", node.site) for node in nodes)
+
+
+def find_written(program: Program) -> dict[str, Type]:
+    """The buffers and inputs that a call changes, in place or through an output."""
+    names = {value: spec.target or value.name for value, spec in program.inputs.items()}
+    targets = {spec.target for spec in program.outputs if spec.kind.endswith("_mutation")}
+    one_of_each = {node.op: node for node in program.graph.walk()}.values()
+    if any(effects.written_by(node) or "norm" in node.op for node in one_of_each):  # a norm writes only in training
+        memory = Memory.declared(program)
+        targets.update(name for value, name in names.items() if value.is_tensor and memory.is_written(value))
+    return {name: value.type for value, name in names.items() if name in targets}
+
+
+def _is_training(node: Node) -> bool:
+    if "batch_norm" in node.op:  # one that has no statistics says `training` in eval mode too
+        return node.arg("training", False) is True and node.arg("running_mean", None) is not None
+    return effects.is_known(node) and effects.is_random(node)
+
+
+def find_training_nodes(program: Program) -> list[Node]:
+    """The dropouts that drop, and the batch norms that learn. A joint graph is meant to have them."""
+    if any(spec.is_gradient for spec in program.outputs):
+        return []
+    nodes = list(program.graph.walk())
+    suspects = {op for op in {node.op for node in nodes} if any(word in op for word in _WORDS_OF_TRAINING)}
+    return [node for node in nodes if node.op in suspects and _is_training(node)]
 
 
 def _locate(node: Node) -> str:
@@ -114,3 +147,8 @@ def describe_data_sizes(program: Program) -> Iterator[str]:
     if nodes := [node for symbol, (node, _) in _find_size_sources(program).items() if depends_on_data(symbol)]:
         first = f"{op_text(nodes[0].target)} ({_locate(nodes[0])})"
         yield f"{plural(len(nodes), 'data-dependent size')}, the first from {first}"
+
+
+def describe_training(program: Program) -> Iterator[str]:
+    if nodes := find_training_nodes(program):
+        yield f"{plural(len(nodes), 'node')} in training mode, the first {nodes[0].site.op} ({_locate(nodes[0])})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Set
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
@@ -12,7 +13,9 @@ from lowering.support.sections import Section, Table
 
 if TYPE_CHECKING:
     from lowering.ir.bundle import Bundle
+    from lowering.ir.graph import Node
     from lowering.ir.program import Program
+    from lowering.targets.fit import Fit
 
 T = TypeVar("T")
 
@@ -75,6 +78,15 @@ class Obstacle(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Choice:
+    """A pass that a target needs, with its options."""
+
+    step: Pass
+    reason: str  # for people: what the pass is needed for, and what it will cost them
+    nodes: Set[Node] = frozenset()  # that it is expected to clear away, so that they call for no later pass
+
+
+@dataclass(frozen=True)
 class Pass(ABC):
     """A subclass's docstring is its help: one line, then details."""
 
@@ -131,3 +143,8 @@ class Pass(ABC):
     def obstacles(cls, program: Program) -> list[Obstacle]:
         """For `inspect`: what this pass would clear away. Imports no torch."""
         return []
+
+    @classmethod
+    def choose(cls, fit: Fit) -> Choice | None:
+        """For `--target`: this pass, if the target needs it. Built-in passes are asked by phase. Imports no torch."""
+        return None

@@ -2,17 +2,32 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lowering.errors import BadInput
 from lowering.ir import naming, samples
 from lowering.ir.bound import bound_inputs
-from lowering.ir.graph import Value
+from lowering.ir.graph import Node, Value
+from lowering.ir.ops import effects, families
 from lowering.ir.program import Data, Program
 from lowering.ir.samples import Leaf
 from lowering.ir.types import LiteralType
-from lowering.passes.base import Changes, Fidelity, Pass, Phase, Trait, option
+from lowering.passes.base import Changes, Choice, Fidelity, Pass, Phase, Trait, option
 from lowering.passes.options import Size
+from lowering.rewrite.folding.dependence import foldable_nodes
 from lowering.support.sections import Section, Table, plural, size_text
+
+if TYPE_CHECKING:
+    from lowering.targets.fit import Fit
+
+# These compute nothing, and are as easily rewritten as folded.
+_TRIVIAL = (
+    effects.VIEWS
+    | effects.MAYBE_VIEWS
+    | families.CLONES
+    | families.CASTS
+    | families.aten("lift_fresh_copy new_ones new_zeros new_full new_empty ones_like zeros_like full_like empty_like")
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,28 @@ class Fold(Pass):
             return None
         table = Table("", ("input", "value"), list(bound.items()))
         return Section("Bound inputs", ["These are constants now, and are no longer passed."], [table], bound)
+
+    @classmethod
+    def choose(cls, fit: Fit) -> Choice | None:
+        step = cls()
+        suspects = [node for node in fit.objections if _is_worth_folding(node)]
+        constant = foldable_nodes(fit.program) if suspects else set()
+        limit = max([step.max_bytes, *(weight.nbytes for weight in fit.program.weights.values())])
+        if not (nodes := [node for node in suspects if node in constant and _is_within(node, limit)]):
+            return None
+        reason = f"constants settle {plural(len(nodes), 'node')} that {fit.target.name} refuses"
+        cleared = {node for node in constant if _is_within(node, step.max_bytes)}
+        return Choice(step, f"{reason}, such as {nodes[0].site.op}", cleared.union(nodes))
+
+
+def _is_worth_folding(node: Node) -> bool:
+    is_trivial = node.packet in _TRIVIAL or effects.is_in_place(node)
+    return bool(node.results) and not is_trivial
+
+
+def _is_within(node: Node, limit: int) -> bool:
+    tensors = (value.tensor for value in node.results if value.is_tensor)
+    return all(tensor.nbytes <= limit for tensor in tensors if tensor.is_static)
 
 
 def _find_values(program: Program, chosen: list[Value], given: dict[Value, Leaf]) -> dict[Value, Leaf]:

@@ -1,13 +1,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from lowering.errors import CannotLower, Problem
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, Phase, Trait, option
+from lowering.ir.types import DType
+from lowering.passes.base import Changes, Choice, Fidelity, Obstacle, Pass, Phase, Trait, option
 from lowering.passes.complex import regions
 from lowering.support.sections import Table, plural
+
+if TYPE_CHECKING:
+    from lowering.targets.fit import Fit
 
 _SINGLE_PRECISION = 1e-4  # the relative error that `verify` allows an output that was computed in double
 
@@ -78,6 +82,21 @@ class RemoveComplex(Pass):
         if values:
             return [Obstacle(plural(values, "complex value"), cls.name)]
         return [Obstacle(plural(hidden, "Fourier transform"), cls.name)] if (hidden := _count_nodes(program)) else []
+
+    @classmethod
+    def choose(cls, fit: Fit) -> Choice | None:
+        graph, name = fit.program.graph, fit.target.name
+        nodes = list(filter(regions.is_complex, fit.objections))
+        if not nodes and all(fit.takes(value.tensor.dtype) for value in graph.inputs if value.is_complex):
+            return None
+        dtypes = {value.tensor.dtype for inner in graph.graphs() for value in inner.values() if value.is_complex}
+        reason = f"{name} refuses {'complex values' if dtypes else 'Fourier transforms'}"
+        if any(value.is_complex for value in (*fit.program.user_inputs, *graph.sink.operands)):
+            reason += "; complex inputs and outputs become real, with a last axis of 2"
+        if truncate := DType.complex128 in dtypes and not fit.takes(DType.float64):
+            reason += f"; lossy: complex128 is computed in float32, since {name} has no float64"
+        cleared = {node for node in nodes if node.packet not in regions.FACTORISATIONS}
+        return Choice(cls(truncate_double=truncate), reason, cleared)
 
 
 def _count_nodes(program: Program) -> int:

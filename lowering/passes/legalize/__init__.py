@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from lowering.errors import BadInput
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Pass, Trait, option
+from lowering.passes.base import Changes, Choice, Fidelity, Pass, Trait, option
 from lowering.support.sections import Table, plural
 
 if TYPE_CHECKING:
+    from lowering.targets.fit import Fit
     from lowering.targets.target import Target
 
 BuiltIn = Literal["onnx", "executorch", "litert", "openvino", "coreml"]
@@ -42,6 +43,14 @@ class Legalize(Pass):
         from lowering.targets.target import Target
 
         return reading.narrowed(reading.find(self.target) if self.target else Target(), self.without, self.max_rank)
+
+    @classmethod
+    def choose(cls, fit: Fit) -> Choice | None:
+        if not fit.objections:
+            return None
+        target, ops = fit.target, Counter(node.packet for node in fit.objections)
+        reason = f"{target.name} refuses {plural(ops.total(), 'node')}, such as {ops.most_common(1)[0][0]}"
+        return Choice(cls(target.files[0] if target.files else cast(BuiltIn, target.name)), reason)
 
     def apply(self, program: Program) -> Changes:
         from lowering.targets.legality import Legality

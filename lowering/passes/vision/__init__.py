@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lowering.authoring.grids.config import geometry_of
 from lowering.authoring.grids.geometry import USUAL_MERGE, Grid, count_patches, read_grid, spell
 from lowering.errors import BadInput, CannotLower, Problem
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, Phase, Trait, option
+from lowering.passes.base import Changes, Choice, Fidelity, Obstacle, Pass, Phase, Trait, option
 from lowering.passes.vision import record, roles
-from lowering.rewrite.folding.dependence import data_dependent_nodes
+from lowering.rewrite.folding.dependence import data_dependent_nodes, foldable_nodes
 from lowering.support.sections import Section, Table, plural
+
+if TYPE_CHECKING:
+    from lowering.targets.fit import Fit
 
 _SMALL = 65536  # bytes of a constant that is never too large
 
@@ -123,3 +127,13 @@ class Vision(Pass):
             return []
         count = len(data_dependent_nodes(program.graph))
         return [Obstacle(f"{plural(count, 'data-dependent op')} and an image grid as input", cls.name)] if count else []
+
+    @classmethod
+    def choose(cls, fit: Fit) -> Choice | None:
+        labels = roles.labels(fit.program) if fit.objections else {}
+        if not any(map(roles.is_grid, labels.values())) or not (nodes := data_dependent_nodes(fit.program.graph)):
+            return None
+        bound = [value for value, label in labels.items() if roles.is_grid(label) or label.role]
+        reason = f"a vision tower with {plural(len(nodes), 'data-dependent op')}"
+        caution = "the result holds for the sample's image grid alone"
+        return Choice(cls(), f"{reason}; {caution}", foldable_nodes(fit.program, bound))

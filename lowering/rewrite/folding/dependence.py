@@ -1,8 +1,14 @@
-"""Which nodes read a tensor's contents to decide a size or a Python number."""
+"""Which nodes read a tensor's contents to decide a size or a Python number, and which can be computed now."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from lowering.analysis.memory import Memory
+from lowering.ir import subgraphs
 from lowering.ir.graph import Graph, Node, Value, values_in
+from lowering.ir.ops import effects
+from lowering.ir.program import Program
 from lowering.ir.types import DType
 
 _ALWAYS = frozenset(
@@ -32,3 +38,32 @@ def is_data_dependent(node: Node) -> bool:
 
 def data_dependent_nodes(graph: Graph) -> list[Node]:
     return [node for node in graph.walk() if is_data_dependent(node)]
+
+
+def foldable_nodes(program: Program, bound: Iterable[Value] = ()) -> set[Node]:
+    """Those that follow from the weights, literals and these inputs: a forecast of folding that computes nothing."""
+    memory, found = Memory.declared(program), set[Node]()
+    state = memory.written_inputs()
+    known = {value for value in program.weight_inputs if (weight := program.weight_of(value)) and weight.data}
+    known = known.union(bound) - state
+    spoilt: set[Value] = set()  # the memory that something unknown was written to
+    for node in program.graph.walk():
+        if node.op in subgraphs.WRAPPERS:
+            known.update(inner for inner, outer in subgraphs.bindings(node) if outer in known)
+        elif _is_repeatable(node) and all(
+            value in known and memory.group(value) not in spoilt for value in node.operands
+        ):
+            found.add(node)
+            known.update(node.results)
+            owner = node.graph.owner if node.graph else None
+            if owner and owner.op in subgraphs.WRAPPERS:
+                pairs = zip(owner.subgraphs[0].outputs, owner.outputs, strict=False)
+                known.update(outer for inner, outer in pairs if inner in node.results)
+        elif effects.is_known(node):
+            spoilt.update(map(memory.group, effects.written_by(node)))
+    return found
+
+
+def _is_repeatable(node: Node) -> bool:
+    """Quantization is, but stays for the back end to see."""
+    return effects.is_known(node) and "quantize" not in node.op and not effects.is_random(node)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from lowering.analysis.memory import Memory
+from lowering.analysis.obstacles import find_written
 from lowering.ir import history
 from lowering.ir.call_text import call_text, input_names, output_names, path_text, range_text, tree_text
 from lowering.ir.expressions import depends_on_data, parse, symbols_of
 from lowering.ir.graph import Value, map_values
 from lowering.ir.listing import Listing, dialect
-from lowering.ir.ops import effects
 from lowering.ir.paths import fold_paths
 from lowering.ir.program import USER_OUTPUT, Program, stored_bytes
 from lowering.ir.types import LiteralType, TensorType, Type
@@ -56,7 +55,7 @@ def signature(program: Program) -> Section:
         if (spec := specs[position]).role:
             outputs[-1] |= {"role": spec.role, "of": spec.target or None}
         rows.append(("loss" if spec.role == "loss_output" else "output", labels[position], spell.type(value_type)))
-    written = _find_written(program)
+    written = find_written(program)
     rows += (
         ("writes", name, spell.type(value_type)) for name, value_type in fold_paths(written.items(), program.weights)
     )
@@ -77,17 +76,6 @@ def signature(program: Program) -> Section:
     guards = [(guard,) for guard in program.guards]
     tables = [Table("", ["", "name", "type"], rows, 40), Table("", ["guard"], guards, 5)]
     return Section("Signature", [f"forward{data['call']} -> {data['returns']}"], tables, data)
-
-
-def _find_written(program: Program) -> dict[str, Type]:
-    """The buffers and inputs that a call changes, in place or through an output."""
-    names = {value: spec.target or value.name for value, spec in program.inputs.items()}
-    targets = {spec.target for spec in program.outputs if spec.kind.endswith("_mutation")}
-    one_of_each = {node.op: node for node in program.graph.walk()}.values()
-    if any(effects.written_by(node) or "norm" in node.op for node in one_of_each):  # a norm writes only in training
-        memory = Memory.declared(program)
-        targets.update(name for value, name in names.items() if value.is_tensor and memory.is_written(value))
-    return {name: value.type for value, name in names.items() if name in targets}
 
 
 def weights(program: Program) -> Section:

@@ -1,0 +1,48 @@
+"""How a program, as it is now, fits a target. A model repeats its calls, so each distinct one is judged once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from lowering.analysis.dependence import Dependence
+from lowering.ir.graph import Arg, Node, Value
+from lowering.ir.program import Program
+from lowering.ir.types import DType
+from lowering.targets.target import Target
+
+
+class Fit(NamedTuple):
+    program: Program
+    target: Target
+    objections: dict[Node, str]  # of each node that the target does not take: why, to follow the target's name
+
+    def takes(self, dtype: DType) -> bool:
+        return self.target.limits.dtypes is None or dtype in self.target.limits.dtypes
+
+
+class Calls:
+    """A program's nodes, grouped by all that a target can mind. It holds until the program is edited."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._is_computed = program, Dependence(program).is_computed
+        first: dict[Hashable, Node] = {}
+        self._first_alike = {node: first.setdefault(self._identify_call(node), node) for node in program.graph.walk()}
+        self._distinct = list(first.values())
+
+    def fit(self, target: Target) -> Fit:
+        reasons = {node: target.objection(node, self._is_computed) for node in self._distinct}
+        objections = {node: reasons[first] for node, first in self._first_alike.items() if reasons[first]}
+        return Fit(self._program, target, objections)
+
+    def _identify_call(self, node: Node) -> Hashable:
+        arguments = [(argument.name, self._identify(argument.value)) for argument in node.arguments]
+        return node.op, *arguments, *[id(value.type) for value in node.results]
+
+    def _identify(self, arg: Arg) -> Hashable:
+        """Equal types that were read from a file are one object. A literal has its class, since 1 == 1.0 == True."""
+        if type(arg) is Value:
+            return id(arg.type), self._is_computed(arg)
+        if type(arg) is tuple:
+            return tuple(map(self._identify, arg))
+        return type(arg), arg if isinstance(arg, Hashable) else id(arg)

@@ -1,0 +1,85 @@
+"""Choose the passes that a target needs, one at a time. Each pass says when it is needed. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from lowering.analysis import obstacles
+from lowering.errors import CannotLower, Problem
+from lowering.ir.program import Program
+from lowering.passes import registry
+from lowering.passes.base import Choice, Phase
+from lowering.support.sections import plural
+from lowering.targets.fit import Calls, Fit
+from lowering.targets.target import Limits, Target
+
+__all__ = ["Choice", "Refusal", "find_refusals", "find_warnings", "next_pass", "offer_passes"]
+
+_EVAL = "call model.eval() before export"
+
+
+class Refusal(NamedTuple):
+    """Something that no pass mends."""
+
+    what: str
+    advice: str
+    problems: Sequence[Problem] = ()  # its places
+
+
+def next_pass(program: Program, target: Target, done: Collection[str]) -> Choice | None:
+    """The pass to run now, or None when all is done. `done` names the passes that were chosen before.
+
+    Raises `CannotLower` with all that no pass mends.
+    """
+    fit = Calls(program).fit(target)
+    choice = next(offer_passes(fit, done), None)
+    if refusals := find_refusals(fit, choice):
+        problems = [problem for refusal in refusals for problem in refusal.problems or [Problem(refusal.what)]]
+        hint = "; ".join(dict.fromkeys(refusal.advice for refusal in refusals))
+        raise CannotLower(f"no pass makes the program fit {target.name}", problems=problems, hint=hint)
+    return choice
+
+
+def offer_passes(fit: Fit, done: Collection[str] = ()) -> Iterator[Choice]:
+    """In order, as far as can be told before any has run. Each pass sees the nodes that those before it leave."""
+    for pass_class in sorted(map(registry.find, registry.names()), key=lambda pass_class: pass_class.phase):
+        if pass_class.name not in done and (choice := pass_class.choose(fit)):
+            yield choice
+            fit = fit._replace(
+                objections={node: why for node, why in fit.objections.items() if node not in choice.nodes}
+            )
+
+
+def find_refusals(fit: Fit, first: Choice | None) -> list[Refusal]:
+    """If the first pass binds inputs, the sizes that are dynamic now may not stay so, and are not refused yet."""
+    program, target = fit.program, fit.target
+    found = [
+        Refusal(what, "export the model with its weights, as plain tensors")
+        for what in obstacles.describe_unreadable(program)
+    ]
+    # A norm in training writes its statistics.
+    is_training = bool(training := obstacles.find_training_nodes(program))
+    any_dtype = replace(target, limits=Limits())
+    if lacking := [node for node in training if node in fit.objections and any_dtype.objection(node)]:
+        problems = [Problem(f"{target.name} cannot run {node.site.op} in training mode", node.site) for node in lacking]
+        found.append(Refusal(f"{plural(len(lacking), 'node')} in training mode", _EVAL, problems))
+    if not target.state and (written := obstacles.find_written(program)):
+        problems = [Problem(f"{target.name} keeps no state, and a call writes to {_abridge(list(written))}")]
+        advice = _EVAL if is_training else "make the model take its state as inputs, and return the new state"
+        found.append(Refusal(f"writes to {_abridge(list(written))}", advice, problems))
+    will_bind = first is not None and type(first.step).phase is Phase.BIND
+    if not target.dynamic and not will_bind and (inputs := list(obstacles.find_dynamic_inputs(program))):
+        problems = [Problem(f"{target.name} takes only static sizes, and {problem.reason}") for problem in inputs]
+        found.append(Refusal(plural(len(inputs), "dynamic input"), "export the model without dynamic_shapes", problems))
+    return found
+
+
+def find_warnings(program: Program) -> list[str]:
+    """What any target may take, and the user has probably not meant."""
+    return [f"{what}: {_EVAL}" for what in obstacles.describe_training(program)]
+
+
+def _abridge(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
