@@ -1,54 +1,81 @@
-"""Read a target: a built-in one by its name, or a user's TOML file."""
+"""Find a target: a built-in one by its name, or a user's TOML file. docs/targets.md has the format."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from lowering.errors import BadInput, suggestion
 from lowering.ir.types import DType
-from lowering.support import userfiles
 from lowering.targets.target import Limits, Target
 
 VERSION = 1
 BUILT_IN = ("onnx", "executorch", "litert", "openvino", "coreml")
 DATA = Path(__file__).with_name("data")
+# The fields of a target that a file gives as they are, with their types.
+SETTINGS = {field.name: type(field.default) for field in fields(Target) if type(field.default) in (str, bool)}
 
 
 def find(name: str | Path, folder: Path = Path()) -> Target:
     """A file's path is relative to `folder`."""
+    found = locate(name, folder)
+    return read(found) if isinstance(found, Path) else _read_built_in(found)
+
+
+def locate(name: str | Path, folder: Path) -> str | Path:
+    """The name of a built-in target, or the path of a file."""
     if str(name) in BUILT_IN:
-        return _built_in(str(name))
-    if not str(name).endswith(".toml"):
-        raise BadInput(f"there is no target {str(name)!r}", hint=suggestion(str(name), BUILT_IN))
-    return replace(read(folder / name), files=(folder / name,))
-
-
-@cache
-def _built_in(name: str) -> Target:
-    return replace(read(DATA / f"{name}.toml"), backend=name)
+        return str(name)
+    path = folder / name
+    if path.suffix.lower() == ".toml":
+        return path
+    files = [file.name for file in path.parent.glob("*.toml")] if os.path.isdir(path.parent) else []
+    hint = suggestion(path.name, [*BUILT_IN, *files]) or f"the targets are {', '.join(BUILT_IN)}, or a .toml file"
+    raise BadInput(f"there is no target {str(name)!r}", hint=hint)
 
 
 def read(path: Path) -> Target:
-    table = userfiles.read_table(path)
-    ops = {op: _limits(entry) for op, entry in table["ops"].items()}
-    plain = {key: table[key] for key in ("description", "probed", "dynamic", "data_dependent", "state") if key in table}
-    return Target(name=path.stem, ops=ops, limits=_limits(table), **plain)
+    """A user's file, with all checks, on top of those that it extends."""
+    from lowering.targets.userfile import TargetFile
+
+    files, base = [TargetFile(path)], Target()
+    while (parent := files[-1].find_base([file.path for file in files])) is not None:
+        if not isinstance(parent, Path):
+            base = _read_built_in(parent)
+            break
+        files.append(TargetFile(parent))
+    for file in reversed(files):
+        base = file.apply_to(base)
+    return base
 
 
-def _limits(entry: dict[str, Any]) -> Limits:
+@cache
+def _read_built_in(name: str) -> Target:
+    """These are generated, and a test gives them the checks that a user's file gets."""
+    import tomllib
+
+    table = tomllib.loads((DATA / f"{name}.toml").read_text(encoding="utf-8"))
+    ops = {op: _read_limits(entry) for op, entry in table["ops"].items()}
+    settings = {key: table[key] for key in SETTINGS if key in table}
+    return replace(Target(name=name, backend=name, ops=ops, limits=_read_limits(table)), **settings)
+
+
+def _read_limits(entry: Mapping[str, Any]) -> Limits:
     dtypes = frozenset(DType[name] for name in entry["dtypes"]) if "dtypes" in entry else None
     return Limits(dtypes, entry.get("max_rank"), tuple(frozenset(form.split()) for form in entry.get("refuses", ())))
 
 
 def narrowed(target: Target, without: Iterable[str], max_rank: int | None) -> Target:
     """The target less some dtypes and ops, and with fewer axes."""
-    names = set(without)
-    lost = {DType[name] for name in names if name in DType.__members__}
-    dtypes = frozenset(target.limits.dtypes or DType) - lost if lost else target.limits.dtypes
-    ranks = [rank for rank in (max_rank, target.limits.max_rank) if rank is not None]
-    limits = replace(target.limits, dtypes=dtypes, max_rank=min(ranks, default=None))
-    return replace(target, limits=limits, without=target.without | names - DType.__members__.keys())
+    from lowering.targets import spelling, userfile
+
+    if max_rank is not None:
+        ranks = (userfile.read_rank(max_rank), target.limits.max_rank)
+        target = replace(
+            target, limits=replace(target.limits, max_rank=min(rank for rank in ranks if rank is not None))
+        )
+    return userfile.remove(target, list(map(spelling.read_op_or_dtype, without)))

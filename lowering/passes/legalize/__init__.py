@@ -38,6 +38,9 @@ class Legalize(Pass):
         if self.target is None and not self.without and self.max_rank is None:
             raise BadInput("legalize needs target=, without= or max_rank=")
 
+    def check_order(self, later: list[Pass]) -> None:
+        self.resolve()
+
     def resolve(self) -> Target:
         from lowering.targets import reading
         from lowering.targets.target import Target
