@@ -10,7 +10,7 @@ import torch
 
 from lowering.analysis.memory import Memory
 from lowering.archive.blobs import Blob
-from lowering.bridge import batching, higher_order, operators, tensors
+from lowering.bridge import batching, higher_order, operators, stand_ins, tensors
 from lowering.errors import CannotLower, Problem, first_line
 from lowering.ir import acceptance, subgraphs, targets
 from lowering.ir.graph import Arg, Graph, Node, Opaque, Operator, Value, op_of
@@ -127,7 +127,7 @@ class Interpreter:
         return (
             higher_order.resolve(node, self._device.type)
             if node.op.startswith("higher_order.")
-            else operators.resolve(node.op)
+            else stand_ins.resolve(node.op)
         )
 
     def _assign(self, output: Arg, result: Any, values: Values) -> None:

@@ -52,6 +52,7 @@ class Template:
     impure: set[Node]
     result: Any = None
     fresh: frozenset[str] = frozenset()  # the symbols of the sizes that it takes from data
+    notes: tuple[str, ...] = ()
 
 
 _active: ContextVar[Recorder] = ContextVar("recorder")
@@ -61,6 +62,12 @@ def constant(name: str, make: Callable[..., torch.Tensor], *args: Hashable, devi
     """In a rule, a tensor that `make(*args)` computes now. It becomes one weight, shared by all equal uses."""
     recorder = _active.get(None)
     return make(*args).to(device) if recorder is None else recorder.constant(name, make, args, torch.device(device))
+
+
+def note(text: str) -> None:
+    """In a rule, a line for the report. It is given only if the rule is taken."""
+    if recorder := _active.get(None):
+        recorder.note(text)
 
 
 @contextlib.contextmanager
@@ -131,6 +138,9 @@ class Recorder(TorchDispatchMode):
             if (make, args) not in self._tables:
                 self._tables[make, args] = tensors.to_data(make(*args))
         return self._add_constant(name, self._tables[make, args], device)
+
+    def note(self, text: str) -> None:
+        self._template.notes += (text,)
 
     def _add_constant(self, name: str, data: Data, device: torch.device) -> Any:
         tensor_type = data.type.dense(data.type.dtype, data.type.shape, self.fakes.device_of(device))

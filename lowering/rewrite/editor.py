@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from lowering.analysis import liveness
 from lowering.analysis.memory import Memory
-from lowering.errors import CannotLower
+from lowering.errors import CannotLower, Problem
 from lowering.ir.acceptance import can_be_equal
 from lowering.ir.graph import Arg, Node, Value
 from lowering.ir.leaves import leaves_of
@@ -27,6 +27,7 @@ from lowering.rewrite.sharing import Sharing
 from lowering.rewrite.splicing import Splicer
 
 if TYPE_CHECKING:
+    from lowering.bridge.recorder import Template
     from lowering.rewrite.tracer import Tracer
 
 
@@ -37,6 +38,8 @@ class Editor:
         self.restrided: dict[Value, TensorType] = {}  # new values, with the type that their users were given
         self.may_go: Callable[[Node], bool] | None = self.added.__contains__  # the nodes to remove at the end, if dead
         self.sharing = Sharing(self)
+        self.notes: list[Problem] = []  # of the rules that were called, each at the first place where it holds
+        self._noted: set[Template] = set()
         self._constants: dict[tuple[TensorType, bytes], Value] = {}
         self._constant_of: dict[Data, Value] = {}
         self._splicer = Splicer(self)
@@ -97,6 +100,9 @@ class Editor:
         written. `expect` has a type for each result, from which data-dependent sizes take their names.
         """
         template, operands = self.tracer.trace(rule, args, kwargs or {})
+        if template.notes and template not in self._noted:
+            self._noted.add(template)
+            self.notes += (Problem(text, (like or before).site) for text in template.notes)
         return self._splicer.splice(template, operands, before, like or before, share, expect)
 
     def expand(

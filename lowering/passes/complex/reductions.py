@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from lowering.passes.complex.linear import each_part
 from lowering.passes.complex.number import Complex, where
 from lowering.passes.complex.table import current, rule
 from lowering.passes.complex.transcendental import exp, log, log1p, logaddexp
+from lowering.rewrite.doubling import scan_by_doubling
 
 aten = torch.ops.aten
 Combine = Callable[[Complex, Complex], Complex]
@@ -25,12 +27,7 @@ def _span(z: Complex, dim: int, start: int | None, stop: int | None) -> Complex:
 
 
 def _scan(z: Complex, dim: int, combine: Combine) -> Complex:
-    """An inclusive scan of a static length, in log n steps that each double the reach."""
-    reach = 1
-    while reach < z.shape[dim]:
-        rest = combine(_span(z, dim, None, -reach), _span(z, dim, reach, None))
-        z, reach = each_part(torch.cat, [_span(z, dim, None, reach), rest], dim), reach * 2
-    return z
+    return scan_by_doubling(z, dim, z.shape[dim], combine, _span, partial(each_part, torch.cat))
 
 
 @rule(aten.cumprod)

@@ -48,7 +48,6 @@ class Rewriter:
         self.pins = Pins(self.memory, editor.program.graph.first)
         self.failed = failed
         self.skipped: list[Node] = []
-        self.notes: list[Problem] = []
         self._nodes, self._chosen = nodes, chosen
         self._native: dict[Value, Value] = {}  # the complex form of a value, where the graph still has one
         self._replaced: list[Node] = []
@@ -152,21 +151,15 @@ class Rewriter:
             raise CannotLower("it is a view of a conjugate whose memory is written in place")
         given = {arg.name: map_values(arg.value, lambda value: self.held.get(value, value)) for arg in node.arguments}
         types = [value.type for value in node.results]
-        noted: list[str] = []
-        token = table.notes.set(noted)
-        try:
-            results = self.editor.call(
-                table.apply,
-                node.op,
-                given,
-                _describe_results(node),
-                before=node,
-                share=not (pinned or self._preserved or any(map(self.pins.is_pinned, node.results))),
-                expect=types * 2 if len(types) == 1 else types,  # a lone result may come as two planes
-            )
-        finally:
-            table.notes.reset(token)
-        self.notes += (Problem(text, node.site) for text in noted)
+        results = self.editor.call(
+            table.apply,
+            node.op,
+            given,
+            _describe_results(node),
+            before=node,
+            share=not (pinned or self._preserved or any(map(self.pins.is_pinned, node.results))),
+            expect=types * 2 if len(types) == 1 else types,  # a lone result may come as two planes
+        )
         pinned_parts = set(self._list_parts(pinned))
         for old, new in zip(node.results, results, strict=True):
             if old.is_tensor and not is_negated:

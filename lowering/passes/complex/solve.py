@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowering.bridge.recorder import trusted
+from lowering.bridge.recorder import note, trusted
 from lowering.errors import CannotLower
 from lowering.passes.complex.elimination import (
     Eliminated,
@@ -27,7 +27,7 @@ from lowering.passes.complex.elimination import (
     with_batch,
 )
 from lowering.passes.complex.number import Complex, where
-from lowering.passes.complex.table import current, note, rule
+from lowering.passes.complex.table import current, rule
 
 aten = torch.ops.aten
 UNROLLED = 16  # the largest size; each row costs about a hundred nodes

@@ -84,7 +84,7 @@ def _lower_nodes(
     ]
     singularity.remove(program, [check for check, solver in checks.items() if solver not in failed])
     rewriter.remove_replaced()
-    return refused, skipped, rewriter.notes
+    return refused, skipped, editor.notes
 
 
 def _word_refusal(node: Node, why: str) -> str:

@@ -62,7 +62,6 @@ class Call(NamedTuple):
 _rules: RuleTable[Rule] = RuleTable("complex")
 find = _rules.find
 _call: ContextVar[Call] = ContextVar("call")
-notes: ContextVar[list[str]] = ContextVar("notes")
 
 
 def rule(*ops: Any, always: bool = False, promote: Collection[str] = ()) -> Callable[[F], F]:
@@ -84,11 +83,6 @@ def rule(*ops: Any, always: bool = False, promote: Collection[str] = ()) -> Call
 def current() -> Call:
     """In a rule, the call that it stands for."""
     return _call.get()
-
-
-def note(text: str) -> None:
-    """In a rule, add a line to the report."""
-    notes.get([]).append(text)
 
 
 def unpack(held: Held) -> Complex:

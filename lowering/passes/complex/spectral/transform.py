@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lowering.bridge.recorder import constant, is_certain
+from lowering.bridge.recorder import constant, is_certain, note
 from lowering.errors import CannotLower
 from lowering.passes.complex.number import Complex, product, where
 from lowering.passes.complex.spectral import tables
 from lowering.passes.complex.spectral.radices import LARGEST_PRIME, radices, smooth_length
 from lowering.passes.complex.spectral.tables import Stage, Stages
-from lowering.passes.complex.table import note
 
 FORWARD, INVERSE = -1, 1
 LONGEST = 1 << 24  # tables are computed while lowering, in memory in proportion to the length

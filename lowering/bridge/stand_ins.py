@@ -1,0 +1,31 @@
+"""Ops of other libraries that the interpreter can run without them.
+
+Nothing is registered with PyTorch, so the library may still be imported later, and its own op then takes over.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from lowering.bridge import operators
+
+
+def _grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
+    """Each expert multiplies the rows up to its offset. Rows past the last offset are zeros."""
+    output, ends = input.new_zeros(input.shape[0], weight.shape[2]), offs.tolist()
+    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        output[start:end] = input[start:end] @ weight[expert]
+    return output
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {"transformers.grouped_mm_fallback.default": _grouped_mm}
+
+
+def resolve(op: str) -> Any:
+    """As `operators.resolve`, with a stand-in for an op that is not registered."""
+    if op in _STAND_INS and operators.find_overload(op) is None:
+        return _STAND_INS[op]
+    return operators.resolve(op)
