@@ -50,6 +50,16 @@ def passes(incomplete: str) -> list[str]:
     return [offer for offer in offers if offer.startswith(incomplete)]
 
 
+def targets(incomplete: str) -> list[str]:
+    """The built-in targets, and the TOML files that begin so."""
+    import glob
+
+    from lowering.targets.reading import BUILT_IN
+
+    files = sorted(glob.glob(f"{glob.escape(incomplete)}*.toml"))
+    return [name for name in BUILT_IN if name.startswith(incomplete)] + files
+
+
 def requirements(incomplete: str) -> list[str]:
     from lowering.driver.requirements import NAMES
 

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     output: str | None  # as typed, since a Path forgets a closing slash
     out_dir: Path | None
     passes: list[str] | None
+    target: str | None
     recipes: list[Path] | None
     verify: bool | None
     inputs: Path | None

@@ -17,6 +17,7 @@ from lowering.driver.outcomes import Outcome, batch_json, highest_status
 from lowering.errors import BadInput
 from lowering.passes import registry
 from lowering.support import plugins
+from lowering.targets import reading
 
 from . import process
 from .request import JSON, Request, check_usage
@@ -58,6 +59,7 @@ def _make_template(request: Request) -> Job:
     chosen = replace(
         base,
         passes=passes,
+        target=base.target if request.target is None else reading.find(request.target),
         verify=base.verify if request.verify is None else request.verify,
         require=requirements.parse([*base.require, *(request.require or ())]),
         **settings,

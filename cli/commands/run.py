@@ -29,6 +29,14 @@ def command(
             autocompletion=completion.passes,
         ),
     ] = None,
+    target: Annotated[
+        str | None,
+        Option(
+            metavar="NAME|FILE",
+            help="Also choose and apply the passes that this back end needs. `lower-model targets` lists them.",
+            autocompletion=completion.targets,
+        ),
+    ] = None,
     recipes: Annotated[
         Paths, Option("--recipe", metavar="FILE", help="A TOML file of passes; any -p follow them.")
     ] = None,
@@ -71,6 +79,7 @@ def command(
     With no pass, the output is a checked copy. An output appears only when it is whole and has passed its checks.
 
     Examples:
+      lower-model run model.pt2 -o ready.pt2 --target executorch
       lower-model run model.pt2 -o real.pt2 -p complex --verify
       lower-model run model.pt2 -o edge.pt2 -p complex:io=keep -p prune
       lower-model run model.pt2 --recipe edge.toml --dry-run

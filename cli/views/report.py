@@ -9,7 +9,7 @@ from typing import Any
 
 from lowering.analysis.snapshot import Change
 from lowering.driver.outcomes import Outcome
-from lowering.driver.report import PassReport, Report, changed_ops
+from lowering.driver.report import PassReport, Report, TargetReport, changed_ops
 from lowering.errors import Problem, by_reason
 from lowering.support.sections import Section, Table, plural, size_text
 
@@ -34,7 +34,34 @@ def sections(report: Report) -> list[Section]:
     has_several = len({entry.model for entry in report.passes}) > 1
     passes = [_describe_pass(entry, has_several) for entry in report.passes]
     tables = [table for table in _tabulate_changes(report) if table.rows]
-    return [*passes, *([Section("Changes", tables=tables)] if tables else []), _describe_result(report)]
+    changes = [Section("Changes", tables=tables)] if tables else []
+    target = [_describe_target(report, report.target, has_several)] if report.target else []
+    return [*passes, *changes, *target, _describe_result(report)]
+
+
+def _describe_target(report: Report, target: TargetReport, names_model: bool) -> Section:
+    chosen = [
+        f"chose {entry.spelling}{f' for {entry.model}' if names_model else ''}: {entry.reason}"
+        for entry in report.passes
+        if entry.reason
+    ]
+    signature = report.signature_changes or ["as it was"]
+    if signature[_ROWS:]:
+        signature[_ROWS:] = [f"{len(signature) - _ROWS:,} more changes (--json has all)"]
+    lines = [
+        *(chosen or ["chose no pass: the target takes the program as it is"]),
+        *(f"signature: {change}" for change in signature),
+        *(f"lossy: {_describe_loss(entry)}" for entry in report.lossy_passes),
+        *([f"converted by {target.converter}"] if target.converter else []),
+        *(f"note: {note}" for note in target.notes),
+        *(f"warning: {warning}" for warning in target.warnings),
+    ]
+    return Section(f"Target {target.name}", lines)
+
+
+def _describe_loss(entry: PassReport) -> str:
+    bound = entry.changes.error_bound
+    return entry.spelling + (f", within a relative error of {bound:.3g}" if bound else "")
 
 
 def _describe_pass(entry: PassReport, names_model: bool) -> Section:
@@ -138,13 +165,25 @@ def error_text(outcome: Outcome) -> str:
 
 
 def warnings_of(outcome: Outcome) -> list[str]:
-    passes = outcome.report.passes if outcome.report else []
-    return [f"{outcome.input}: {entry.name}: {warning}" for entry in passes for warning in entry.changes.warnings]
+    """For the views that leave out the rest. What a target did unasked to the numbers or the call is among them."""
+    if (report := outcome.report) is None:
+        return []
+    texts = [f"{entry.name}: {warning}" for entry in report.passes for warning in entry.changes.warnings]
+    if target := report.target:
+        lossy = [f"chose a lossy pass, {_describe_loss(entry)}" for entry in report.lossy_passes if entry.reason]
+        signature = report.signature_changes if any(entry.reason for entry in report.passes) else []
+        texts += (f"{target.name}: {text}" for text in (*lossy, *signature, *target.warnings))
+    return [f"{outcome.input}: {text}" for text in texts]
 
 
 def _result_word(outcome: Outcome) -> str:
     is_verified = outcome.report is not None and outcome.report.verification
     return "verified" if is_verified and not outcome.failure else _RESULTS.get(outcome.status, "crashed")
+
+
+def _list_chosen(outcome: Outcome) -> str:
+    passes = outcome.report.passes if outcome.report else []
+    return ", ".join(dict.fromkeys(entry.name for entry in passes if entry.reason))
 
 
 def batch_sections(outcomes: Sequence[Outcome], seconds: float, *, dry_run: bool) -> list[Section]:
@@ -169,6 +208,9 @@ def batch_sections(outcomes: Sequence[Outcome], seconds: float, *, dry_run: bool
     if counts["skipped"]:
         lines.append("hint: --keep-going goes on after a failure")
     table = Table("", ["input", "result", "nodes", "size", "time"], list(map(row, outcomes)), None)
+    if any(outcome.report and outcome.report.target for outcome in outcomes):
+        rows = [(*cells, _list_chosen(outcome)) for cells, outcome in zip(table.rows, outcomes, strict=True)]
+        table = table._replace(columns=[*table.columns, "chosen"], rows=rows)
     closing = f"{summary} ({'dry run, ' if dry_run else ''}{seconds_text(seconds)})"
     return [Section(plural(len(outcomes), "program"), tables=[table]), Section(closing, lines)]
 

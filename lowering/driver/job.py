@@ -10,15 +10,16 @@ from pathlib import Path
 
 from lowering.analysis.snapshot import Outline
 from lowering.archive.staging import staged_file
-from lowering.driver import pipeline, requirements
+from lowering.driver import pipeline, requirements, targeting
 from lowering.driver.outcomes import Outcome
 from lowering.driver.recipe import Recipe
-from lowering.driver.report import Report
+from lowering.driver.report import Report, TargetReport
 from lowering.errors import Mismatch
 from lowering.ir import bundle, storage
 from lowering.ir.program import Program
 from lowering.passes.applying import Checkpoint
 from lowering.support.failures import BUG, Failure
+from lowering.support.sections import plural
 
 Announce = Callable[[str], None]
 
@@ -38,14 +39,19 @@ class Job(Recipe):
         return any(step.writes_folder for step in self.passes)
 
     @property
-    def dumps(self) -> dict[int, Path]:
-        """The intermediate files, by the position of their pass: OUT.after-complex.pt2, OUT.after-complex-2.pt2."""
-        found, names = {}, [step.name for step in self.passes]
-        for position, name in enumerate(names):
-            if self.destination and name in self.dump_after:
-                repeat = f"-{count + 1}" if (count := names[:position].count(name)) else ""
-                found[position] = Path(f"{str(self.destination).removesuffix('.pt2')}.after-{name}{repeat}.pt2")
-        return found
+    def dumps(self) -> list[Path]:
+        """The intermediate files that are known before the run. A target may choose each pass once more."""
+        names = [step.name for step in self.passes] + (list(self.dump_after) if self.target else [])
+        paths = (self.dump_path(names[: position + 1]) for position in range(len(names)))
+        return [path for path in paths if path]
+
+    def dump_path(self, applied: list[str]) -> Path | None:
+        """Where the program goes after these passes, if anywhere: OUT.after-complex.pt2, OUT.after-complex-2.pt2."""
+        name = applied[-1]
+        if self.destination is None or name not in self.dump_after:
+            return None
+        repeat = f"-{count}" if (count := applied.count(name)) > 1 else ""
+        return Path(f"{str(self.destination).removesuffix('.pt2')}.after-{name}{repeat}.pt2")
 
     def outcome(self, report: Report | None = None, failure: Failure | None = None) -> Outcome:
         return Outcome(str(self.source), str(self.destination or ""), report, failure)
@@ -79,23 +85,34 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
     original = program.copy() if job.verify else None
     passes = pipeline.Run(program, job.passes)
     steps: list[Checkpoint] = []
-    for position, step in enumerate(job.passes):
+    applied: list[str] = []
+    dumps: list[str] = []
+    for step, model, reason in targeting.steps(program, job.passes, job.target):
         announce(step.name)
-        passes.apply(step, with_diff=job.diff)
+        passes.apply(step, model, reason, with_diff=job.diff)
+        applied.append(step.name)
         if job.verify:
             steps += passes.take_checkpoints()
-        if dump := job.dumps.get(position):
+        if dump := job.dump_path(applied):
             storage.save(passes.sign(program.copy()), dump)
+            dumps.append(str(dump))
     passes.sign(program)
     parts = passes.reports[-1].changes.bundle if passes.reports else None
     # A report goes from a batch's worker to its parent, so it holds nothing of the program.
     entries = [entry._replace(changes=replace(entry.changes, bundle=None)) for entry in passes.reports]
-    after = Outline.of(program) if job.passes else before
+    after = Outline.of(program) if applied else before
     report = Report(str(job.source), str(job.destination or ""), before, after, entries, size, requirements=job.require)
-    report.dumps = list(map(str, job.dumps.values()))
+    report.dumps = dumps
+    if target := job.target:
+        idle = [
+            f"{name} was not needed, so nothing was dumped after it" for name in job.dump_after if name not in applied
+        ]
+        report.target = TargetReport(target.name, target.backend, target.probed, notes=idle)
     report.group_by_block(program)
     if not parts:
         requirements.check(program, job.require)
+        if job.target:
+            targeting.check(program, job.target, job.passes)
     announce("writing")
     draft = _stage_folder(job, program, parts, report) if parts else _stage_file(job, program, report)
     with draft as result:
@@ -136,6 +153,8 @@ def _stage_folder(
 
     def check_parts() -> Iterator[tuple[str, Program]]:
         for name, part in parts.programs():
+            if job.target and report.target and (count := targeting.legalize_part(name, part, job.target)):
+                report.target.notes.append(f"legalized {plural(count, 'more node')} in {name}")
             requirements.check(part, job.require)
             report.files.append(name)
             yield name, part

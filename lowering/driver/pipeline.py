@@ -31,16 +31,21 @@ class Run:
     """Passes on one program, and on the other models of its archive. After an error the program is of no use."""
 
     def __init__(self, program: Program, passes: Sequence[Pass]) -> None:
+        """`passes` are those that are known at the start."""
         check_order(passes)
         if program.others and passes and passes[-1].writes_folder:
             raise BadInput(f"{passes[-1].name} takes an archive with one model, and {program.label} has several")
         self.program = program
         self.reports: list[PassReport] = []
-        self._digest = history.digest(program) if passes else ""
+        self._digest = ""
+        self._latest: list[PassReport] = []
 
-    def apply(self, step: Pass, *, with_diff: bool = False) -> None:
+    def apply(self, step: Pass, model: Program | None = None, reason: str = "", *, with_diff: bool = False) -> None:
+        """To one model, or to all. `reason` is why a target chose the pass."""
+        self._digest = self._digest or history.digest(self.program)
         earlier = self.program.copy() if with_diff and not step.writes_folder else None
-        reports = [_apply_one(model, step, bool(self.program.others)) for model in self.program.models]
+        models = [model] if model else self.program.models
+        reports = [_apply_one(each, step, bool(self.program.others))._replace(reason=reason) for each in models]
         if earlier is not None:
             from lowering.tools.diff import compare
 
@@ -49,13 +54,14 @@ class Run:
             diff.new = diff.new._replace(path=f"after {step.name}")
             reports[0] = reports[0]._replace(diff=diff)
         self.reports += reports
+        self._latest = reports
 
     def take_checkpoints(self) -> list[Checkpoint]:
-        """A copy of each model as the latest pass left it."""
-        models = self.program.copy().models
+        """A copy of each model that the latest pass was applied to."""
+        models = {model.name: model for model in self.program.copy().models}
         return [
-            Checkpoint(report.spelling, model, report.changes.error_bound or 0)
-            for model, report in zip(models, self.reports[-len(models) :], strict=True)
+            Checkpoint(report.spelling, models[report.model], report.changes.error_bound or 0)
+            for report in self._latest
         ]
 
     def sign(self, program: Program) -> Program:

@@ -12,7 +12,7 @@ from pathlib import Path
 from lowering.driver import pipeline
 from lowering.driver.job import Job
 from lowering.errors import BadInput, suggestion
-from lowering.passes import options
+from lowering.passes import options, registry
 
 
 def expand(sources: Sequence[Path]) -> list[Path]:
@@ -41,6 +41,7 @@ def into_folder(template: Job, sources: Sequence[Path], folder: Path | None) -> 
 def settings_files(job: Job) -> list[Path]:
     """What a job reads besides its input."""
     files = [file for step in job.passes for file in options.files_of(step)]
+    files += job.target.files if job.target else ()
     return files + ([job.inputs] if job.verify and job.inputs else [])
 
 
@@ -60,7 +61,7 @@ def check(jobs: Sequence[Job], reads: Sequence[Path], writes: Sequence[Path]) ->
         is_single = len(jobs) == 1
         place = first.destination if is_single else first.destination.parent
         _check_writable(place, as_folder=first.writes_folder or not is_single, folder_hint="--out-dir takes a folder")
-        for dump in first.dumps.values() if is_single else ():
+        for dump in first.dumps if is_single else ():
             _check_writable(dump, as_folder=False)
 
 
@@ -73,11 +74,12 @@ def check_output(path: Path, reads: Iterable[Path]) -> None:
 
 def _check_dumps(job: Job) -> None:
     passes = {step.name: step for step in job.passes}
+    possible = [*passes, *registry.names()] if job.target else list(passes)  # a target chooses as the run goes
     for name in job.dump_after:
-        if name not in passes:
-            hint = suggestion(name, passes) or f"this run has {', '.join(passes) or 'no pass'}"
+        if name not in possible:
+            hint = suggestion(name, possible) or f"this run has {', '.join(passes) or 'no pass'}"
             raise BadInput(f"--dump-after: {name} is not among the passes", hint=hint)
-        if passes[name].writes_folder:
+        if name in passes and passes[name].writes_folder:
             raise BadInput(f"--dump-after: what {name} gives is the output itself")
 
 
@@ -99,7 +101,7 @@ def _check_clashes(jobs: Sequence[Job], reads: Iterable[Path], writes: Iterable[
         if key in settings or (key in needed and key != _resolve(job.source)):
             raise BadInput(f"will not replace {job.destination}: this run reads it")
     taken = set(outputs)
-    for path in (*writes, *(dump for job in jobs for dump in job.dumps.values())):
+    for path in (*writes, *(dump for job in jobs for dump in job.dumps)):
         if (key := _resolve(path)) in needed:
             raise BadInput(f"will not replace {path}: this run reads it")
         if key in taken:

@@ -13,9 +13,11 @@ from lowering.errors import BadInput, TooNew, suggestion
 from lowering.passes import options, registry
 from lowering.passes.base import Pass
 from lowering.support import userfiles
+from lowering.targets import reading
+from lowering.targets.target import Target
 
 VERSION = 1
-_SETTINGS = {"verify": bool, "inputs": Path, "atol": float, "rtol": float, "require": tuple[str, ...]}
+_SETTINGS = {"target": str, "verify": bool, "inputs": Path, "atol": float, "rtol": float, "require": tuple[str, ...]}
 _KEYS = ("version", "passes", *_SETTINGS)
 
 
@@ -24,6 +26,7 @@ class Recipe:
     """What is to be done to each input, and asked of each output."""
 
     passes: tuple[Pass, ...] = ()
+    target: Target | None = None
     verify: bool = False
     inputs: Path | None = None
     atol: float | None = None
@@ -47,8 +50,9 @@ def read(path: Path) -> Recipe:
                 if keys[name] != key:
                     raise BadInput(f"{name} is given twice")
                 found[name] = _read_setting(name, raw, path.parent)
-    if "passes" not in found:
-        raise BadInput(f"{path}: the recipe has no passes", hint='write passes = ["complex"], or [] for none')
+    if "passes" not in found and "target" not in found:
+        hint = 'write passes = ["complex"], or [] for none, or target = "onnx"'
+        raise BadInput(f"{path}: the recipe has no passes", hint=hint)
     return Recipe(**found)
 
 
@@ -87,6 +91,8 @@ def _read_setting(name: str, raw: Any, folder: Path) -> Any:
     value = options.Option(name, _SETTINGS[name], None, "").read(raw, folder)
     if isinstance(value, float) and value < 0:
         raise BadInput(f"{name} cannot be negative")
+    if name == "target":
+        return reading.find(value, folder)
     return requirements.parse(value) if name == "require" else value
 
 

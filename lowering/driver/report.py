@@ -27,12 +27,14 @@ class PassReport(NamedTuple):
     seconds: float
     changes: Changes
     diff: Diff | None = None  # if one was asked for; it covers all the models of an archive
+    reason: str = ""  # why the target chose it; empty for a pass that the user gave
 
     def to_json(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "pass": self.spelling,
             "model": self.model,
+            "chosen": self.reason or None,
             "fidelity": str(self.fidelity),
             "error_bound": self.changes.error_bound,
             "seconds": round(self.seconds, 4),
@@ -61,6 +63,16 @@ def changed_ops(before: Counter[str], after: Counter[str]) -> tuple[tuple[str, i
 
 
 @dataclass
+class TargetReport:
+    name: str
+    backend: str
+    probed: str
+    converter: str = ""  # its packages and their versions, if the output went through it
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # where the back end's file does less than the program
+
+
+@dataclass
 class Report:
     input: str
     output: str
@@ -76,6 +88,7 @@ class Report:
     written: bool = False
     files: list[str] = field(default_factory=list)  # the programs of a folder
     dumps: list[str] = field(default_factory=list)
+    target: TargetReport | None = None
     # For people: the rows of `modules` and of `changed("weights")`, with those that repeat in many blocks merged.
     grouped_modules: list[ModuleChange] = field(default_factory=list)
     grouped_weights: list[Change] = field(default_factory=list)
@@ -89,6 +102,19 @@ class Report:
             same_type = (name for name in before if after.get(name) == before[name])
             found += (Change(name, before[name], after[name]) for name in same_type if old[name] != new[name])
         return found
+
+    @property
+    def signature_changes(self) -> list[str]:
+        """What a caller must do otherwise, in sentences."""
+        return [
+            _describe_change(part.removesuffix("s"), change)
+            for part in ("inputs", "outputs")
+            for change in self.changed(part)
+        ]
+
+    @property
+    def lossy_passes(self) -> list[PassReport]:
+        return [entry for entry in self.passes if entry.fidelity is Fidelity.LOSSY]
 
     @property
     def modules(self) -> list[ModuleChange]:
@@ -122,6 +148,7 @@ class Report:
             "input": side(self.input, self.input_bytes, self.before),
             "output": side(self.output, self.output_bytes, self.after) | {"files": self.files},
             "written": self.written,
+            "target": self.target and self._target_json(self.target),
             "passes": [entry.to_json() for entry in self.passes],
             "changed": changed | {"modules": [module.to_json() for module in self.modules]},
             "requirements": list(self.requirements),
@@ -129,3 +156,25 @@ class Report:
             "dumps": self.dumps,
             "seconds": round(self.seconds, 4),
         }
+
+    def _target_json(self, target: TargetReport) -> dict[str, Any]:
+        chosen = [entry for entry in self.passes if entry.reason]
+        return {
+            "name": target.name,
+            "backend": target.backend or None,
+            "probed": target.probed or None,
+            "converter": target.converter or None,
+            "chosen": [{"pass": entry.spelling, "model": entry.model, "reason": entry.reason} for entry in chosen],
+            "signature": self.signature_changes,
+            "lossy": [entry.spelling for entry in self.lossy_passes],
+            "notes": target.notes,
+            "warnings": target.warnings,
+        }
+
+
+def _describe_change(side: str, change: Change) -> str:
+    if change.before is None:
+        return f"the {side} {change.name} is new, as {change.after}"
+    if change.after is None:
+        return f"the {side} {change.name} is gone"
+    return f"the {side} {change.name} is now {change.after}, and was {change.before}"

@@ -159,4 +159,4 @@ def test_dump_after_tells_a_function_from_the_pass_of_its_name(folder):
     passes = (options.build(custom.from_function(function_named("prune")), {}), registry.parse("prune"))
     both = job.Job(Path("mel.pt2"), Path("out.pt2"), dump_after=("prune",), passes=passes)
     planning.check([both], [], [])
-    assert both.dumps == {1: Path("out.after-prune.pt2")}
+    assert both.dumps == [Path("out.after-prune.pt2")]

@@ -1,0 +1,87 @@
+"""What a target adds to a run: the passes that are chosen for it, and the check of the output against it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lowering.errors import BadInput, CannotLower, LoweringError
+from lowering.ir.program import Program
+from lowering.passes import registry
+from lowering.passes.applying import apply_pass
+from lowering.passes.base import Pass
+from lowering.support.sections import plural
+from lowering.targets.legality import Legality
+from lowering.targets.target import Target
+
+
+class Step(NamedTuple):
+    step: Pass
+    model: Program | None = None  # None for each model of the archive
+    reason: str = ""  # why it was chosen; empty for a pass that the user gave
+
+
+def steps(program: Program, given: Sequence[Pass], target: Target | None) -> Iterator[Step]:
+    """The passes of a run. Each is to be applied before the next is asked for, since a choice depends on its result."""
+    split = _count_early(given, target) if target else len(given)
+    yield from map(Step, given[:split])
+    if target:
+        for model in program.models:
+            yield from _choose(model, target, is_one_of_several=bool(program.others))
+    yield from map(Step, given[split:])
+
+
+def _count_early(given: Sequence[Pass], target: Target) -> int:
+    """How many of the passes come before the first that no rewrite may follow."""
+    for position, step in enumerate(given):
+        try:
+            step.check_order([*given[position + 1 :], _legalizer(target)])
+        except BadInput:
+            return position
+        if step.writes_folder:
+            return position
+    return len(given)
+
+
+def _legalizer(target: Target) -> Pass:
+    pass_class, _ = registry.split("legalize")
+    return pass_class(**{"target": target.files[0] if target.files else target.name})
+
+
+def _choose(model: Program, target: Target, *, is_one_of_several: bool) -> Iterator[Step]:
+    from lowering.tools.choosing import next_pass
+
+    done: list[str] = []
+    try:
+        while choice := next_pass(model, target, done):
+            yield Step(choice.step, model, choice.reason)
+            done.append(choice.step.name)
+    except LoweringError as error:
+        if is_one_of_several:
+            error.message = f"in the model {model.name}: {error.message}"
+        raise
+
+
+def check(program: Program, target: Target, given: Sequence[Pass]) -> None:
+    """Raise `CannotLower` unless the target takes every node of each model."""
+    problems = [problem for model in program.models for problem in Legality(model, target).problems().values()]
+    if problems:
+        late = " and ".join(step.name for step in given[_count_early(given, target) :])
+        raise CannotLower(
+            f"{target.name} does not take {plural(len(problems), 'node')} of the output",
+            problems=problems,
+            hint=f"no rewrite may follow {late}: run without it, or for another target" if late else "",
+        )
+
+
+def legalize_part(name: str, part: Program, target: Target) -> int:
+    """Splitting a program adds nodes of its own. Return how many of this part's had to be rewritten."""
+    count = len(Legality(part, target).problems())
+    if count:
+        try:
+            apply_pass(part, _legalizer(target))
+            check(part, target, ())
+        except CannotLower as error:
+            error.message = f"{name} of the folder: {error.message}"
+            raise
+    return count
