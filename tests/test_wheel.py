@@ -21,9 +21,8 @@ def test_a_built_wheel_gives_a_working_command_outside_the_checkout(folder):
     shutil.rmtree("source")
     (wheel,) = folder.glob("*.whl")
     shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    files = [
-        file for name in ("cli", "lowering") for file in (ROOT / name).rglob("*") if file.suffix in (".py", ".typed")
-    ]
+    suffixes = (".py", ".typed", ".txt", ".toml")
+    files = [file for name in ("cli", "lowering") for file in (ROOT / name).rglob("*") if file.suffix in suffixes]
     assert shipped == {str(file.relative_to(ROOT)).replace("cli/", "lower_model_cli/", 1) for file in files}
 
     subprocess.run([*pip, "install", *offline, "--no-compile", "--target", "site", wheel], check=True)
