@@ -15,6 +15,8 @@ from lowering.ir.program import Program
 from lowering.ir.types import ScalarType, Type
 from lowering.support.sections import plural
 
+EVAL = "call model.eval() before export"
+
 _NOT_CUSTOM = ("higher_order.", "lowering.shard_tensor.", targets.COLLECTIVES, *targets.VMAP)
 _WORDS_OF_TRAINING = ("dropout", "batch_norm", "attention", "rrelu", "lstm", "gru", "rnn_")
 
@@ -114,7 +116,8 @@ def _locate(node: Node) -> str:
     return ", ".join(filter(None, [f"in {site.module}" if site.module else f"node {site.node}", site.line]))
 
 
-def describe_custom_ops(program: Program) -> Iterator[str]:
+def describe_custom_ops(program: Program) -> dict[str, str]:
+    """A sentence for each."""
     calls: dict[str, list[Node]] = {}
     for node in program.graph.walk():
         called = [node.target]
@@ -123,8 +126,10 @@ def describe_custom_ops(program: Program) -> Iterator[str]:
         for op in map(op_of, called):
             if not op.startswith((*effects.KNOWN, *_NOT_CUSTOM)):
                 calls.setdefault(op, []).append(node)
-    for op, nodes in calls.items():
-        yield f"{plural(len(nodes), 'call')} of the custom op {op.removesuffix('.default')} ({_locate(nodes[0])})"
+    return {
+        op: f"{plural(len(nodes), 'call')} of the custom op {op.removesuffix('.default')} ({_locate(nodes[0])})"
+        for op, nodes in calls.items()
+    }
 
 
 def describe_vmaps(program: Program) -> Iterator[str]:

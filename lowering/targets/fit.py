@@ -11,6 +11,8 @@ from lowering.ir.program import Program
 from lowering.ir.types import DType
 from lowering.targets.target import Target
 
+OF_NEIGHBOURS = frozenset(["fragile", "weight_only"])  # the facts in which two equal calls can differ
+
 
 class Fit(NamedTuple):
     program: Program
@@ -32,7 +34,11 @@ class Calls:
 
     def fit(self, target: Target) -> Fit:
         reasons = {node: target.objection(node, self._is_computed) for node in self._distinct}
-        objections = {node: reasons[first] for node, first in self._first_alike.items() if reasons[first]}
+        placed = {op for op in {node.op for node in self._distinct} if _minds_neighbours(target, op)}
+        objections = {}
+        for node, first in self._first_alike.items():
+            if reason := target.objection(node, self._is_computed) if node.op in placed else reasons[first]:
+                objections[node] = reason
         return Fit(self._program, target, objections)
 
     def _identify_call(self, node: Node) -> Hashable:
@@ -46,3 +52,8 @@ class Calls:
         if type(arg) is tuple:
             return tuple(map(self._identify, arg))
         return type(arg), arg if isinstance(arg, Hashable) else id(arg)
+
+
+def _minds_neighbours(target: Target, op: str) -> bool:
+    own = target.ops and (target.ops.get(op) or target.ops.get(op.rpartition(".")[0]))
+    return any(form & OF_NEIGHBOURS for form in (*target.limits.refuses, *(own.refuses if own else ())))

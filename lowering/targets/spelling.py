@@ -15,8 +15,10 @@ _TABLED = ("aten", "prims", "quantized_decomposed", "torchao")  # the namespaces
 _CONTROL = [f"higher_order.{name}" for name in ("cond", "while_loop", "map_impl", "scan", "associative_scan")]
 _USUAL_OVERLOADS = ("default", "Tensor", "Scalar")
 _NICKNAMES = {"half": "float16", "float": "float32", "double": "float64", "int": "int32", "long": "int64"}
-_OF_A_CALL = ("dynamic", "empty", "mixed")
-_OF_A_TENSOR = ("computed", "number", "set", "negative")
+_OF_A_CALL = "dynamic empty mixed converts broadcast uneven shrinks fragile weight_only".split()
+_OF_AN_ARGUMENT = """
+    computed constant number set negative float huge symbolic none many gaps unequal positive above1
+""".split()
 
 
 def is_dtype(word: str) -> bool:
@@ -121,7 +123,7 @@ def read_fact(word: str, op: str = "") -> str:
         hint = suggestion(name, [formal.name for formal in formals]) or _list_arguments(formals)
         raise BadInput(f"{op} has no argument {name!r}", hint=hint)
     names = [*dict.fromkeys(formal.name for formal in formals), "result"] if schemas else [name]
-    known = list(_list_facts(names, rest))
+    known = list(_list_facts(names, rest or name))
     if word in known:
         return word
     if sign and name not in names:
@@ -135,9 +137,9 @@ def _list_arguments(formals: list[ops.Parameter]) -> str:
 
 
 def _list_facts(names: list[str], quality: str) -> Iterator[str]:
-    rank = "rank" + (re.sub(r"\D", "", quality).lstrip("0") or "0")
-    yield from (*_OF_A_CALL, *DType.__members__)
-    yield from (f"{name}:{known}" for name in names for known in (*_OF_A_TENSOR, *DType.__members__, rank))
+    rank = int(re.sub(r"[^0-9]", "", quality)[:3] or 0)
+    yield from (*_OF_A_CALL, *DType.__members__, f"rank>{max(rank, 4)}")
+    yield from (f"{name}:{known}" for name in names for known in (*_OF_AN_ARGUMENT, *DType.__members__, f"rank{rank}"))
 
 
 def _check_value(name: str, value: str, types: set[str]) -> None:

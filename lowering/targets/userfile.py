@@ -27,6 +27,8 @@ _KEYS = ("version", "extends", *reading.SETTINGS, "ops", "without", *_LIMITS)
 class TargetFile:
     def __init__(self, path: Path) -> None:
         self.path, self._table = path, userfiles.read_table(path)
+        if not self._table:
+            raise BadInput(f"{path}: is empty", hint='a target needs at least extends = "NAME", ops, or a limit')
         with self._at("version"):
             _check_version(self._table.get("version", reading.VERSION))
         for key in self._table:

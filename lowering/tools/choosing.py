@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from lowering.analysis import obstacles
 from lowering.errors import CannotLower, Problem
+from lowering.ir.graph import Node
+from lowering.ir.ops import effects
 from lowering.ir.program import Program
 from lowering.passes import registry
 from lowering.passes.base import Choice, Phase
@@ -17,8 +19,6 @@ from lowering.targets.target import Limits, Target
 
 __all__ = ["Choice", "Refusal", "find_refusals", "find_warnings", "next_pass", "offer_passes"]
 
-_EVAL = "call model.eval() before export"
-
 
 class Refusal(NamedTuple):
     """Something that no pass mends."""
@@ -26,6 +26,7 @@ class Refusal(NamedTuple):
     what: str
     advice: str
     problems: Sequence[Problem] = ()  # its places
+    nodes: Sequence[Node] = ()
 
 
 def next_pass(program: Program, target: Target, done: Collection[str]) -> Choice | None:
@@ -37,6 +38,10 @@ def next_pass(program: Program, target: Target, done: Collection[str]) -> Choice
     choice = next(offer_passes(fit, done), None)
     if refusals := find_refusals(fit, choice):
         problems = [problem for refusal in refusals for problem in refusal.problems or [Problem(refusal.what)]]
+        told = {node for refusal in refusals for node in refusal.nodes}
+        told = told.union(*(later.nodes for later in offer_passes(fit, done)))
+        left = ((node, why) for node, why in fit.objections.items() if node not in told)
+        problems += (Problem(f"{target.name} {why}, and no built-in rule mends it", node.site) for node, why in left)
         hint = "; ".join(dict.fromkeys(refusal.advice for refusal in refusals))
         raise CannotLower(f"no pass makes the program fit {target.name}", problems=problems, hint=hint)
     return choice
@@ -59,15 +64,16 @@ def find_refusals(fit: Fit, first: Choice | None) -> list[Refusal]:
         Refusal(what, "export the model with its weights, as plain tensors")
         for what in obstacles.describe_unreadable(program)
     ]
-    # A norm in training writes its statistics.
-    is_training = bool(training := obstacles.find_training_nodes(program))
+    training = obstacles.find_training_nodes(program)
     any_dtype = replace(target, limits=Limits())
     if lacking := [node for node in training if node in fit.objections and any_dtype.objection(node)]:
         problems = [Problem(f"{target.name} cannot run {node.site.op} in training mode", node.site) for node in lacking]
-        found.append(Refusal(f"{plural(len(lacking), 'node')} in training mode", _EVAL, problems))
+        found.append(Refusal(f"{plural(len(lacking), 'node')} in training mode", obstacles.EVAL, problems, lacking))
     if not target.state and (written := obstacles.find_written(program)):
         problems = [Problem(f"{target.name} keeps no state, and a call writes to {_abridge(list(written))}")]
-        advice = _EVAL if is_training else "make the model take its state as inputs, and return the new state"
+        advice = "make the model take its state as inputs, and return the new state"
+        if any(map(effects.written_by, training)):  # the statistics of a norm
+            advice = obstacles.EVAL
         found.append(Refusal(f"writes to {_abridge(list(written))}", advice, problems))
     will_bind = first is not None and type(first.step).phase is Phase.BIND
     if not target.dynamic and not will_bind and (inputs := list(obstacles.find_dynamic_inputs(program))):
@@ -78,7 +84,7 @@ def find_refusals(fit: Fit, first: Choice | None) -> list[Refusal]:
 
 def find_warnings(program: Program) -> list[str]:
     """What any target may take, and the user has probably not meant."""
-    return [f"{what}: {_EVAL}" for what in obstacles.describe_training(program)]
+    return [f"{what}: {obstacles.EVAL}" for what in obstacles.describe_training(program)]
 
 
 def _abridge(names: Sequence[str]) -> str:

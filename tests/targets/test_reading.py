@@ -173,3 +173,8 @@ def test_a_built_in_table_passes_the_checks_and_reads_the_same(name):
     assert dict(quick.ops).items() <= checked.ops.items()
     for key in ("limits", *(reading.SETTINGS.keys() - {"backend"})):
         assert getattr(quick, key) == getattr(checked, key)
+
+
+def test_an_empty_file_is_refused_since_it_would_take_everything():
+    with pytest.raises(BadInput, match="npu.toml: is empty"):
+        read("# nothing yet\n")

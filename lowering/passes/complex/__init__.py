@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from lowering.errors import CannotLower, Problem
+from lowering.ir.ops import effects
 from lowering.ir.program import Program
 from lowering.ir.types import DType
 from lowering.passes.base import Changes, Choice, Fidelity, Obstacle, Pass, Phase, Trait, option
@@ -95,8 +96,11 @@ class RemoveComplex(Pass):
             reason += "; complex inputs and outputs become real, with a last axis of 2"
         if truncate := DType.complex128 in dtypes and not fit.takes(DType.float64):
             reason += f"; lossy: complex128 is computed in float32, since {name} has no float64"
-        cleared = {node for node in nodes if node.packet not in regions.FACTORISATIONS}
-        return Choice(cls(truncate_double=truncate), reason, cleared)
+        known = (node for node in nodes if effects.is_known(node) or node.subgraphs)
+        cleared = {node for node in known if node.packet not in regions.FACTORISATIONS}
+        # What it cannot lower is then refused together with all else that the target lacks.
+        step = cls(truncate_double=truncate, unsupported="keep" if len(cleared) < len(nodes) else "error")
+        return Choice(step, reason, cleared)
 
 
 def _count_nodes(program: Program) -> int:

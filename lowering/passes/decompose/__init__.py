@@ -6,8 +6,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+from lowering.analysis.memory import Memory
+from lowering.analysis.obstacles import find_written
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Fidelity, Pass, Phase, Trait, option
+from lowering.passes.base import Changes, Fidelity, Obstacle, Pass, Phase, Trait, option
 from lowering.support.sections import Table, plural
 
 
@@ -40,3 +42,14 @@ class Decompose(Pass):
             data={"ops": dict(rows)},
             left=done.left,
         )
+
+    @classmethod
+    def obstacles(cls, program: Program) -> list[Obstacle]:
+        if program.is_functional or not find_written(program):
+            return []
+        memory = Memory.declared(program)
+        written = filter(memory.is_changed, memory.inputs_written_in_place)
+        if not (names := [program.inputs[value].target or value.name for value in written]):
+            return []
+        what = f"state that is written in place: {plural(len(names), 'tensor')}, the first {names[0]}"
+        return [Obstacle(what, f"{cls.name}:to=functional")]

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
+from lowering.analysis.obstacles import describe_custom_ops
 from lowering.errors import BadInput
 from lowering.ir.program import Program
-from lowering.passes.base import Changes, Choice, Fidelity, Pass, Trait, option
+from lowering.passes.base import Changes, Choice, Fidelity, Obstacle, Pass, Trait, option
 from lowering.support.sections import Table, plural
 
 if TYPE_CHECKING:
@@ -51,9 +52,19 @@ class Legalize(Pass):
     def choose(cls, fit: Fit) -> Choice | None:
         if not fit.objections:
             return None
+        from lowering.targets.forecast import find_mendable
+
         target, ops = fit.target, Counter(node.packet for node in fit.objections)
         reason = f"{target.name} refuses {plural(ops.total(), 'node')}, such as {ops.most_common(1)[0][0]}"
-        return Choice(cls(target.files[0] if target.files else cast(BuiltIn, target.name)), reason)
+        return Choice(cls(target.files[0] if target.files else cast(BuiltIn, target.name)), reason, find_mendable(fit))
+
+    @classmethod
+    def obstacles(cls, program: Program) -> list[Obstacle]:
+        from lowering.targets.forecast import read_table
+
+        ruled = {op: what for op, what in describe_custom_ops(program).items() if op in read_table()}
+        fix = f"{cls.name}:without={'+'.join(op.removesuffix('.default') for op in ruled)}"
+        return [Obstacle(what, fix) for what in ruled.values()]
 
     def apply(self, program: Program) -> Changes:
         from lowering.targets.legality import Legality

@@ -123,10 +123,17 @@ class Vision(Pass):
 
     @classmethod
     def obstacles(cls, program: Program) -> list[Obstacle]:
-        if not any(roles.is_grid(label) for label in roles.labels(program).values()):
+        labels = roles.labels(program)
+        has_grid = any(map(roles.is_grid, labels.values()))
+        if has_grid and (count := len(data_dependent_nodes(program.graph))):
+            return [Obstacle(f"{plural(count, 'data-dependent op')} and an image grid as input", cls.name)]
+        names = [value.name for value, label in labels.items() if label.role and label.is_of_vision and value.is_tensor]
+        if not names or record.read(program):
             return []
-        count = len(data_dependent_nodes(program.graph))
-        return [Obstacle(f"{plural(count, 'data-dependent op')} and an image grid as input", cls.name)] if count else []
+        what = f"a vision tower with grid tensors as inputs ({', '.join(names)})"
+        if has_grid:
+            return [Obstacle(what, cls.name)]
+        return [Obstacle(f"{what} but no grid: write its own for TxHxW", f"{cls.name}:grid=TxHxW")]
 
     @classmethod
     def choose(cls, fit: Fit) -> Choice | None:

@@ -19,7 +19,11 @@ from lowering.ir.program import InputKind, Program
 from lowering.passes import registry
 from lowering.passes.base import Trait
 from lowering.support.sections import Section, Table, plural, size_text
-from lowering.tools.inspection import obstacles, summary
+from lowering.targets import reading
+from lowering.targets.fit import Calls
+from lowering.targets.target import Target
+from lowering.tools import choosing
+from lowering.tools.inspection import obstacles, summary, verdicts
 
 VERSION = 1
 
@@ -34,6 +38,8 @@ class Request(NamedTuple):
     model: str | None = None
     check: bool = False
     brief: bool = False  # only the sections asked for above, if any are
+    target: Target | None = None
+    all_places: bool = False  # of what the target refuses
 
 
 @dataclass
@@ -73,16 +79,19 @@ def _inspect_file(path: Path, request: Request) -> Inspection:
     chosen = [model for model in models if request.model in (None, model.name)]
     if not chosen:
         raise BadInput(f"{path} has no model {request.model}", hint=f"it has {names}")
-    is_summary = not (request.brief and (request.graph or request.blocks or request.qparams or request.module))
+    is_summary = not (
+        request.brief and (request.graph or request.blocks or request.qparams or request.module or request.target)
+    )
     parts = [_inspect_model(model, request, is_summary) for model in (chosen[:1] if request.module else chosen)]
     first = parts[0]
     first.models = {model.name: part for model, part in zip(chosen[1:], parts[1:], strict=False)}
     first.warnings = hazards.find(program)
-    if is_summary:
-        found = {model: obstacles.find(model) for model in models}
-        first.command = obstacles.command(str(path), models, sum(found.values(), []))
-        for model, part in zip(chosen, parts, strict=False):
-            part.sections["obstacles"] = summary.obstacles(found[model], first.command)
+    shown = dict(zip(chosen, parts, strict=False))
+    if request.target:
+        first.command = _add_verdicts(path, models, shown, request.target, request.all_places)
+        first.warnings += (warning for model in shown for warning in choosing.find_warnings(model))
+    elif is_summary:
+        first.command = _add_obstacles(path, models, shown)
     extras = sorted(name.removeprefix("extra/") for name in program.members if name.startswith("extra/"))
     lines = [f"{size_text(size)}, {first.head.lines[0]}"]
     if len(models) > 1:
@@ -95,6 +104,30 @@ def _inspect_file(path: Path, request: Request) -> Inspection:
     title = f"{path}: model {chosen[0].name}" if len(models) > 1 else str(path)
     first.head = Section(title, lines if is_summary else (), data=data)
     return first
+
+
+def _add_obstacles(path: Path, models: list[Program], parts: dict[Program, Inspection]) -> str:
+    """Return the command, which is for all the archive's models."""
+    found = {model: obstacles.find(model) for model in models}
+    command = obstacles.command(str(path), models, sum(found.values(), []))
+    for model, part in parts.items():
+        calls = Calls(model)
+        judged = [verdicts.Verdict(calls.fit(reading.find(name))) for name in reading.BUILT_IN]
+        part.sections["targets"] = verdicts.overview(judged)
+        is_refused = not all(verdict.is_legal for verdict in judged)
+        part.sections["obstacles"] = summary.obstacles(found[model], command, is_refused=is_refused)
+    return command
+
+
+def _add_verdicts(
+    path: Path, models: list[Program], parts: dict[Program, Inspection], target: Target, all_places: bool
+) -> str:
+    """Return the command, which is for all the archive's models."""
+    judged = {model: verdicts.Verdict(Calls(model).fit(target)) for model in models}
+    command = verdicts.command(str(path), target, list(judged.values()))
+    for model, part in parts.items():
+        part.sections |= verdicts.details(judged[model], command, all_places=all_places)
+    return command
 
 
 def _list_blobs(program: Program) -> Iterator[Blob]:

@@ -6,11 +6,19 @@ import os
 import shlex
 from collections.abc import Iterable
 
-from lowering.analysis.obstacles import describe_custom_ops, describe_data_sizes, describe_unreadable, describe_vmaps
+from lowering.analysis.obstacles import (
+    EVAL,
+    describe_custom_ops,
+    describe_data_sizes,
+    describe_training,
+    describe_unreadable,
+    describe_vmaps,
+)
 from lowering.ir import targets
 from lowering.ir.program import Program
 from lowering.passes import registry
 from lowering.passes.base import Obstacle, Pass, Trait
+from lowering.targets import forecast
 
 
 def find(program: Program) -> list[Obstacle]:
@@ -18,7 +26,10 @@ def find(program: Program) -> list[Obstacle]:
     found = [obstacle for name in registry.names() for obstacle in registry.find(name).obstacles(program)]
     fixable = _order_fixable(found)
     left = [obstacle.what for obstacle in found if not obstacle.fix]
-    left += [*describe_custom_ops(program), *describe_vmaps(program), *describe_unreadable(program)]
+    claimed = {obstacle.what for obstacle in fixable}
+    left += (what for what in describe_custom_ops(program).values() if what not in claimed)
+    left += [*describe_vmaps(program), *describe_unreadable(program)]
+    left += (f"{what}: {EVAL}" for what in describe_training(program))
     if not any(Trait.FOLDS in _pass_of(obstacle).traits for obstacle in fixable):
         left += describe_data_sizes(program)
     return [*fixable, *(Obstacle(what, "") for what in left)]
@@ -39,14 +50,17 @@ def command(path: str, models: list[Program], obstacles: Iterable[Obstacle]) -> 
         name = _pass_of(obstacle).name
         if fixes.get(name, name) == name:  # the options that one model needs hold for the archive
             fixes[name] = obstacle.fix
-    if not fixes:
-        return ""
+    return spell_run(path, models, [word for fix in fixes.values() for word in ("-p", fix)]) if fixes else ""
+
+
+def spell_run(path: str, models: list[Program], flags: list[str], *, can_verify: bool = True) -> str:
     source = os.path.join(os.curdir, path) if path.startswith("-") else path
     output = f"{os.path.basename(path).removesuffix('.pt2').lstrip('-')}.lowered.pt2"
-    words = ["lower-model", "run", source, "-o", output, *(word for fix in fixes.values() for word in ("-p", fix))]
-    can_run = not any(what for model in models for what in (*describe_custom_ops(model), *describe_unreadable(model)))
+    words = ["lower-model", "run", source, "-o", output, *flags]
+    unknown = (op for model in models for op in describe_custom_ops(model) if op not in forecast.read_table())
+    can_run = not any(unknown) and not any(what for model in models for what in describe_unreadable(model))
     is_rank = any(node.op.startswith(targets.COLLECTIVES) for model in models for node in model.graph.walk())
-    return " ".join(map(_quote, [*words, "--verify"] if can_run and not is_rank else words))
+    return " ".join(map(_quote, [*words, "--verify"] if can_verify and can_run and not is_rank else words))
 
 
 def _quote(word: str) -> str:

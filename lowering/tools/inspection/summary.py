@@ -130,8 +130,9 @@ def runs(program: Program) -> Section:
     return Section("History", lines, data={"runs": entries})
 
 
-def obstacles(found: list[Obstacle], command: str) -> Section:
+def obstacles(found: list[Obstacle], command: str, *, is_refused: bool = False) -> Section:
+    """`is_refused` says that some target does not take the program."""
     rows = [(what, f"-p {fix}" if fix else "no pass") for what, fix in found]
-    lines = [] if found else ["none found"]
+    lines = [] if found else ["only those of single targets: --target NAME lists them" if is_refused else "none found"]
     data = {"items": [{"what": what, "fix": fix or None} for what, fix in found], "command": command or None}
     return Section("Obstacles", lines, [Table("", ["what", "fix"], rows, None)], data)
