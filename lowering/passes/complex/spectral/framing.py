@@ -5,28 +5,16 @@ Models frame by hand with `unfold`, and so does PyTorch's own decomposition of `
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from lowering.ir.graph import Node, values_in
 from lowering.ir.ops.effects import is_transform
 from lowering.ir.types import DType
 from lowering.passes.complex import regions
-from lowering.passes.complex.spectral.transform import fit
+from lowering.rewrite.axes import frames_of
 from lowering.rewrite.editor import Editor
-
-
-def frames_of(x: Tensor, size: int, hop: int) -> Tensor:
-    """From (..., time) to (..., count, size). Where the length is static, runs of samples are gathered at once."""
-    count = 1 + (x.shape[-1] - size) // hop
-    run = math.gcd(size, hop) if isinstance(count, int) else 1
-    starts = torch.arange(count, device=x.device).unsqueeze(1) * (hop // run)
-    places = (starts + torch.arange(size // run, device=x.device)).reshape(-1)
-    runs = x if run == 1 else fit(x, (count - 1) * hop + size).unflatten(-1, (-1, run))
-    return runs.index_select(x.dim() - 1, places).reshape(*x.shape[:-1], count, size)
 
 
 def _gather_frames(x: Tensor, dim: int, size: int, hop: int) -> Tensor:

@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 
 from lowering.passes.complex.number import Complex
 from lowering.passes.complex.spectral.fft import from_half, to_half, whole
-from lowering.passes.complex.spectral.framing import frames_of
 from lowering.passes.complex.spectral.transform import FORWARD, INVERSE, fit
 from lowering.passes.complex.table import current, rule
+from lowering.rewrite.axes import frames_of
 
 aten = torch.ops.aten
 
