@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench coverage fuzz clean
+.PHONY: demo test lint bench coverage survey fuzz clean
 
 demo: .venv/demo.installed
 	$(BIN)/python -m fixtures build/demo llama4_text
@@ -20,6 +20,9 @@ bench: .venv/test.installed
 
 coverage: .venv/test.installed
 	$(BIN)/python -m tests.passes.complex.opinfo
+
+survey: .venv/test.installed
+	$(BIN)/python -m surveys
 
 fuzz: .venv/test.installed
 	FUZZ_EXAMPLES=20000 $(BIN)/pytest -n auto -q tests/fuzz
