@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
 from lowering.analysis.obstacles import describe_custom_ops
-from lowering.errors import BadInput
+from lowering.errors import BadInput, Problem
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Choice, Fidelity, Obstacle, Pass, Trait, option
 from lowering.support.sections import Table, plural
@@ -70,15 +70,17 @@ class Legalize(Pass):
         from lowering.targets.legality import Legality
 
         target, replaced = self.resolve(), Counter[tuple[str, str]]()
+        notes: list[Problem] = []
         if Legality(program, target).problems():
             from lowering.passes.legalize.steps import legalize
 
-            replaced = legalize(program, target)
+            replaced, notes = legalize(program, target)
         rows = [(op, rule, count) for (op, rule), count in replaced.most_common()]
         return Changes(
             f"rewrote {plural(replaced.total(), 'node')} for {target.name}",
             counts={"rewritten": replaced.total()},
             tables=[Table("Rewritten", ["op", "rule", "nodes"], rows)] if rows else [],
             data={"rules": [{"op": op, "rule": rule, "nodes": count} for op, rule, count in rows]},
+            warnings=[f"{note.reason} ({note.site})" for note in notes],
             fidelity=None if rows else Fidelity.EXACT,
         )
