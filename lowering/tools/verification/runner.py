@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lowering.bridge import higher_order, operators
+from lowering.bridge import higher_order, operators, stand_ins
 from lowering.bridge.interpreter import Interpreter, Observer, RunError, RunResult, Values
 from lowering.bridge.state import carry_state
 from lowering.errors import CannotLower, LoweringError, Problem
@@ -140,7 +140,7 @@ def _find_unavailable_ops(program: Program) -> list[Problem]:
     for node in {node.op: node for node in reversed(list(program.graph.walk()))}.values():
         try:
             if not node.op.startswith(("higher_order.", *targets.VMAP)):
-                operators.resolve(node.op)
+                stand_ins.resolve(node.op)
         except operators.Unavailable as error:
             problems.append(Problem(error.message, node.site))
     return problems[::-1]
