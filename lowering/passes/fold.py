@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 from lowering.errors import BadInput
 from lowering.ir import naming, samples
 from lowering.ir.bound import bound_inputs
+from lowering.ir.expressions import depends_on_data
 from lowering.ir.graph import Node, Value
 from lowering.ir.ops import effects, families
 from lowering.ir.program import Data, Program
 from lowering.ir.samples import Leaf
-from lowering.ir.types import LiteralType
+from lowering.ir.types import LiteralType, expressions_in
 from lowering.passes.base import Changes, Choice, Fidelity, Pass, Phase, Trait, option
 from lowering.passes.options import Size
-from lowering.rewrite.folding.dependence import foldable_nodes
+from lowering.rewrite.folding.dependence import foldable_nodes, is_data_dependent
 from lowering.support.sections import Section, Table, plural, size_text
 
 if TYPE_CHECKING:
@@ -92,11 +93,15 @@ class Fold(Pass):
 
     @classmethod
     def choose(cls, fit: Fit) -> Choice | None:
-        step = cls()
+        step, program = cls(), fit.program
         suspects = [node for node in fit.objections if _is_worth_folding(node)]
-        constant = foldable_nodes(fit.program) if suspects else set()
-        limit = max([step.max_bytes, *(weight.nbytes for weight in fit.program.weights.values())])
-        if not (nodes := [node for node in suspects if node in constant and _is_within(node, limit)]):
+        unsized = [node for node in fit.objections if _has_size_from_data(node)]
+        constant = foldable_nodes(program) if suspects or unsized else set()
+        limit = max([step.max_bytes, *(weight.nbytes for weight in program.weights.values())])
+        nodes = [node for node in suspects if node in constant and _is_within(node, limit)]
+        if not nodes and unsized and any(map(is_data_dependent, constant)):
+            return Choice(step, f"constants settle sizes that {fit.target.name} refuses, as in {unsized[0].site.op}")
+        if not nodes:
             return None
         reason = f"constants settle {plural(len(nodes), 'node')} that {fit.target.name} refuses"
         cleared = {node for node in constant if _is_within(node, step.max_bytes)}
@@ -106,6 +111,11 @@ class Fold(Pass):
 def _is_worth_folding(node: Node) -> bool:
     is_trivial = node.packet in _TRIVIAL or effects.is_in_place(node)
     return bool(node.results) and not is_trivial
+
+
+def _has_size_from_data(node: Node) -> bool:
+    sizes = (size for value in (*node.operands, *node.results) for size in expressions_in(value.type))
+    return any(depends_on_data(symbol) for size in sizes for symbol in size.symbols)
 
 
 def _is_within(node: Node, limit: int) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
@@ -56,12 +58,31 @@ def read(path: Path) -> Target:
 @cache
 def _read_built_in(name: str) -> Target:
     """These are generated, and a test gives them the checks that a user's file gets."""
-    import tomllib
-
-    table = tomllib.loads((DATA / f"{name}.toml").read_text(encoding="utf-8"))
-    ops = {op: _read_limits(entry) for op, entry in table["ops"].items()}
+    head, _, body = (DATA / f"{name}.toml").read_text(encoding="utf-8").partition("\n[ops]\n")
+    table = tomllib.loads(head)
     settings = {key: table[key] for key in SETTINGS if key in table}
-    return replace(Target(name=name, backend=name, ops=ops, limits=_read_limits(table)), **settings)
+    return replace(Target(name=name, backend=name, ops=_LazyOps(body), limits=_read_limits(table)), **settings)
+
+
+class _LazyOps(Mapping[str, Limits]):
+    """A built-in table has one line for each op. A program asks for few of them, so only those are parsed."""
+
+    def __init__(self, text: str) -> None:
+        self._entries = dict(re.findall(r'(?m)^"(.+?)" = (.*)', text))
+
+    def __getitem__(self, op: str) -> Limits:
+        return _parse_entry(self._entries[op])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+@cache
+def _parse_entry(text: str) -> Limits:
+    return _read_limits(tomllib.loads(f"entry = {text}")["entry"])
 
 
 def _read_limits(entry: Mapping[str, Any]) -> Limits:

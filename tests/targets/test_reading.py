@@ -8,7 +8,7 @@ import pytest
 from lowering.errors import BadInput
 from lowering.ir.graph import Graph
 from lowering.ir.types import DType, TensorType
-from lowering.targets import reading
+from lowering.targets import reading, userfile
 from lowering.targets.target import Limits, Target
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
@@ -170,7 +170,7 @@ def test_narrowing_is_checked_as_a_file_is():
 @pytest.mark.parametrize("name", reading.BUILT_IN)
 def test_a_built_in_table_passes_the_checks_and_reads_the_same(name):
     quick, checked = reading.find(name), reading.read(reading.DATA / f"{name}.toml")
-    assert dict(quick.ops).items() <= checked.ops.items()
+    assert dict.fromkeys(userfile.BOOKKEEPING, Limits()) | dict(quick.ops) == checked.ops
     for key in ("limits", *(reading.SETTINGS.keys() - {"backend"})):
         assert getattr(quick, key) == getattr(checked, key)
 

@@ -120,7 +120,7 @@ def test_passes_come_by_phase_and_writes_are_made_functional():
 
 
 def test_a_complex_op_with_no_real_form_is_refused_with_the_others():
-    found = program(lambda x: (torch.linalg.svdvals(torch.fft.fft(x)), torch.linalg.qr(x)), X)
+    found = program(lambda x: (torch.linalg.svdvals(torch.fft.fft(x)), torch.linalg.qr(x).Q), X)
     with pytest.raises(CannotLower) as caught:
         carry_out(found, target(f'{REAL}\nwithout = ["linalg_qr"]'))
     assert {"aten.linalg_svdvals", "aten.linalg_qr"} <= {problem.site.op for problem in caught.value.problems}
@@ -128,7 +128,7 @@ def test_a_complex_op_with_no_real_form_is_refused_with_the_others():
 
 def test_all_that_no_pass_mends_is_refused_at_once():
     def function(self, x):
-        return F.dropout(x + self.total.add_(1), 0.5, True), torch.linalg.qr(x)
+        return F.dropout(x + self.total.add_(1), 0.5, True), torch.linalg.qr(x).Q
 
     model = Function(function, total=torch.zeros(1, device="meta"))
     found = program(model, torch.ones(3, 3, device="meta"), dynamic=[{0: Dim.DYNAMIC}])

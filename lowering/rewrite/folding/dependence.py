@@ -20,6 +20,7 @@ _ALWAYS = frozenset(
 )
 _BY_OVERLOAD = ("aten.where.default", "aten.tensor_split.tensor_indices_or_sections")
 _REPEATS = ("aten.repeat_interleave.Tensor", "aten.repeat_interleave.self_Tensor")
+_SELECTIONS = ("aten.index.Tensor", "aten.masked_select.default", "aten.repeat_interleave.self_Tensor")
 
 
 def is_mask(index: object) -> bool:
@@ -41,24 +42,31 @@ def data_dependent_nodes(graph: Graph) -> list[Node]:
 
 
 def foldable_nodes(program: Program, bound: Iterable[Value] = ()) -> set[Node]:
-    """Those that follow from the weights, literals and these inputs: a forecast of folding that computes nothing."""
+    """Those that follow from the weights, literals and these inputs, and those that select by such a value.
+
+    It is a forecast of folding, and computes nothing.
+    """
     memory, found = Memory.declared(program), set[Node]()
     state = memory.written_inputs()
     known = {value for value in program.weight_inputs if (weight := program.weight_of(value)) and weight.data}
     known = known.union(bound) - state
     spoilt: set[Value] = set()  # the memory that something unknown was written to
+
+    def is_known(value: Value) -> bool:
+        return value in known and memory.group(value) not in spoilt
+
     for node in program.graph.walk():
         if node.op in subgraphs.WRAPPERS:
             known.update(inner for inner, outer in subgraphs.bindings(node) if outer in known)
-        elif _is_repeatable(node) and all(
-            value in known and memory.group(value) not in spoilt for value in node.operands
-        ):
+        elif _is_repeatable(node) and all(map(is_known, node.operands)):
             found.add(node)
             known.update(node.results)
             owner = node.graph.owner if node.graph else None
             if owner and owner.op in subgraphs.WRAPPERS:
                 pairs = zip(owner.subgraphs[0].outputs, owner.outputs, strict=False)
                 known.update(outer for inner, outer in pairs if inner in node.results)
+        elif node.op in _SELECTIONS and is_data_dependent(node) and all(map(is_known, node.operands[1:])):
+            found.add(node)
         elif effects.is_known(node):
             spoilt.update(map(memory.group, effects.written_by(node)))
     return found

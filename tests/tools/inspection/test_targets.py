@@ -85,7 +85,7 @@ class Model(nn.Module):
         self.layers = nn.Sequential(Block(), Block(), Block())
 
     def forward(self, x):
-        return torch.linalg.qr(self.layers(x))
+        return torch.linalg.qr(self.layers(x)).Q
 
 
 def test_refusals_are_listed_by_reason_module_and_line():
@@ -120,7 +120,7 @@ def test_what_is_wrong_with_the_export_itself_is_an_obstacle():
 
 
 def test_plain_inspect_has_a_line_for_each_target_and_does_not_say_none_found():
-    export(lambda x: torch.linalg.matrix_exp(x).geqrf(), [X], "in.pt2")
+    export(lambda x: x.geqrf()[0], [X], "in.pt2")
     shown, found = command("inspect", "in.pt2").stdout, command_json("inspect", "in.pt2")
     assert list(found["targets"]) == list(reading.BUILT_IN) and not all(t["legal"] for t in found["targets"].values())
     assert all(f"\n  {name} " in shown for name in reading.BUILT_IN) and "none found" not in shown
