@@ -45,7 +45,7 @@ class Places(NamedTuple):
     before: list[Any]  # the sizes of the other axes
     after: list[Any]
     length: Any  # of the merged axis
-    index: Tensor  # of the indices' common shape
+    numbers: Tensor  # of the indices' common shape
 
     @classmethod
     def of(cls, x: Tensor, indices: Indices) -> Places:
@@ -61,7 +61,7 @@ class Places(NamedTuple):
 
     @property
     def selected_shape(self) -> list[Any]:
-        return [*self.before, *self.index.shape, *self.after]
+        return [*self.before, *self.numbers.shape, *self.after]
 
     def merge(self, x: Tensor) -> Tensor:
         x, shape = permute(x, self.order), [*self.before, self.length, *self.after]
@@ -71,7 +71,7 @@ class Places(NamedTuple):
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def select_by_one_index(x: Tensor, indices: Indices) -> Tensor:
     places = Places.of(x, indices)
-    return _select(places.merge(x), len(places.before), places.index)
+    return _select(places.merge(x), len(places.before), places.numbers)
 
 
 def _select(x: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -212,7 +212,7 @@ def select_the_diagonal(x: Tensor, offset: int, dim1: int, dim2: int, *, result_
 
 
 def _is_on_or_above(x: Tensor, diagonal: Any) -> Tensor:
-    return positions_along(x, -1) >= positions_along(x, -2) + diagonal
+    return positions_along(x, -1).ge(positions_along(x, -2) + diagonal)
 
 
 @rule(aten.triu.default)

@@ -32,6 +32,7 @@ from lowering.rewrite.rules import require
 
 aten = torch.ops.aten
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
+_COMBINATIONS: dict[str, Any] = {"sum": torch.add, "prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
 
 
 def broadcast_values(values: Tensor, shape: list[Any]) -> Tensor:
@@ -44,9 +45,9 @@ def broadcast_values(values: Tensor, shape: list[Any]) -> Tensor:
 def _put_as_rows(put: Any, x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
     """`put` takes a matrix, the numbers of some of its rows, and a row of values for each."""
     places = Places.of(x, indices)
-    if is_empty(x) or is_empty(places.index):
+    if is_empty(x) or is_empty(places.numbers):
         return x
-    dim, index = len(places.before), flat(places.index)
+    dim, index = len(places.before), flat(places.numbers)
     values = broadcast_values(values.to(x.dtype), places.selected_shape)
     values = values.reshape(math.prod(places.before), index.shape[0], math.prod(places.after))
     rows = move(places.merge(x), dim, 0)
@@ -87,7 +88,7 @@ def put_whole_rows(x: Tensor, indices: Indices, values: Tensor, accumulate: bool
 @rule(*_PUTS)
 def look_up_few_rows(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
     places = Places.of(x, indices)
-    require(is_certain(places.length * places.index.numel() <= FEW_PAIRS), "it has many rows")
+    require(is_certain(places.length * places.numbers.numel() <= FEW_PAIRS), "it has many rows")
     return _put_as_rows(_look_up_rows, x, indices, values, accumulate)
 
 
@@ -192,8 +193,7 @@ def _reduce_hits(lanes: Tensor, hits: Tensor, values: Tensor, reduce: str, inclu
     terms = choose(hits, values.unsqueeze(1), identity)
     total = getattr(torch, reduce)(terms, 2, keepdim=True).squeeze(2).to(lanes.dtype)
     if include_self:
-        combine = {"sum": torch.add, "prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}[reduce]
-        total = combine(lanes, total)
+        total = _COMBINATIONS[reduce](lanes, total)
     return choose(count(hits) > 0, total, lanes)
 
 

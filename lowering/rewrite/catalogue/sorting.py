@@ -105,7 +105,7 @@ def sort_by_ranks(x: Tensor, *, stable: Any, dim: int, descending: bool) -> Sort
 @rule(aten.sort.stable)
 def sort_with_ties_in_any_order(x: Tensor, *, stable: Any, dim: int, descending: bool) -> Sorted:
     require(not stable, "it is stable")
-    return _take_in_order(lambda lanes, k, down: _as_keys(lanes, down)[0].topk(k).indices, x, dim, descending)
+    return _take_in_order(lambda lanes, k, down: lanes.topk(k, 1, down).indices, x, dim, descending)
 
 
 @rule(aten.sort.default)

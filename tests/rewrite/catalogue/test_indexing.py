@@ -155,7 +155,7 @@ def awkward(*shape):
 @pytest.mark.parametrize("without", ["aten.sort", "aten.sort+aten.topk"])
 def test_sorts_keep_ties_in_order_and_nan_last_at_any_length(without):
     def model(x, whole):
-        return *x.sort(0), *x.sort(stable=True, dim=0, descending=True), *whole.sort(0)
+        return *x.sort(stable=True, dim=0), *x.sort(stable=True, dim=0, descending=True), *whole.sort(0)
 
     extremes = torch.tensor([2**63 - 1, -(2**63), 0, 5, 0, -(2**63)])
     calls = [(awkward(12, 3), extremes), (awkward(40, 3), extremes.flip(0))]
