@@ -22,6 +22,7 @@ _HOME = {
     "graph_pass": "passes.custom",
     "qparams": "passes.qdq.exported",
     "complex_rule": "passes.complex.extension",
+    "rule": "rewrite.extension",
     "Complex": "passes.complex.number",
     "grid_tensors": "authoring.grids.api",
     "export_tower": "authoring.towers",
@@ -44,6 +45,7 @@ __all__ = [
     "load",
     "lower",
     "qparams",
+    "rule",
     "runtime",
     "save",
     "shard_tensor",
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
     from lowering.passes.complex.number import Complex
     from lowering.passes.custom import graph_pass
     from lowering.passes.qdq.exported import qparams
+    from lowering.rewrite.extension import rule
 
 
 def __getattr__(name: str) -> Any:

@@ -23,9 +23,21 @@ _MOST_SWEEPS = 20  # a sweep mends what the new strides of the last one disturbe
 
 
 class Driver:
-    """With `stepwise`, the first rule that applies is taken, and what it leaves illegal waits for the next sweep."""
+    """With `stepwise`, the first rule that applies is taken, and what it leaves illegal waits for the next sweep.
 
-    def __init__(self, editor: Editor, rules: Rules, is_legal: Callable[[Node], bool], *, stepwise: bool = False):
+    `objection` says why a node is not legal. A match that only adjusts a call is passed over if that still stands.
+    """
+
+    def __init__(
+        self,
+        editor: Editor,
+        rules: Rules,
+        is_legal: Callable[[Node], bool],
+        *,
+        stepwise: bool = False,
+        objection: Callable[[Node], str] = lambda node: "",
+    ) -> None:
+        self._objection = objection
         self.replaced: dict[Node, str] = {}  # with the name of the rule
         self.refused: dict[Node, str] = {}  # with the first reason that a rule gave; empty if none has to do with it
         self._editor, self._rules, self._is_legal, self._stepwise = editor, rules, is_legal, stepwise
@@ -96,22 +108,29 @@ class Driver:
             self._tried.clear()
             depth = self._depth_of(template, _MOST_DEPTH)
             if depth is None:
-                reasons.append(self._hopeless.setdefault(template, self._tried.get(template, "")))
+                reason = self._hopeless.setdefault(template, self._tried.get(template, ""))
+                reasons.append("" if match.adjusts else reason)
             elif depth < limit:
                 return match, depth
         return next(filter(None, reasons), "")
 
     def _offers(self, node: Node, matchers: Iterable[Matcher], reasons: list[str]) -> Iterator[tuple[Match, Template]]:
         for matcher in matchers:
+            match = None
             try:
                 match = matcher(node, self._editor.memory)
                 if match is None or all(map(self._is_legal, (*match.inner, node))):
                     continue
                 template, _ = self._editor.tracer.trace(match.function, match.args, match.kwargs)
             except CannotLower as error:
-                reasons.append(error.message)
+                reasons.append("" if match and match.adjusts else error.message)
             else:
-                yield match, template
+                if not (match.adjusts and self._repeats_objection(node, template)):
+                    yield match, template
+
+    def _repeats_objection(self, node: Node, template: Template) -> bool:
+        again = (new for new in template.graph if new.op == node.op and not self._is_legal(new))
+        return any(self._objection(new) == self._objection(node) for new in again)
 
     def _depth_of(self, template: Template, limit: int) -> int | None:
         """None if its nodes cannot all be made legal."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from bisect import insort
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,6 +31,7 @@ class Match(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any] = {}
     inner: Sequence[Node] = ()  # the other nodes of a pattern, in graph order
+    adjusts: bool = False  # it calls the same op in another form, so is of use only if that meets the objection
 
 
 # Offers a match for a node, returns None if it has nothing to say, or raises `CannotLower` to say why not.
@@ -47,10 +49,12 @@ class Rules:
 
     A rule is traced, so it may branch on shapes and plain arguments but not on the values of tensors. With a
     keyword parameter `result_shape` or `result_dtype`, it is told that of the first result. Its results are
-    cast to the dtypes of the node's.
+    cast to the dtypes of the node's. A node is offered to `first`, if given, before any of this set's rules.
+    Those are users' rules, whose results are checked.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first: Rules | None = None) -> None:
+        self._first = first
         self._patterns: dict[int, RuleTable[Matcher]] = {}  # by their number of ops, then by the last
         self._by_op: RuleTable[Matcher] = RuleTable("rule", several=True)
         self._general: list[tuple[int, Matcher]] = []
@@ -94,9 +98,40 @@ class Rules:
         return [self._patterns[size] for size in sorted(self._patterns, reverse=True)]
 
     def matchers_of(self, node: Node) -> Iterator[Matcher]:
+        if self._first:
+            yield from map(_distrust, self._first.matchers_of(node))
         yield from (matcher for order, matcher in self._general if order < 0)
         yield from self._by_op.find_all(node.op)
         yield from (matcher for order, matcher in self._general if order >= 0)
+
+
+@cache
+def _distrust(matcher: Matcher) -> Matcher:
+    """Results of the wrong kind are a bug in a rule of ours, and a reason to refuse the node in a user's."""
+
+    def match(node: Node, memory: Memory) -> Match | None:
+        if (found := matcher(node, memory)) is None:
+            return None
+        shapes = tuple(value.tensor.shape if value.is_tensor else None for value in node.results)
+        return found._replace(function=_call_and_check, args=(*found.args, shapes))
+
+    return match
+
+
+def _call_and_check(function: Callable[..., Any], args: Any, kwargs: Any, dtypes: Any, shapes: Any) -> list[Any]:
+    from lowering.bridge.recorder import is_certain
+
+    results = [leaf for leaf in leaves_of(function(*args, **kwargs)) if leaf is not None]
+    name = f"its rule {function.__name__}"
+    require(len(results) == len(shapes), f"{name} gives {len(results)} results, not {len(shapes)}")
+    for result, shape in zip(results, shapes, strict=True):
+        if shape is not None:
+            require(hasattr(result, "shape"), f"{name} gives {type(result).__name__}, not a tensor")
+            differs = result.dim() != len(shape) or any(
+                is_certain(a != b) for a, b in zip(result.shape, shape, strict=True)
+            )
+            require(not differs, f"{name} gives the shape {list(result.shape)}, not {list(shape)}")
+    return _call_and_cast(list, [results], {}, dtypes)
 
 
 def _match_call(function: Callable[..., Any], parameters: Mapping[str, inspect.Parameter], node: Node) -> Match | None:
@@ -135,6 +170,12 @@ def match_of(function: Callable[..., Any], node: Node, args: Sequence[Any], kwar
     """A call of a function, whose results are cast to the dtypes of the node's."""
     dtypes = tuple(value.tensor.dtype if value.is_tensor else None for value in node.results)
     return Match(function.__name__, _call_and_cast, (function, tuple(args), dict(kwargs), dtypes))
+
+
+def adjustment(function: Callable[..., Any], node: Node, *args: Any) -> Match:
+    """A call of `function(op, arguments, *args)`, with the node's arguments by name, that keeps the op."""
+    arguments = {argument.name: argument.value for argument in node.arguments}
+    return match_of(function, node, (node.op, arguments, *args), {})._replace(adjusts=True)
 
 
 def _call_and_cast(function: Callable[..., Any], args: Any, kwargs: Any, dtypes: Sequence[Any]) -> list[Any]:

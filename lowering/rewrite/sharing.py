@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class Sharing:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
+        self.minds_shared_outputs = True  # whether outputs that are views of one another must stay so
         self._owners: dict[Value, Value] = {}  # for new memory, the old result that it went to
 
     def sources(self, node: Node) -> list[Value]:
@@ -34,7 +35,7 @@ class Sharing:
     def mend(self, node: Node, old: Value, new: Value, operands: Sequence[Value]) -> Value:
         """`keep`, where the program or its caller could tell the difference."""
         memory = self._editor.memory
-        is_fixed = memory.is_pinned(old) or memory.is_returned_twice(old)
+        is_fixed = memory.is_pinned(old) or (self.minds_shared_outputs and memory.is_returned_twice(old))
         if effects.written_by(node) or not (is_fixed or self._is_observed(node, operands)):
             return new
         if not is_fixed and self.sources(node):  # a view of memory that is only read may become a copy

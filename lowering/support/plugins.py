@@ -9,19 +9,20 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from lowering.errors import BadInput
+from lowering.errors import BadInput, CannotLower, LoweringError
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-PASSES, COMPLEX_RULES = "lower_model.passes", "lower_model.complex_rules"
+PASSES, RULES, COMPLEX_RULES = "lower_model.passes", "lower_model.rules", "lower_model.complex_rules"
 _imported: dict[str, ModuleType] = {}
+_given: dict[str, ModuleType] = {}  # the same, by the names as they were given
 
 
 @cache
@@ -41,6 +42,11 @@ def imported_function(name: str) -> Any:
     return function if callable(function) and home.startswith(f"{module.__name__}.") else None
 
 
+def imported_modules() -> list[str]:
+    """What `import_modules` has been given, as another process can import it from any folder."""
+    return [str(module.__file__) if _is_path(name) else name for name, module in _given.items()]
+
+
 def import_modules(names: Iterable[str] | None) -> list[Path]:
     """Import each module name or `.py` file, once, and return the files that they were read from."""
     files = []
@@ -49,7 +55,7 @@ def import_modules(names: Iterable[str] | None) -> list[Path]:
             module = _import_file(Path(name)) if _is_path(name) else _import_name(name)
         except (Exception, SystemExit) as error:
             raise BadInput(f"cannot import {name}: {describe(error)}") from error
-        _imported[Path(name).stem if _is_path(name) else name] = module
+        _imported[Path(name).stem if _is_path(name) else name] = _given[name] = module
         if file := name if _is_path(name) else getattr(module, "__file__", None):
             files.append(Path(file))
     return files
@@ -64,6 +70,33 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not frame.filename.startswith(folders) and not _is_library(frame.filename)]
     return text + (f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else "")
+
+
+def guard_rule(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The user's rule, which now declines its node where it would raise."""
+
+    @wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except LoweringError:
+            raise
+        except Exception as error:
+            raise CannotLower(f"its rule {function.__name__} raised {describe(error)}") from error
+
+    return guarded
+
+
+@cache
+def load_rules(group: str) -> list[str]:
+    """Import the rules of installed packages, and return a warning for each package that is broken."""
+    warnings = []
+    for entry in entry_points(group):
+        try:
+            entry.load()
+        except (Exception, SystemExit) as error:
+            warnings.append(f"the plug-in rules {entry.name} cannot be loaded: {describe(error)}")
+    return warnings
 
 
 def _is_library(file: str) -> bool:

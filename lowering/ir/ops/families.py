@@ -71,6 +71,15 @@ CLONES = aten("clone contiguous")
 CASTS = aten("to _to_copy")
 CONJUGATIONS = aten("_conj conj adjoint mH matrix_H")  # the last three also transpose
 
+# Each element of a result is one of an operand's, or a number among the arguments (unless the call accumulates).
+MOVES = with_copies(
+    RESHAPES | IMPLIED_RESHAPES | SQUEEZES | PERMUTATIONS | EXPANSIONS | SLICES | SELECTIONS | SPLITS | JOINS | ALIASES
+) | CLONES | aten("""
+    lift_fresh_copy repeat tile flip roll diagonal unfold tril triu pad constant_pad_nd where masked_fill masked_select
+    index index_select gather take take_along_dim embedding index_put index_copy index_fill scatter slice_scatter
+    select_scatter masked_scatter meshgrid broadcast_tensors pixel_shuffle pixel_unshuffle
+""")  # fmt: skip
+
 SIZE_QUERIES = aten("sym_size sym_stride sym_numel sym_storage_offset")
 UNINITIALIZED = packets_from("aten.empty", "aten.new_empty")
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from lowering.errors import CannotLower, LoweringError
 from lowering.passes.complex import rules, table  # noqa: F401  (ours come first, so that a clash is the plug-in's)
 from lowering.support import plugins
 
@@ -24,28 +22,11 @@ def complex_rule(*ops: Any) -> Callable[[F], F]:
         raise TypeError("complex_rule takes ops, as in @complex_rule(torch.ops.mylib.rotate)")
 
     def declare(function: F) -> F:
-        @functools.wraps(function)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return function(*args, **kwargs)
-            except LoweringError:
-                raise
-            except Exception as error:
-                raise CannotLower(f"its rule {function.__name__} raised {plugins.describe(error)}") from error
-
-        table.rule(*names)(guarded)
+        table.rule(*names)(plugins.guard_rule(function))
         return function
 
     return declare
 
 
-@functools.cache
 def load_installed() -> list[str]:
-    """Import the rules of installed packages, and return a warning for each package that is broken."""
-    warnings = []
-    for entry in plugins.entry_points(plugins.COMPLEX_RULES):
-        try:
-            entry.load()
-        except (Exception, SystemExit) as error:
-            warnings.append(f"the plug-in rules {entry.name} cannot be loaded: {plugins.describe(error)}")
-    return warnings
+    return plugins.load_rules(plugins.COMPLEX_RULES)

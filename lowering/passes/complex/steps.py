@@ -13,10 +13,10 @@ from lowering.ir import samples, signature
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
 from lowering.ir.types import DType
-from lowering.passes.complex import autocast, expansion, regions, rules, singularity, table, vmaps
+from lowering.passes.complex import autocast, expansion, regions, rules, singularity, table
 from lowering.passes.complex.rewriter import Rewriter
 from lowering.passes.complex.spectral import framing
-from lowering.rewrite import narrowing
+from lowering.rewrite import narrowing, vmaps
 from lowering.rewrite.editor import Editor
 
 assert rules  # imported for its entries in the table

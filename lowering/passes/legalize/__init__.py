@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
 from lowering.analysis.obstacles import describe_custom_ops
-from lowering.errors import BadInput, Problem
+from lowering.errors import BadInput, CannotLower, Problem
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Choice, Fidelity, Obstacle, Pass, Trait, option
-from lowering.support.sections import Table, plural
+from lowering.support.sections import plural
 
 if TYPE_CHECKING:
     from lowering.targets.fit import Fit
@@ -67,20 +67,17 @@ class Legalize(Pass):
         return [Obstacle(what, fix) for what in ruled.values()]
 
     def apply(self, program: Program) -> Changes:
-        from lowering.targets.legality import Legality
+        from lowering.passes.legalize import edges
+        from lowering.passes.legalize.outcome import Outcome
+        from lowering.targets.fit import Calls
 
-        target, replaced = self.resolve(), Counter[tuple[str, str]]()
-        notes: list[Problem] = []
-        if Legality(program, target).problems():
-            from lowering.passes.legalize.steps import legalize
+        target = self.resolve()
+        if misfits := edges.describe_misfits(program, target):
+            raise CannotLower("the signature cannot be kept", problems=list(map(Problem, misfits)))
+        named = {word.removeprefix("torch.") for word in self.without}
+        banned = {dtype for dtype in edges.find_lacking(target) if dtype.name in named}
+        if not Calls(program).fit(target).objections and not edges.needs_work(program, target, banned):
+            return Outcome().report(target.name)
+        from lowering.passes.legalize.steps import Legalizer
 
-            replaced, notes = legalize(program, target)
-        rows = [(op, rule, count) for (op, rule), count in replaced.most_common()]
-        return Changes(
-            f"rewrote {plural(replaced.total(), 'node')} for {target.name}",
-            counts={"rewritten": replaced.total()},
-            tables=[Table("Rewritten", ["op", "rule", "nodes"], rows)] if rows else [],
-            data={"rules": [{"op": op, "rule": rule, "nodes": count} for op, rule, count in rows]},
-            warnings=[f"{note.reason} ({note.site})" for note in notes],
-            fidelity=None if rows else Fidelity.EXACT,
-        )
+        return Legalizer(program, target, banned).run().report(target.name)

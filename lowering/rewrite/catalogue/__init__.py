@@ -11,7 +11,8 @@ from functools import cache
 
 from lowering.rewrite.rules import Rules
 
-_rules = Rules()
+plugged_in = Rules()  # users' own, which are tried first
+_rules = Rules(first=plugged_in)
 rule, pattern, general = _rules.rule, _rules.pattern, _rules.general
 
 

@@ -1,4 +1,4 @@
-"""Take `torch.vmap` away from around complex values, so that the other steps see plain tensors.
+"""Take `torch.vmap` away, so that rules see plain tensors.
 
 Inside a `vmap`, a file has the types of one entry of the batch. Each node there is replaced by what PyTorch's own
 batching rule does to the whole batch, so views, writes and random numbers mean what they did.
@@ -55,7 +55,7 @@ class _Unbatcher:
                 is_replaced = self._visit(node)
             except CannotLower as error:
                 raise CannotLower(
-                    "cannot lower a torch.vmap over complex values",
+                    "cannot remove a torch.vmap",
                     problems=error.problems or [node.problem(error.message)],
                     hint="call run_decompositions() on the program before saving it, which removes vmap",
                 ) from error
