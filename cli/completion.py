@@ -60,6 +60,12 @@ def targets(incomplete: str) -> list[str]:
     return [name for name in BUILT_IN if name.startswith(incomplete)] + files
 
 
+def formats(incomplete: str) -> list[str]:
+    from lowering.targets.backends.formats import FORMATS
+
+    return [name for name in FORMATS if name.startswith(incomplete)]
+
+
 def requirements(incomplete: str) -> list[str]:
     from lowering.driver.requirements import NAMES
 

@@ -28,7 +28,9 @@ def prepare(*, debug: bool) -> None:
             setattr(sys, name, open(os.devnull, "w"))
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    if not debug:
+    if debug:
+        os.environ["LOWER_MODEL_DEBUG"] = "1"  # for the child processes of back ends
+    else:
         warnings.simplefilter("ignore")
         warnings.showwarning = lambda *args, **kwargs: None  # some libraries turn their own warnings back on
         logging.disable(logging.CRITICAL)

@@ -7,11 +7,12 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from lowering.errors import BadInput
+from lowering.errors import BadInput, suggestion
 from lowering.passes import registry
+from lowering.targets.backends import formats
+from lowering.targets.backends.formats import Backend
 
 JSON, MARKDOWN = (".json",), (".md", ".markdown")
-_OTHER_FORMATS = (".onnx", ".pte", ".safetensors", ".tflite")
 
 
 class Request(NamedTuple):
@@ -22,6 +23,7 @@ class Request(NamedTuple):
     out_dir: Path | None
     passes: list[str] | None
     target: str | None
+    format: str | None
     recipes: list[Path] | None
     verify: bool | None
     inputs: Path | None
@@ -49,6 +51,22 @@ class Request(NamedTuple):
         return len(self.sources) > 1 or os.path.isdir(self.sources[0])
 
 
+def choose_format(request: Request) -> Backend | None:
+    """The back end whose own files are to be written; None for .pt2."""
+    named = formats.of_suffix(Path(request.output).suffix) if request.output else None
+    if request.format is None:
+        return named
+    word = request.format.lower().removeprefix(".")
+    if word not in formats.FORMATS:
+        suffix = formats.BACKENDS[word].suffix if word in formats.BACKENDS else ""
+        hint = f"did you mean {suffix[1:]}?" if suffix else suggestion(word, formats.FORMATS)
+        raise BadInput(f"--format takes {', '.join(formats.FORMATS)}, not {request.format!r}", hint=hint)
+    asked = formats.of_suffix(f".{word}")
+    if request.output and asked != named:
+        raise BadInput(f"--format {word} does not fit the name {request.output}", hint="with -o, the name is enough")
+    return asked
+
+
 def check_usage(request: Request) -> None:
     if request.output and request.out_dir:
         raise BadInput("-o and --out-dir exclude each other")
@@ -66,9 +84,9 @@ def check_usage(request: Request) -> None:
         raise BadInput("-o takes one input file", hint="for several, or a folder, use --out-dir DIR")
     if request.output == "-":
         raise BadInput("a .pt2 file cannot be written to the standard output")
-    if request.output and request.output.lower().endswith(_OTHER_FORMATS):
-        hint = "lower to a .pt2 file, and give that to the back end's exporter or to `lower-model weights`"
-        raise BadInput(f"{request.output} is named like another format, and run writes only .pt2 files", hint=hint)
+    if request.output and request.output.lower().endswith(".safetensors"):
+        hint = "`lower-model weights` writes a program's weights"
+        raise BadInput(f"{request.output} is named like another format, which run does not write", hint=hint)
     if len(request.recipes or ()) > 1:
         raise BadInput("--recipe is given twice")
     if request.dry_run and request.dump_after:

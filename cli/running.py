@@ -20,7 +20,7 @@ from lowering.support import plugins
 from lowering.targets import reading
 
 from . import process
-from .request import JSON, Request, check_usage
+from .request import JSON, Request, check_usage, choose_format
 from .views import report as view
 from .views.progress import Progress
 from .views.sections import print_sections
@@ -56,10 +56,12 @@ def _make_template(request: Request) -> Job:
     passes = (*base.passes, *map(registry.parse, request.passes or ()))
     spelt = {step.name.lower(): step.name for step in passes}
     dumps = (name.strip() for text in request.dump_after or () for name in text.partition(":")[0].split(","))
+    backend = choose_format(request)
+    target = base.target if request.target is None else reading.find(request.target)
     chosen = replace(
         base,
         passes=passes,
-        target=base.target if request.target is None else reading.find(request.target),
+        target=reading.find(backend.name) if backend and not target else target,
         verify=base.verify if request.verify is None else request.verify,
         require=requirements.parse([*base.require, *(request.require or ())]),
         **settings,
@@ -67,6 +69,7 @@ def _make_template(request: Request) -> Job:
     return Job(
         request.sources[0],
         Path(request.output) if request.output else None,
+        format=backend,
         dry_run=request.dry_run,
         diff=request.diff,
         dump_after=tuple(spelt.get(name.lower(), name) for name in dumps),
@@ -76,7 +79,7 @@ def _make_template(request: Request) -> Job:
 
 def _plan(request: Request, reads: list[Path]) -> list[Job]:
     jobs = [_make_template(request)]
-    if request.output and request.output.endswith(os.sep) and not jobs[0].writes_folder:
+    if request.output and request.output.endswith(os.sep) and not jobs[0].is_output_folder:
         raise BadInput(f"cannot write {request.output}: it names a folder", hint="--out-dir takes a folder")
     if request.is_batch:
         jobs = planning.into_folder(jobs[0], planning.expand(request.sources), request.out_dir)

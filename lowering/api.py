@@ -90,8 +90,15 @@ def save(program: Any, path: str | os.PathLike[str]) -> None:
 def verify(
     a: Any, b: Any, *, inputs: Mapping[str, Any] | None = None, atol: float | None = None, rtol: float | None = None
 ) -> Verification:
-    """Run both programs and compare `b` with `a`. The result is true if they agree; `str` of it says how well."""
+    """Run both programs and compare `b` with `a`. The result is true if they agree; `str` of it says how well.
+
+    `b` may be the path of a back end's own file, such as `model.onnx`, which runs in that back end's runtime.
+    """
+    from lowering.targets.backends import formats
     from lowering.tools.verification import compare
 
+    if isinstance(b, str | os.PathLike) and (backend := formats.of_suffix(Path(b).suffix)):
+        backend.check_runnable(Path(b))
+        return compare.verify_file(_as_program(a), Path(b), backend, inputs=inputs, atol=atol, rtol=rtol)
     candidate = Path(b) if isinstance(b, str | os.PathLike) and os.path.isdir(b) else _as_program(b)
     return compare.verify(_as_program(a), candidate, inputs=inputs, atol=atol, rtol=rtol)

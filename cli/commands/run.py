@@ -17,7 +17,12 @@ def command(
     sources: Annotated[list[Path], Argument(metavar="IN", help=".pt2 files, or folders of them.", readable=False)],
     output: Annotated[
         str | None,
-        Option("-o", "--output", metavar="OUT", help="The file to write; a folder for partition or offload."),
+        Option(
+            "-o",
+            "--output",
+            metavar="OUT",
+            help="A .pt2, .onnx, .pte, .tflite, .xml or .mlpackage; a folder for partition or offload.",
+        ),
     ] = None,
     passes: Annotated[
         Texts,
@@ -68,6 +73,14 @@ def command(
     out_dir: Annotated[
         Path | None, _batch(metavar="DIR", help="Write each output here, under its input's name.")
     ] = None,
+    format: Annotated[
+        str | None,
+        _batch(
+            metavar="EXT",
+            help="What --out-dir gets: pt2, onnx, pte, tflite, xml or mlpackage.",
+            autocompletion=completion.formats,
+        ),
+    ] = None,
     workers: Annotated[int, _batch("-j", "--jobs", metavar="N", help="Workers; 0 for one on each CPU.")] = 1,
     keep_going: Annotated[
         bool, _batch("--keep-going", "-k", help="Go on to the other inputs after a failure.")
@@ -79,6 +92,7 @@ def command(
     With no pass, the output is a checked copy. An output appears only when it is whole and has passed its checks.
 
     Examples:
+      lower-model run model.pt2 -o model.onnx --verify
       lower-model run model.pt2 -o ready.pt2 --target executorch
       lower-model run model.pt2 -o real.pt2 -p complex --verify
       lower-model run model.pt2 -o edge.pt2 -p complex:io=keep -p prune

@@ -1,12 +1,15 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 
 def command(
     reference: Annotated[Path, Argument(metavar="A.pt2", help="The original.")],
-    candidate: Annotated[Path, Argument(metavar="B.pt2", help="A program, or a folder of partition or offload.")],
+    candidate: Annotated[
+        Path,
+        Argument(metavar="B", help="A .pt2, .onnx, .pte, .tflite or .xml file, or a folder of partition or offload."),
+    ],
     inputs: Annotated[Path | None, Option(metavar="FILE", help="A safetensors file of inputs, by name.")] = None,
     atol: Annotated[float | None, Option(metavar="X", help="Absolute tolerance. By default, by dtype.")] = None,
     rtol: Annotated[float | None, Option(metavar="X", help="Relative tolerance. By default, by dtype.")] = None,
@@ -25,21 +28,31 @@ def command(
 
     Examples:
       lower-model verify model.pt2 real.pt2
+      lower-model verify model.pt2 model.onnx
       lower-model verify model.pt2 real.pt2 --inputs batch.safetensors --atol 1e-3
 
     Exit status: 0 they agree; 1 they differ; 2 bad usage or input; 3 nothing can be told.
     """
     from lowering.ir import storage
     from lowering.support import plugins
+    from lowering.targets.backends import formats
 
     from ..views.terminal import print_json
     from ..views.verify import print_verification
 
-    first, second = storage.load(reference), candidate if candidate.is_dir() else storage.load(candidate)
+    first, backend = storage.load(reference), formats.of_suffix(candidate.suffix)
+    if backend:
+        backend.check_runnable(candidate)
+    second = candidate if backend or candidate.is_dir() else storage.load(candidate)
     plugins.import_modules(imports)
     from lowering.tools.verification import compare  # only now, so that a bad file is refused before torch is loaded
 
-    result = compare.verify(first, second, inputs=inputs, atol=atol, rtol=rtol, model=model, timeout=timeout)
+    options: dict[str, Any] = {"inputs": inputs, "atol": atol, "rtol": rtol, "model": model, "timeout": timeout}
+    result = (
+        compare.verify_file(first, candidate, backend, **options)
+        if backend
+        else compare.verify(first, second, **options)
+    )
     if as_json:
         print_json(result.to_json())
     elif not (quiet and result.ok):

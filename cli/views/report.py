@@ -132,6 +132,7 @@ def _describe_result(report: Report) -> Section:
         f"nodes    {arrow(f'{before.nodes:,}', f'{after.nodes:,}')}",
         f"weights  {_compare_sizes(before.weight_bytes, after.weight_bytes)}",
         f"size     {size}" + (f", in {plural(len(report.files), 'program')}" if report.files else ""),
+        *(f"beside   {name}" for name in report.companions),
         *(f"dumped   {path}" for path in report.dumps),
     ]
     if report.requirements:
@@ -142,7 +143,7 @@ def _describe_result(report: Report) -> Section:
         lines.append(f"{'verified' if verification else 'mismatch'}: {verification}")
         lines += (f"note: {note}" for note in verification.notes)
     state = "" if report.written else "dry run, " if verification is None or verification else "not written, "
-    state += "" if report.passes else "a checked copy, "
+    state += "" if report.passes or report.format != "pt2" else "a checked copy, "
     paths = f"{report.input} -> {report.output}" if report.output else report.input
     return Section(f"{paths} ({state}{seconds_text(report.seconds)})", lines)
 

@@ -16,7 +16,7 @@ def print_verification(result: Verification) -> None:
     if result.ok:
         print_line(f"verified: {result}", "")
     for failure in result.failures[:_FAILURES]:
-        print_line(f"mismatch: {failure}", "")
+        print_line(f"mismatch: {f'in {result.runtime}, ' if result.runtime else ''}{failure}", "")
         if failure.worst:
             print_line(failure.worst)
     if result.culprit:

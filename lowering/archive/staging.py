@@ -7,11 +7,13 @@ import fcntl
 import os
 import re
 import shutil
+import signal
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from lowering.errors import BadInput
+from lowering.support.interrupts import SIGNALS
 
 _TURN_SECONDS = 2  # another program may hold a lock on the folder for good
 
@@ -53,6 +55,50 @@ def staged_folder(destination: str | os.PathLike[str], check: Callable[[], None]
                     _exchange(draft, target)
                 else:
                     draft.rename(target)
+
+
+@contextlib.contextmanager
+def staged_files(destination: str | os.PathLike[str], check: Callable[[], None]) -> Iterator[Path]:
+    """Like `staged_file`, for a file or folder with companions. The path has its final name, in a folder of its own.
+
+    All that is written into that folder is put beside the destination, or nothing is.
+    """
+    target = Path(os.path.realpath(destination))
+    with _write_errors(destination), _open_draft(target, lambda path: path.mkdir(0o700)) as draft:
+        (fresh := draft / "new").mkdir()
+        yield fresh / target.name
+        for path in fresh.rglob("*"):
+            _sync(path)
+        with _take_turn(target), _defer_signals():
+            check()
+            _move_together(sorted(fresh.iterdir(), key=lambda path: path.name == target.name), target.parent, draft)
+
+
+def _move_together(paths: list[Path], folder: Path, attic: Path) -> None:
+    """The last is the one that names the others. While they change there is none, so none names a stranger's."""
+    for path in paths:
+        if (earlier := folder / path.name).exists():
+            if earlier.is_dir() != path.is_dir():
+                raise BadInput(f"cannot write {earlier}: it is {'a' if earlier.is_dir() else 'not a'} folder")
+            path.chmod(earlier.stat().st_mode & 0o777)
+    if len(paths) == 1 and paths[0].is_file():
+        paths[0].replace(folder / paths[0].name)
+        return
+    moves = [(folder / path.name, attic / f"old.{path.name}") for path in paths if os.path.lexists(folder / path.name)]
+    with contextlib.ExitStack() as undo:
+        for source, place in (*reversed(moves), *((path, folder / path.name) for path in paths)):
+            source.rename(place)
+            undo.callback(place.rename, source)
+        undo.pop_all()
+
+
+@contextlib.contextmanager
+def _defer_signals() -> Iterator[None]:
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 def write_text(destination: str | os.PathLike[str], text: str) -> None:

@@ -6,20 +6,26 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lowering.analysis.snapshot import Outline
-from lowering.archive.staging import staged_file
+from lowering.archive.staging import staged_file, staged_files
 from lowering.driver import pipeline, requirements, targeting
 from lowering.driver.outcomes import Outcome
 from lowering.driver.recipe import Recipe
 from lowering.driver.report import Report, TargetReport
-from lowering.errors import Mismatch
+from lowering.errors import BadInput, Mismatch
 from lowering.ir import bundle, storage
 from lowering.ir.program import Program
 from lowering.passes.applying import Checkpoint
 from lowering.support.failures import BUG, Failure
 from lowering.support.sections import plural
+from lowering.targets.backends.formats import BACKENDS, Backend
+
+if TYPE_CHECKING:
+    from lowering.driver.converting import Converter
 
 Announce = Callable[[str], None]
 
@@ -30,6 +36,7 @@ class Job(Recipe):
 
     source: Path
     destination: Path | None  # None only in a dry run
+    format: Backend | None = None  # the back end whose own file is written; None for a .pt2
     dry_run: bool = False
     dump_after: tuple[str, ...] = ()  # names of passes
     diff: bool = False
@@ -37,6 +44,20 @@ class Job(Recipe):
     @property
     def writes_folder(self) -> bool:
         return any(step.writes_folder for step in self.passes)
+
+    @property
+    def is_output_folder(self) -> bool:
+        return self.format.is_folder if self.format else self.writes_folder
+
+    @property
+    def backend(self) -> Backend | None:
+        """The one that must be installed: to convert the output, or to judge it."""
+        return self.format or (BACKENDS.get(self.target.backend) if self.target and self.verify else None)
+
+    @property
+    def companions(self) -> list[Path]:
+        """The files that may be written beside the output."""
+        return self.format.companions(self.destination) if self.format and self.destination else []
 
     @property
     def dumps(self) -> list[Path]:
@@ -81,6 +102,9 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
     pipeline.check_order(job.passes)
     announce("reading")
     program = storage.load(job.source)
+    if job.format and program.others:
+        hint = f"--target {job.format.name} with a .pt2 output lowers each"
+        raise BadInput(f"{program.label} has several models, and a {job.format.suffix} file holds one", hint=hint)
     size, before = job.source.stat().st_size, Outline.of(program)
     original = program.copy() if job.verify else None
     passes = pipeline.Run(program, job.passes)
@@ -113,21 +137,56 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
         requirements.check(program, job.require)
         if job.target:
             targeting.check(program, job.target, job.passes)
-    announce("writing")
-    draft = _stage_folder(job, program, parts, report) if parts else _stage_file(job, program, report)
-    with draft as result:
+    announce("converting" if job.format else "writing")
+    with contextlib.ExitStack() as stack:
+        converter = _start_converter(job, report, stack)
+        if parts:
+            result = stack.enter_context(_stage_folder(job, program, parts, report))
+        elif converter and job.format:
+            result = stack.enter_context(_stage_converted(job, job.format, program, converter, report))
+        else:
+            result = stack.enter_context(_stage_file(job, program, report))
         if original is not None:
             from lowering.tools.verification import compare
 
             announce("verifying")
-            report.verification = compare.verify(
-                original, result(), inputs=job.inputs, atol=job.atol, rtol=job.rtol, steps=steps
-            )
+            output = result()
+            found = compare.verify(original, output, inputs=job.inputs, atol=job.atol, rtol=job.rtol, steps=steps)
+            if job.target and not converter:
+                found.notes.append(f"{job.target.name} extends no built-in target, so no back end ran the output")
+            report.verification = converter.verify(original, output, found) if converter and found else found
             if not report.verification:
                 report.seconds = time.perf_counter() - start
                 raise Unverified(report)
     report.written, report.seconds = not job.dry_run, time.perf_counter() - start
     return report
+
+
+def _start_converter(job: Job, report: Report, stack: contextlib.ExitStack) -> Converter | None:
+    if not (job.backend and report.target):
+        return None
+    from lowering.driver.converting import Converter
+    from lowering.targets.backends import session
+
+    return Converter(stack.enter_context(session.started(job.backend)), job, report.target)
+
+
+@contextlib.contextmanager
+def _stage_converted(
+    job: Job, backend: Backend, program: Program, converter: Converter, report: Report
+) -> Iterator[Callable[[], Program | Path]]:
+    """Like `_stage_file`, for the back end's own file. A dry run converts too."""
+    draft: contextlib.AbstractContextManager[Path]
+    if job.dry_run or job.destination is None:
+        draft = contextlib.nullcontext(converter.scratch_path(job.destination))
+    else:
+        draft = staged_files(job.destination, partial(backend.check_replaceable, job.destination))
+    with draft as path:
+        converter.write(program, path)
+        report.format = backend.suffix[1:]
+        report.companions = sorted(other.name for other in path.parent.iterdir() if other != path)
+        report.output_bytes = sum(file.stat().st_size for file in path.parent.rglob("*") if file.is_file())
+        yield lambda: program
 
 
 @contextlib.contextmanager

@@ -34,8 +34,13 @@ def expand(sources: Sequence[Path]) -> list[Path]:
 
 def into_folder(template: Job, sources: Sequence[Path], folder: Path | None) -> list[Job]:
     """A job for each input. An output keeps its input's name; one that is a folder drops the extension."""
-    named = ((source, source.stem if template.writes_folder else source.name) for source in sources)
-    return [replace(template, source=source, destination=folder and folder / name) for source, name in named]
+
+    def name_output(source: Path) -> str:
+        if template.format:
+            return source.stem + template.format.suffix
+        return source.stem if template.writes_folder else source.name
+
+    return [replace(template, source=source, destination=folder and folder / name_output(source)) for source in sources]
 
 
 def settings_files(job: Job) -> list[Path]:
@@ -50,6 +55,7 @@ def check(jobs: Sequence[Job], reads: Sequence[Path], writes: Sequence[Path]) ->
     first = jobs[0]
     pipeline.check_order(first.passes)
     _check_dumps(first)
+    _check_backend(first)
     for file in settings_files(first):
         if not os.path.exists(file):
             raise BadInput(f"{file}: No such file or directory")
@@ -60,9 +66,13 @@ def check(jobs: Sequence[Job], reads: Sequence[Path], writes: Sequence[Path]) ->
         # In a batch, an output that cannot be written costs only its own input.
         is_single = len(jobs) == 1
         place = first.destination if is_single else first.destination.parent
-        _check_writable(place, as_folder=first.writes_folder or not is_single, folder_hint="--out-dir takes a folder")
-        for dump in first.dumps if is_single else ():
-            _check_writable(dump, as_folder=False)
+        _check_writable(
+            place, as_folder=first.is_output_folder or not is_single, folder_hint="--out-dir takes a folder"
+        )
+        for path in (*first.dumps, *first.companions) if is_single else ():
+            _check_writable(path, as_folder=False)
+        if is_single and first.format:
+            first.format.check_replaceable(first.destination)
 
 
 def check_output(path: Path, reads: Iterable[Path]) -> None:
@@ -70,6 +80,18 @@ def check_output(path: Path, reads: Iterable[Path]) -> None:
     _check_writable(path, as_folder=False)
     if _resolve(path) in map(_resolve, reads):
         raise BadInput(f"will not replace {path}: this command reads it")
+
+
+def _check_backend(job: Job) -> None:
+    if job.format and job.target and job.target.backend != job.format.name:
+        backend = job.format
+        hint = f'leave the target out, or write a .pt2; a target of your own may say extends = "{backend.name}"'
+        raise BadInput(f"a {backend.suffix} file is for {backend.name}, and the target is {job.target.name}", hint=hint)
+    if job.format and job.writes_folder:
+        hint = f"write the folder with --target {job.format.name}, and then convert its programs"
+        raise BadInput(f"{job.passes[-1].name} writes a folder of programs, not a {job.format.suffix} file", hint=hint)
+    if job.backend:
+        job.backend.check_installed()
 
 
 def _check_dumps(job: Job) -> None:
@@ -101,13 +123,15 @@ def _check_clashes(jobs: Sequence[Job], reads: Iterable[Path], writes: Iterable[
         if key in settings or (key in needed and key != _resolve(job.source)):
             raise BadInput(f"will not replace {job.destination}: this run reads it")
     taken = set(outputs)
-    for path in (*writes, *(dump for job in jobs for dump in job.dumps)):
+    for path in (*writes, *(path for job in jobs for path in (*job.dumps, *job.companions))):
         if (key := _resolve(path)) in needed:
             raise BadInput(f"will not replace {path}: this run reads it")
         if key in taken:
             raise BadInput(f"{path} would be written twice")
         if (job_above := outputs.get(os.path.dirname(key))) and job_above.writes_folder:
             raise BadInput(f"cannot write {path}: {job_above.destination} holds only programs and their manifest")
+        if any(job.format and key.startswith(output + os.sep) for output, job in outputs.items()):
+            raise BadInput(f"cannot write {path}: it lies inside an output")
         taken.add(key)
 
 

@@ -87,6 +87,8 @@ class Report:
     requirements: tuple[str, ...] = ()  # that were asked for, and hold
     written: bool = False
     files: list[str] = field(default_factory=list)  # the programs of a folder
+    format: str = "pt2"
+    companions: list[str] = field(default_factory=list)  # the files of weights beside a back end's own file
     dumps: list[str] = field(default_factory=list)
     target: TargetReport | None = None
     # For people: the rows of `modules` and of `changed("weights")`, with those that repeat in many blocks merged.
@@ -142,11 +144,12 @@ class Report:
             return {"path": path or None, **counts, "ops": dict(sorted(outline.ops.items()))}
 
         changed = {part: [change._asdict() for change in self.changed(part)] for part in PARTS}
+        written = {"files": self.files, "format": self.format, "companions": self.companions}
         return {
             "version": VERSION,
             "tool": lowering.__version__,
             "input": side(self.input, self.input_bytes, self.before),
-            "output": side(self.output, self.output_bytes, self.after) | {"files": self.files},
+            "output": side(self.output, self.output_bytes, self.after) | written,
             "written": self.written,
             "target": self.target and self._target_json(self.target),
             "passes": [entry.to_json() for entry in self.passes],

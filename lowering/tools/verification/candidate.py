@@ -18,7 +18,7 @@ from lowering.ir.types import DType
 from lowering.tools.verification.closeness import is_close
 from lowering.tools.verification.inputs import Case, convert_complex, of_leaf
 from lowering.tools.verification.runner import Runner, copies_of, seeded
-from lowering.tools.verification.shapes import Inputs, misfit
+from lowering.tools.verification.shapes import Inputs, Sizes, misfit
 
 
 class Candidate:
@@ -26,6 +26,10 @@ class Candidate:
 
     def __init__(self, reference: Program, source: Program | Path) -> None:
         self.folder = source if isinstance(source, Path) else None
+        self.is_opaque = self.folder is not None  # whether the values inside it cannot be seen
+        self.is_converted = False  # whether it is a back end's file, whose buffers show only in later outputs
+        self.limits_sizes = False  # whether `has_room_for` can be false
+        self.notes: list[str] = []
         if isinstance(source, Program):
             self.program = source
             self._dtypes = {arg.name: arg.tensor.dtype if arg.is_tensor else None for arg in source.user_inputs}
@@ -57,6 +61,10 @@ class Candidate:
     def programs(self) -> Iterator[Program]:
         """What one call runs: every stage of a folder, or one of its ranks."""
         return parts_of(self.folder) if self.folder and self._manifest["kind"] == "offload" else iter([self.program])
+
+    def has_room_for(self, sizes: Sizes) -> bool:
+        """Whether these sizes of the original's may be tried."""
+        return True
 
     def translate(self, inputs: Inputs) -> dict[str, Any]:
         """Some of the original's inputs, by the candidate's names and in its dtypes."""

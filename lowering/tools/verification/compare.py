@@ -17,19 +17,26 @@ from lowering.ir.naming import input_by_name
 from lowering.ir.program import Program
 from lowering.passes import registry
 from lowering.passes.applying import Checkpoint
+from lowering.targets.backends import session as sessions
+from lowering.targets.backends.formats import Backend
+from lowering.targets.backends.messages import Interface
 from lowering.tools.verification.candidate import Candidate, parts_of
 from lowering.tools.verification.closeness import MOST_LOSS, Tolerance
+from lowering.tools.verification.converted import Converted
+from lowering.tools.verification.inputs import split_given
 from lowering.tools.verification.results import Comparison, Verification
 from lowering.tools.verification.stages import StageChecker, of_steps
 from lowering.tools.verification.trial import Trial
 from lowering.tools.verification.verifier import Verifier
+
+Given = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def verify(
     reference: Program,
     candidate: Program | Path,
     *,
-    inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    inputs: Given = None,
     atol: float | None = None,
     rtol: float | None = None,
     model: str | None = None,
@@ -40,13 +47,9 @@ def verify(
 
     `steps` are what each pass made on the way to the candidate, if a run has just done so.
     """
-    for name, number in (("atol", atol), ("rtol", rtol), ("timeout", timeout)):
-        if number is not None and not 0 <= number < math.inf:
-            raise BadInput(f"{name} must be a finite number that is not negative, not {number}")
+    _check_numbers(atol=atol, rtol=rtol, timeout=timeout)
     deadline = None if timeout is None else time.monotonic() + timeout
-    given = tensor_files.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs or {}
-    if isinstance(inputs, str | os.PathLike) and not given:
-        raise BadInput(f"{inputs} holds no tensor")
+    given = _read_given(inputs)
     pairs = _pair_models(reference, candidate, model)
     _check_names(given, [ours for ours, _ in pairs.values() if ours])
     whole = Verification()
@@ -56,7 +59,7 @@ def verify(
             whole.comparisons.append(Comparison("any inputs", f"the model {name}", False, problem=problem))
             continue
         bounds = history.error_bound(ours), history.error_bound(next(parts_of(theirs)))
-        bound = history.bound_left(max(bounds), min(bounds)) if math.isfinite(sum(bounds)) else 0
+        bound = _bound_between(*bounds)
         part = _verify_model(ours, theirs, Tolerance(atol, rtol, min(bound, MOST_LOSS)), given, deadline)
         if part.ok and part.error_bound:
             checker = StageChecker(part, ours, given, partial(_verify_model, deadline=deadline))
@@ -73,6 +76,80 @@ def verify(
         whole.notes += (f"{name}: {note}" for note in part.notes)
         whole.error_bound, whole.culprit = max(whole.error_bound, part.error_bound), whole.culprit or part.culprit
     return whole
+
+
+def verify_file(
+    reference: Program,
+    path: Path,
+    backend: Backend,
+    *,
+    inputs: Given = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    model: str | None = None,
+    timeout: float | None = None,
+) -> Verification:
+    """Compare one model of an archive with a back end's own file, in that back end's runtime."""
+    _check_numbers(atol=atol, rtol=rtol, timeout=timeout)
+    if reference.others and model is None:
+        raise BadInput(f"{reference.label} has several models, and {path} has one", hint="choose one with --model")
+    ((ours, _),) = _pair_models(reference, path, model).values()
+    assert ours is not None
+    given = _read_given(inputs)
+    _check_names(given, [ours])
+    with sessions.started(backend) as session:
+        session.deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            interface = session.load(path)
+        except sessions.Refused as error:
+            raise BadInput(f"{path}: {error.message}", hint=error.hint) from error
+        return verify_converted(ours, None, session, interface, given, atol, rtol)
+
+
+def verify_converted(
+    reference: Program,
+    source: Program | None,
+    session: sessions.Session,
+    interface: Interface,
+    inputs: Given,
+    atol: float | None,
+    rtol: float | None,
+) -> Verification:
+    """Compare a model with the file that a session has loaded, which was converted from `source` if that is known."""
+    names = input_by_name(reference)
+    given = {name: item for name, item in _read_given(inputs).items() if name in names}
+    bound, notes = 0.0, []
+    if source is not None:
+        bound = _bound_between(history.error_bound(reference), history.error_bound(source))
+        for pass_class in registry.recorded_in(source):
+            if pass_class.undo(source) and not pass_class.undo(reference):
+                given = Candidate(reference, source).translate(split_given(given, reference))
+                notes.append(f"the runtime was compared with the .pt2 as {pass_class.name} left it")
+                reference, bound = source, 0
+    candidate = Converted(reference, source, session, interface)
+    trial = Trial(reference, candidate, Tolerance(atol, rtol, min(bound, MOST_LOSS)), session.deadline)
+    result = Verifier(trial).verify(given)
+    result.runtime = session.backend.runtime
+    result.notes += notes
+    return result
+
+
+def _check_numbers(**numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not 0 <= number < math.inf:
+            raise BadInput(f"{name} must be a finite number that is not negative, not {number}")
+
+
+def _read_given(inputs: Given) -> Mapping[str, Any]:
+    if not isinstance(inputs, str | os.PathLike):
+        return inputs or {}
+    if not (given := tensor_files.read(inputs)):
+        raise BadInput(f"{inputs} holds no tensor")
+    return given
+
+
+def _bound_between(first: float, second: float) -> float:
+    return history.bound_left(max(first, second), min(first, second)) if math.isfinite(first + second) else 0
 
 
 def _verify_model(

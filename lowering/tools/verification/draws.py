@@ -28,8 +28,10 @@ def find_untold(trial: Trial, case: Case, wrong: list[Pair]) -> list[str]:
     reference, candidate = trial.reference, trial.candidate
     if not wrong or not (ours := _draws_of([reference])) or ours == _draws_of(candidate.programs()):
         return []
-    names = _find_random(trial, case, [pair for pair in wrong if not pair.problem])
-    if not names or candidate.folder is not None:
+    # A back end's runtime takes no seed.
+    sides = _BOTH - {"actual"} if candidate.is_converted else _BOTH
+    names = _find_random(trial, case, [pair for pair in wrong if not pair.problem], sides)
+    if not names or candidate.is_opaque:
         return names
     seen = trial.trace(case)
     if _drew_alike(reference, *seen):
@@ -37,11 +39,11 @@ def find_untold(trial: Trial, case: Case, wrong: list[Pair]) -> list[str]:
     return [name for name in names if not _differs_before_draws(trial, seen, name)]
 
 
-def _find_random(trial: Trial, case: Case, pairs: list[Pair]) -> list[str]:
-    """The results that the seed changes in both programs. It excuses a wrong shape only if it changes the shape."""
+def _find_random(trial: Trial, case: Case, pairs: list[Pair], sides: frozenset[str]) -> list[str]:
+    """The results that the seed changes on these sides. It excuses a wrong shape only if it changes the shape."""
     firsts = {pair.name: pair for pair in pairs}
     changes = {name: set[str]() for name in firsts}
-    needed = {pair.name: _BOTH if _is_comparable(pair) else _BOTH | {"shape"} for pair in pairs}
+    needed = {pair.name: sides if _is_comparable(pair) else sides | {"shape"} for pair in pairs}
     for seed in range(1, _SEEDS):
         if all(changes[name] >= needed[name] for name in firsts):
             break

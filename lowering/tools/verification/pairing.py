@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
+
 from lowering.bridge import tensors
 from lowering.bridge.interpreter import RunError, RunResult
 from lowering.ir.call_text import output_names, range_text, tree_text
@@ -49,6 +51,8 @@ class Pairing:
             raise RunError(f"it has {plural(len(actual.outputs), 'output')}, not {len(expected.outputs)}")
         outputs = dict(zip(self._theirs, actual.outputs, strict=True))
         pairs = [Pair(name, item, outputs[name]) for name, item in zip(self._ours, expected.outputs, strict=True)]
+        if self._candidate.is_converted:
+            pairs = list(map(_narrow_doubles, pairs))
         mutated = {self._renamed.get(name, name): item for name, item in actual.mutated.items()}
         given = {value.name: item for value, item in case.inputs.items()}
         stored = self._reference.weights
@@ -56,6 +60,8 @@ class Pairing:
         for name in {**expected.mutated, **mutated}:
             if name not in expected.mutated and name in stored and stored[name].blob in written:
                 continue  # another name for memory that is compared under the name written to
+            if name in stored and self._candidate.is_converted:
+                continue
             before = given.get(name)
             if name in self._weights and not (name in expected.mutated and name in mutated):
                 before = tensors.to_tensor(self._reference.data_of(self._weights[name]))
@@ -87,7 +93,7 @@ class Pairing:
         reference, program = self._reference, self._candidate.program
         if self._candidate.folder is not None:
             return []
-        notes = []
+        notes = list(self._candidate.notes)
         if reference.out_tree.size == program.out_tree.size and reference.out_tree != program.out_tree:
             notes.append(f"it returns {tree_text(program.out_tree)}, not {tree_text(reference.out_tree)}")
         for value in program.user_inputs:
@@ -98,6 +104,12 @@ class Pairing:
                         where = f"dimension {dim} of {source.name}"
                         notes.append(f"{where} must be {range_text(*now)}, where it could be {range_text(*was)}")
         return notes
+
+
+def _narrow_doubles(pair: Pair) -> Pair:
+    """A format that has no float64 is held to float32's tolerance."""
+    dtypes = getattr(pair.expected, "dtype", None), getattr(pair.actual, "dtype", None)
+    return pair._replace(expected=pair.expected.float()) if dtypes == (torch.float64, torch.float32) else pair
 
 
 def _is_narrower(new: tuple[int | None, int | None], old: tuple[int | None, int | None]) -> bool:

@@ -62,6 +62,7 @@ class Verification:
     error_bound: float = 0
     culprit: Culprit | None = None
     stages: list[StageCheck] = field(default_factory=list)
+    runtime: str = ""  # the back end's that ran the candidate; empty for this project's interpreter
 
     @property
     def ok(self) -> bool:
@@ -84,6 +85,9 @@ class Verification:
         return self.ok
 
     def __str__(self) -> str:
+        return f"in {self.runtime}, {self._summarize()}" if self.runtime else self._summarize()
+
+    def _summarize(self) -> str:
         if failures := self.failures:
             more = f", and {len(failures) - 1} more" if failures[1:] else ""
             return f"{failures[0]}{more}" + (f"; the first difference is {self.culprit}" if self.culprit else "")
@@ -107,6 +111,7 @@ class Verification:
             "version": VERSION,
             "ok": self.ok,
             "summary": str(self),
+            "runtime": self.runtime or None,
             "max_error": finite(self.max_error),
             "error_bound": self.error_bound or None,
             "comparisons": [{key: finite(entry) for key, entry in row._asdict().items()} for row in self.comparisons],

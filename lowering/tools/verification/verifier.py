@@ -107,7 +107,8 @@ class Verifier:
         derived = DerivedSizes(self._reference, case.inputs)
 
         def try_first(changes: Iterator[shapes.Sizes]) -> shapes.Sizes:
-            for change in islice(changes, _SIZES_TRIED):
+            possible = (change for change in changes if self._candidate.has_room_for(sizes | change))
+            for change in islice(possible, _SIZES_TRIED):
                 resized = {value: shapes.resized(value, item, sizes | change) for value, item in case.inputs.items()}
                 if self._try_case(Case(" ".join(f"{name}={size}" for name, size in change.items()), resized)):
                     derived.mark_tried(change)
@@ -123,7 +124,8 @@ class Verifier:
                 group = change
             done.update(group)
             if not group:
-                result.notes.append(f"found no second value of the size {symbol} that the original accepts")
+                takers = "both accept" if self._candidate.limits_sizes else "the original accepts"
+                result.notes.append(f"found no second value of the size {symbol} that {takers}")
             elif result.ok and (missed := derived.missed(group)):
                 result.notes.append(f"no size tried changes {missed}; --inputs can give one that does")
 
@@ -184,7 +186,7 @@ class Verifier:
             )
 
     def _locate(self, case: Case, names: list[str], error: float) -> Culprit | None:
-        return None if self._candidate.folder else self._trial.locate(self._trial.trace(case), names, error)
+        return None if self._candidate.is_opaque else self._trial.locate(self._trial.trace(case), names, error)
 
     def _find_weak_outputs(self, *kinds: str) -> dict[str, str]:
         """The outputs that have shown nothing so far, and why."""
@@ -204,7 +206,7 @@ class Verifier:
             raise CannotLower(f"cannot verify: {label} has no output, and writes to no buffer or input")
         described = f"cannot verify: {', '.join(f'{name} is {why}' for name, why in blank.items())} in both programs"
         hint = "give inputs with --inputs FILE.safetensors, or weights, for which the outputs show something"
-        if closeness.NOT_FINITE in blank.values() or self._candidate.folder is not None:
+        if closeness.NOT_FINITE in blank.values() or self._candidate.is_opaque:
             raise CannotLower(described, hint=hint)
         if found := self._locate(case, list(blank), math.inf):
             raise CannotLower(f"{described}, though values differ {found}", hint=hint)

@@ -1,0 +1,88 @@
+"""The back end's part in a run: it converts the output, and with `--verify` its runtime is the judge."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lowering.driver.recipe import Recipe
+from lowering.driver.report import TargetReport
+from lowering.errors import CannotLower
+from lowering.ir.program import Program
+from lowering.targets.backends import shortfalls
+from lowering.targets.backends.messages import Interface
+from lowering.targets.backends.session import Refused, Session
+
+if TYPE_CHECKING:
+    from lowering.tools.verification.results import Verification
+
+
+class Converter:
+    """Serves one job, and adds what it finds to the report."""
+
+    def __init__(self, session: Session, recipe: Recipe, report: TargetReport) -> None:
+        self._session, self._recipe, self._report = session, recipe, report
+        self._loaded: tuple[Program, Interface] | None = None
+        self._count = 0
+        report.converter = session.backend.versions()
+
+    def scratch_path(self, like: Path | None = None) -> Path:
+        """For a file that is not to be kept, in a folder of its own."""
+        self._count += 1
+        (folder := self._session.scratch / f"converted_{self._count}").mkdir()
+        return folder / (like.name if like else f"model{self._session.backend.suffix}")
+
+    def write(self, program: Program, path: Path) -> None:
+        """Convert the output, and load it, since a runtime may refuse what its converter wrote."""
+        self._session.convert(program, path)
+        try:
+            self._loaded = program, self._session.load(path)
+        except Refused as error:
+            # The user's own target may stand for a runtime with more kernels than the one that is installed.
+            if self._recipe.verify or not (self._recipe.target and self._recipe.target.files):
+                raise
+            self._report.warnings.append(error.message)
+        else:
+            self._report.notes += shortfalls.find_notes(*self._loaded)
+            self._report.warnings += shortfalls.find_warnings(*self._loaded)
+
+    def verify(self, original: Program, output: Program | Path, interpreted: Verification) -> Verification:
+        """`interpreted` has shown that the passes are right. Return what the runtime shows."""
+        from lowering.tools.verification import compare
+        from lowering.tools.verification.candidate import parts_of
+
+        backend, recipe = self._session.backend, self._recipe
+        if isinstance(output, Path):
+            pairs = [(Path(part.label).name, None, part) for part in parts_of(output)]
+        else:
+            pairs = [(ours.name, ours, theirs) for ours, theirs in zip(original.models, output.models, strict=True)]
+        # A folder runs whole only in the interpreter, so each of its programs is compared with its own conversion.
+        whole = replace(interpreted, comparisons=list(interpreted.comparisons) if isinstance(output, Path) else [])
+        for name, reference, model in pairs:
+            prefix = f"{name}: " if pairs[1:] else ""
+            try:
+                interface = self._load(model)
+                if not backend.can_run:
+                    continue
+                inputs = recipe.inputs if reference else None
+                part = compare.verify_converted(
+                    reference or model, model, self._session, interface, inputs, recipe.atol, recipe.rtol
+                )
+            except CannotLower as error:
+                error.message = prefix + error.message
+                raise
+            whole.comparisons += (row._replace(name=prefix + row.name) for row in part.comparisons)
+            whole.notes += (prefix + note for note in part.notes if prefix + note not in interpreted.notes)
+            whole.runtime = part.runtime
+        if backend.can_run:
+            return whole
+        interpreted.notes.append(f"{backend.runtime} runs only on macOS: it was converted, and the .pt2 was verified")
+        return interpreted
+
+    def _load(self, model: Program) -> Interface:
+        if self._loaded is None or self._loaded[0] is not model:
+            path = self.scratch_path()
+            self._session.convert(model, path)
+            self._loaded = model, self._session.load(path)
+        return self._loaded[1]

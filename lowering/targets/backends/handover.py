@@ -1,0 +1,94 @@
+"""The copy of a program that a converter gets: flat, on the CPU, and with nothing that stock PyTorch would execute.
+
+The call specs, guards, sample inputs and other members of the archive are left behind. So the converter needs no class
+of the model's library, and is given no pickle.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from lowering.analysis.obstacles import find_written
+from lowering.archive.blobs import MemoryBlob
+from lowering.errors import CannotLower, Problem
+from lowering.ir import hazards
+from lowering.ir.call_text import output_names
+from lowering.ir.graph import Value
+from lowering.ir.program import USER_OUTPUT, ModuleCall, OutputSpec, Program
+from lowering.ir.trees import Tree
+from lowering.ir.types import CPU, Device, LiteralType, TensorType
+from lowering.targets.backends.formats import Backend
+
+_MEMBERS = {"archive_format": b"pt2", "archive_version": b"0", "byteorder": b"little", ".data/version": b"6\n"}
+
+
+def passed_inputs(program: Program) -> list[Value]:
+    """The inputs of a back end's file: all but those that export fixed to one value."""
+    return [value for value in program.user_inputs if not isinstance(value.type, LiteralType)]
+
+
+def returned_outputs(program: Program) -> dict[str, int]:
+    """The outputs of a back end's file, by name, each with its position among the program's. Constants are not."""
+    taken = {value.name for value in program.graph.inputs}
+    names = {}
+    for position, (key, output) in enumerate(zip(output_names(program), program.user_outputs, strict=True)):
+        if type(output) is Value:
+            name = re.sub(r"\W+", "_", key, flags=re.ASCII).strip("_")
+            name = name if name.isidentifier() else f"output_{name}"
+            while name in taken:
+                name += "_out"
+            taken.add(name)
+            names[name] = position
+    return names
+
+
+def clean(program: Program, backend: Backend) -> Program:
+    """Raises `CannotLower` for a program that must not be handed over."""
+    if not backend.keeps_state and (written := find_written(program)):
+        hint = "make the model take its state as inputs, and return the new state"
+        raise CannotLower(f"a {backend.suffix} file would lose what a call writes to {', '.join(written)}", hint=hint)
+    copy = replace(program, others=[]).copy()
+    copy.name, copy.origin, copy.guards, copy.samples = "model", None, [], MemoryBlob(b"")
+    copy.members = {name: MemoryBlob(content) for name, content in _MEMBERS.items()}
+    copy.calls = [ModuleCall({**call.fields, "signature": None}) for call in copy.calls]
+    _flatten_inputs(copy)
+    _flatten_outputs(copy)
+    _move_to_cpu(copy)
+    if found := hazards.find(copy):
+        raise CannotLower(f"{program.label} is not given to a converter", problems=list(map(Problem, found)))
+    return copy
+
+
+def _flatten_inputs(program: Program) -> None:
+    for value in program.user_inputs:
+        if isinstance(value.type, LiteralType):
+            value.replace_uses(value.type.value)
+            program.graph.inputs.remove(value)
+            del program.inputs[value]
+    program.argument_names = [value.name for value in program.user_inputs]
+    program.in_tree = Tree.of_call(len(program.argument_names))
+
+
+def _flatten_outputs(program: Program) -> None:
+    pairs = zip(program.graph.sink.arguments, program.outputs, strict=True)
+    kept = [(argument, spec) for argument, spec in pairs if spec.kind != USER_OUTPUT or type(argument.value) is Value]
+    program.graph.sink.arguments = [argument for argument, _ in kept]
+    program.outputs = [OutputSpec() if spec.kind == USER_OUTPUT else spec for _, spec in kept]
+    program.out_tree = Tree.of_sequence([Tree()] * len(program.user_outputs))
+
+
+def _move_to_cpu(program: Program) -> None:
+    def move(value_type: Any) -> Any:
+        is_elsewhere = isinstance(value_type, TensorType) and value_type.device != CPU
+        return replace(value_type, device=CPU, unknown=b"") if is_elsewhere else value_type
+
+    for graph in program.graph.graphs():
+        for value in graph.values():
+            value.type = move(value.type)
+    for node in program.graph.walk():
+        for position, argument in enumerate(node.arguments):
+            if isinstance(argument.value, Device):
+                node.set_arg(position, CPU)
+    program.weights = {name: replace(weight, type=move(weight.type)) for name, weight in program.weights.items()}
