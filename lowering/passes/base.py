@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
@@ -84,6 +84,7 @@ class Choice:
     step: Pass
     reason: str  # for people: what the pass is needed for, and what it will cost them
     nodes: Set[Node] = frozenset()  # that it is expected to clear away, so that they call for no later pass
+    misfits: Sequence[str] = ()  # what is wrong with the program's inputs and outputs, for which it will refuse
 
 
 @dataclass(frozen=True)

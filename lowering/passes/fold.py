@@ -96,7 +96,7 @@ class Fold(Pass):
         step, program = cls(), fit.program
         suspects = [node for node in fit.objections if _is_worth_folding(node)]
         unsized = [node for node in fit.objections if _has_size_from_data(node)]
-        constant = foldable_nodes(program) if suspects or unsized else set()
+        constant = fit.analyse(foldable_nodes) if suspects or unsized else set()
         limit = max([step.max_bytes, *(weight.nbytes for weight in program.weights.values())])
         nodes = [node for node in suspects if node in constant and _is_within(node, limit)]
         if not nodes and unsized and any(map(is_data_dependent, constant)):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar, cast
 
 from lowering.analysis.dependence import Dependence
 from lowering.ir.graph import Arg, Node, Value
 from lowering.ir.program import Program
 from lowering.ir.types import DType
 from lowering.targets.target import Target
+
+T = TypeVar("T")
 
 OF_NEIGHBOURS = frozenset(["fragile", "weight_only"])  # the facts in which two equal calls can differ
 
@@ -18,6 +20,13 @@ class Fit(NamedTuple):
     program: Program
     target: Target
     objections: dict[Node, str]  # of each node that the target does not take: why, to follow the target's name
+    analyses: dict[Hashable, Any]  # shared with the program's fits to other targets
+
+    def analyse(self, analysis: Callable[[Program], T]) -> T:
+        """`analysis(program)`, worked out once for all targets."""
+        if analysis not in self.analyses:
+            self.analyses[analysis] = analysis(self.program)
+        return cast(T, self.analyses[analysis])
 
     def takes(self, dtype: DType) -> bool:
         return self.target.limits.dtypes is None or dtype in self.target.limits.dtypes
@@ -31,6 +40,7 @@ class Calls:
         first: dict[Hashable, Node] = {}
         self._first_alike = {node: first.setdefault(self._identify_call(node), node) for node in program.graph.walk()}
         self._distinct = list(first.values())
+        self._analyses: dict[Hashable, Any] = {}
 
     def fit(self, target: Target) -> Fit:
         reasons = {node: target.objection(node, self._is_computed) for node in self._distinct}
@@ -39,7 +49,7 @@ class Calls:
         for node, first in self._first_alike.items():
             if reason := target.objection(node, self._is_computed) if node.op in placed else reasons[first]:
                 objections[node] = reason
-        return Fit(self._program, target, objections)
+        return Fit(self._program, target, objections, self._analyses)
 
     def _identify_call(self, node: Node) -> Hashable:
         arguments = [(argument.name, self._identify(argument.value)) for argument in node.arguments]

@@ -1,7 +1,8 @@
 """Which nodes the catalogue's rules will make legal, told without torch. It is a forecast: a rule may still decline.
 
 `rules.txt`, which `python -m tests.targets.rule_table` writes, has a line for each op with a rule or one of
-PyTorch's decompositions. It lists the ops that each of these called on a small sample; "?" if no sample suited it.
+PyTorch's decompositions. It lists the ops that each of these called on a small sample; "-" for none, and "?" if no
+sample suited it.
 
     mish.default: mul.Tensor softplus.default tanh.default | ...
 """
@@ -13,22 +14,37 @@ from functools import cache
 from pathlib import Path
 
 from lowering.analysis.dependence import Dependence
-from lowering.ir import ops, subgraphs
-from lowering.ir.graph import Node, Value, values_in
+from lowering.ir import ops, subgraphs, targets
+from lowering.ir.graph import Node, Value
 from lowering.ir.ops import effects, families
 from lowering.ir.program import Program
 from lowering.ir.types import FLOATING, DType
-from lowering.rewrite.folding.dependence import is_data_dependent, is_mask
+from lowering.rewrite.folding.dependence import is_data_dependent
 from lowering.targets.fit import Fit
 from lowering.targets.forms import facts_of
 from lowering.targets.target import Limits
 
 TABLE = Path(__file__).with_name("rules.txt")
-UNTRACED = "?"
+UNTRACED, NO_OP = "?", "-"
 
-# The facts that general rules change, whatever the op: dtypes, ranks, promotion, scalars and views.
-_ADJUSTABLE = re.compile(rf"(\w+:)?({'|'.join(DType.__members__)}|rank>?\d+|number)|mixed|converts|broadcast|fragile")
-_MASKED_WRITES = families.aten("index_put index_put_")
+# The facts that general rules change, whatever the op: dtypes, ranks, promotion, scalars, views and empty tensors.
+_ADJUSTABLE = re.compile(
+    rf"(\w+:)?({'|'.join(DType.__members__)}|rank>?\d+|number|float)|dim\w*:negative|alpha:set"
+    r"|mixed|converts|broadcast|fragile|empty"
+)
+# Regions are inlined, and control flow is unrolled, but for a loop whose number of turns is not known.
+_STRAIGHTENED = {*subgraphs.WRAPPERS, *targets.VMAP, *subgraphs.LOOPS, "higher_order.cond"} - {
+    "higher_order.while_loop"
+}
+_BY_A_MASK = families.aten("index.Tensor masked_select.default")
+_ON_ROWS = (
+    families.LINEARS
+    | families.CASTS
+    | families.CLONES
+    | families.SUMS
+    | families.SIZE_QUERIES
+    | families.aten("index_put index_put_ masked_scatter masked_scatter_ matmul layer_norm")
+)
 
 
 @cache
@@ -51,7 +67,7 @@ def find_mendable(fit: Fit) -> set[Node]:
         if verdicts[node.op, objection]:
             found.add(node)
     if len(found) < len(fit.objections):
-        found |= fit.objections.keys() & _find_idle_nodes(fit.program)
+        found |= fit.objections.keys() & (fit.analyse(_find_idle_nodes) | fit.analyse(_find_selected_nodes))
     return found
 
 
@@ -67,16 +83,16 @@ def _find_idle_nodes(program: Program) -> set[Node]:
 
 class _Forecast:
     def __init__(self, fit: Fit) -> None:
-        self._target, self._dependence = fit.target, Dependence(fit.program)
+        self._target, self._dependence = fit.target, fit.analyse(Dependence)
         self._reachable: set[str] = set()
 
     def can_mend(self, node: Node) -> bool:
-        if node.op in subgraphs.WRAPPERS or node.op.startswith(families.CHECK_PREFIXES):
+        if node.op in _STRAIGHTENED or node.op.startswith(families.CHECK_PREFIXES):
             return True
         if not all(self._has_stand_in(value.tensor.dtype, self._target.limits) for value in _tensors_of(node)):
             return False
         if is_data_dependent(node) and not self._has_known_sizes(node):
-            return _is_written_back(node) or (self._target.data_dependent and self._can_replace(node))
+            return self._target.data_dependent and self._can_replace(node)
         return self._can_replace(node)
 
     def _can_replace(self, node: Node) -> bool:
@@ -114,7 +130,7 @@ class _Forecast:
 
     def _can_reach(self, op: str, tried: set[str]) -> bool:
         """Whether the target has the op, or rules lead to ops that it has."""
-        if op in self._reachable or op == UNTRACED or self._limits_of(op) is not None:
+        if op in self._reachable or op in (UNTRACED, NO_OP) or self._limits_of(op) is not None:
             return True
         if op in tried:
             return False
@@ -146,7 +162,22 @@ def _list_pure_forms(op: str) -> list[str]:
     return [form for form in forms if form.endswith(f".{overload}")] or forms
 
 
-def _is_written_back(node: Node) -> bool:
-    """Whether a selection by a mask is put back through the same mask, as in `x[mask] += v`."""
-    masks = filter(is_mask, values_in(node.arg(1))) if node.op == "aten.index.Tensor" else ()
-    return any(user.packet in _MASKED_WRITES for mask in masks for user in mask.uses)
+def _find_selected_nodes(program: Program) -> set[Node]:
+    """The selections by a mask whose rows are treated each by itself and end in a static shape, with those nodes."""
+    found: set[Node] = set()
+    for source in (node for node in program.graph.walk() if node.op in _BY_A_MASK and is_data_dependent(node)):
+        region = {source: None}
+        pending = list(source.result.uses)
+        while pending and _treats_rows(node := pending[-1]):
+            region[pending.pop()] = None
+            carried = (value for value in node.results if not (value.is_tensor and value.tensor.is_static))
+            pending += (user for value in carried for user in value.uses if user not in region)
+        if not pending:
+            found.update(region)
+    return found
+
+
+def _treats_rows(node: Node) -> bool:
+    schema = ops.schema(node.op)
+    is_on_sizes = node.op.startswith((*families.NUMBER_PREFIXES, *families.CHECK_PREFIXES))
+    return is_on_sizes or node.packet in _ON_ROWS or (schema is not None and "pointwise" in schema.tags)

@@ -35,16 +35,16 @@ def next_pass(program: Program, target: Target, done: Collection[str]) -> Choice
     Raises `CannotLower` with all that no pass mends.
     """
     fit = Calls(program).fit(target)
-    choice = next(offer_passes(fit, done), None)
-    if refusals := find_refusals(fit, choice):
+    choices = list(offer_passes(fit, done))
+    if refusals := find_refusals(fit, choices):
         problems = [problem for refusal in refusals for problem in refusal.problems or [Problem(refusal.what)]]
         told = {node for refusal in refusals for node in refusal.nodes}
-        told = told.union(*(later.nodes for later in offer_passes(fit, done)))
+        told = told.union(*(choice.nodes for choice in choices))
         left = ((node, why) for node, why in fit.objections.items() if node not in told)
         problems += (Problem(f"{target.name} {why}, and no built-in rule mends it", node.site) for node, why in left)
         hint = "; ".join(dict.fromkeys(refusal.advice for refusal in refusals))
         raise CannotLower(f"no pass makes the program fit {target.name}", problems=problems, hint=hint)
-    return choice
+    return choices[0] if choices else None
 
 
 def offer_passes(fit: Fit, done: Collection[str] = ()) -> Iterator[Choice]:
@@ -57,28 +57,30 @@ def offer_passes(fit: Fit, done: Collection[str] = ()) -> Iterator[Choice]:
             )
 
 
-def find_refusals(fit: Fit, first: Choice | None) -> list[Refusal]:
-    """If the first pass binds inputs, the sizes that are dynamic now may not stay so, and are not refused yet."""
+def find_refusals(fit: Fit, choices: Sequence[Choice]) -> list[Refusal]:
+    """If a pass is to bind inputs, the sizes that are dynamic now may not stay so, and are not refused yet."""
     program, target = fit.program, fit.target
     found = [
         Refusal(what, "export the model with its weights, as plain tensors")
         for what in obstacles.describe_unreadable(program)
     ]
-    training = obstacles.find_training_nodes(program)
+    training = fit.analyse(obstacles.find_training_nodes)
     any_dtype = replace(target, limits=Limits())
     if lacking := [node for node in training if node in fit.objections and any_dtype.objection(node)]:
         problems = [Problem(f"{target.name} cannot run {node.site.op} in training mode", node.site) for node in lacking]
         found.append(Refusal(f"{plural(len(lacking), 'node')} in training mode", obstacles.EVAL, problems, lacking))
-    if not target.state and (written := obstacles.find_written(program)):
+    if not target.state and (written := fit.analyse(obstacles.find_written)):
         problems = [Problem(f"{target.name} keeps no state, and a call writes to {_abridge(list(written))}")]
         advice = "make the model take its state as inputs, and return the new state"
         if any(map(effects.written_by, training)):  # the statistics of a norm
             advice = obstacles.EVAL
         found.append(Refusal(f"writes to {_abridge(list(written))}", advice, problems))
-    will_bind = first is not None and type(first.step).phase is Phase.BIND
+    will_bind = any(type(choice.step).phase is Phase.BIND for choice in choices)
     if not target.dynamic and not will_bind and (inputs := list(obstacles.find_dynamic_inputs(program))):
         problems = [Problem(f"{target.name} takes only static sizes, and {problem.reason}") for problem in inputs]
         found.append(Refusal(plural(len(inputs), "dynamic input"), "export the model without dynamic_shapes", problems))
+    if misfits := [Problem(misfit) for choice in choices for misfit in choice.misfits]:
+        found.append(Refusal("its inputs or outputs", "make the model take and return fewer axes", misfits))
     return found
 
 

@@ -90,7 +90,7 @@ class RemoveComplex(Pass):
         nodes = list(filter(regions.is_complex, fit.objections))
         if not nodes and all(fit.takes(value.tensor.dtype) for value in graph.inputs if value.is_complex):
             return None
-        dtypes = {value.tensor.dtype for inner in graph.graphs() for value in inner.values() if value.is_complex}
+        dtypes = fit.analyse(_find_complex_dtypes)
         reason = f"{name} refuses {'complex values' if dtypes else 'Fourier transforms'}"
         if any(value.is_complex for value in (*fit.program.user_inputs, *graph.sink.operands)):
             reason += "; complex inputs and outputs become real, with a last axis of 2"
@@ -101,6 +101,10 @@ class RemoveComplex(Pass):
         # What it cannot lower is then refused together with all else that the target lacks.
         step = cls(truncate_double=truncate, unsupported="keep" if len(cleared) < len(nodes) else "error")
         return Choice(step, reason, cleared)
+
+
+def _find_complex_dtypes(program: Program) -> set[DType]:
+    return {value.tensor.dtype for graph in program.graph.graphs() for value in graph.values() if value.is_complex}
 
 
 def _count_nodes(program: Program) -> int:

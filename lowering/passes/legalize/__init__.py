@@ -50,13 +50,18 @@ class Legalize(Pass):
 
     @classmethod
     def choose(cls, fit: Fit) -> Choice | None:
-        if not fit.objections:
-            return None
+        from lowering.passes.legalize import edges
         from lowering.targets.forecast import find_mendable
 
         target, ops = fit.target, Counter(node.packet for node in fit.objections)
-        reason = f"{target.name} refuses {plural(ops.total(), 'node')}, such as {ops.most_common(1)[0][0]}"
-        return Choice(cls(target.files[0] if target.files else cast(BuiltIn, target.name)), reason, find_mendable(fit))
+        if ops:
+            reason = f"{target.name} refuses {plural(ops.total(), 'node')}, such as {ops.most_common(1)[0][0]}"
+        elif edges.needs_work(fit.program, target, set()):
+            reason = f"{target.name} takes at most {target.limits.max_rank} axes"
+        else:
+            return None
+        step = cls(target.files[0] if target.files else cast(BuiltIn, target.name))
+        return Choice(step, reason, find_mendable(fit), edges.describe_misfits(fit.program, target))
 
     @classmethod
     def obstacles(cls, program: Program) -> list[Obstacle]:

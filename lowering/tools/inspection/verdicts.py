@@ -41,7 +41,7 @@ class Verdict:
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
         self.choices = list(choosing.offer_passes(fit))
-        self.refusals = choosing.find_refusals(fit, self.choices[0] if self.choices else None)
+        self.refusals = choosing.find_refusals(fit, self.choices)
         self.menders: dict[Node, Choice | None] = dict.fromkeys(fit.objections)
         for choice in reversed(self.choices):
             self.menders |= dict.fromkeys(fit.objections.keys() & choice.nodes, choice)
