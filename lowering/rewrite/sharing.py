@@ -35,7 +35,7 @@ class Sharing:
     def mend(self, node: Node, old: Value, new: Value, operands: Sequence[Value]) -> Value:
         """`keep`, where the program or its caller could tell the difference."""
         memory = self._editor.memory
-        is_fixed = memory.is_pinned(old) or (self.minds_shared_outputs and memory.is_returned_twice(old))
+        is_fixed = self._is_pinned(node, old) or (self.minds_shared_outputs and memory.is_returned_twice(old))
         if effects.written_by(node) or not (is_fixed or self._is_observed(node, operands)):
             return new
         if not is_fixed and self.sources(node):  # a view of memory that is only read may become a copy
@@ -48,6 +48,21 @@ class Sharing:
                 break
             value = sources[0]
         return new
+
+    def _is_pinned(self, node: Node, result: Value) -> bool:
+        """`as_strided` pins the memory that it views. For its own result, only what comes after it counts."""
+        memory = self._editor.memory
+        if not effects.reads_layout(node) or memory.is_written(result):
+            return memory.is_pinned(result)
+        views = [result]
+        while views:
+            view = views.pop()
+            for user in view.uses:
+                if effects.reads_layout(user) or user.op.startswith("higher_order."):
+                    return memory.is_pinned(result)
+                if user is not view.graph.sink and view in effects.aliased_by(user):
+                    views += user.results
+        return result.graph.owner is not None and memory.is_pinned(result) and memory.is_leaving(result)
 
     def _is_observed(self, node: Node, operands: Sequence[Value]) -> bool:
         memory = self._editor.memory

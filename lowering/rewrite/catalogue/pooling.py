@@ -24,17 +24,17 @@ from lowering.rewrite.axes import (
     windows_of,
 )
 from lowering.rewrite.catalogue import rule
-from lowering.rewrite.rules import require
+from lowering.rewrite.rules import F, require
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
 Places = dict[int, Tensor]  # by axis, the last first
 
 
-def _of_each_rank(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _of_each_rank(name: str) -> Callable[[F], F]:
     """Declare a rule for the 1-D to 3-D ops of this name. After the operand, it takes the pooled sizes."""
 
-    def declare(function: Callable[..., Any]) -> Callable[..., Any]:
+    def declare(function: F) -> F:
         for rank in (1, 2, 3):
 
             def call(*args: Any, result_shape: Sizes, rank: int = rank) -> Any:
@@ -65,7 +65,7 @@ def average_as_images(
 ) -> Tensor:
     require(not any(rest), "it has a divisor of its own")
 
-    def pool(images: Tensor, size: Sizes, step: Sizes, margin: Sizes, _: Sizes) -> Tensor:
+    def pool(images: Tensor, size: Any, step: Any, margin: Any, _: Any) -> Tensor:
         return functional.avg_pool2d(images, size, step, margin, ceil, with_padding)
 
     require(x.is_floating_point(), "it averages integers")

@@ -82,7 +82,7 @@ def interleave_groups(x: Tensor, groups: int) -> Tensor:
 @rule(aten.as_strided.default, aten.as_strided_copy.default)
 def gather_by_strides(x: Tensor, shape: Sizes, strides: Sizes, offset: int | None) -> Tensor:
     """For a dense operand. Neighbours in memory are gathered as one run."""
-    stored = x.permute(sorted(range(x.dim()), key=lambda dim: -x.stride(dim))) if not x.is_contiguous() else x
+    stored = x.permute(sorted(range(x.dim()), key=lambda dim: -x.stride()[dim])) if not x.is_contiguous() else x
     require(stored.is_contiguous(), "its operand has gaps in memory")
     start = 0 if offset is None else offset - x.storage_offset()
     axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if not is_certain(size == 1)]

@@ -32,6 +32,7 @@ CONVOLUTIONS = ops("conv{}d", "conv_transpose{}d", "convolution", "_convolution_
 PADS = ops("pad", "_pad_enum", "constant_pad_nd", "reflection_pad{}d", "replication_pad{}d")
 SAMPLING = ops("grid_sampler", "grid_sampler_{}d")
 ATTENTION = ops("scaled_dot_product_attention")
+STRIDED = ops("as_strided", "as_strided_copy") + "+prims.as_strided"
 
 OPINFOS = {
     **{f"nn.functional.interpolate.{mode}": RESIZING for mode in ("nearest", "nearest-exact", "linear", "bilinear")},
@@ -153,12 +154,19 @@ def test_as_strided_follows_the_recorded_layout():
         views = y.t().as_strided((3, 2, 6), (6, 6, 1)), y[1:].as_strided((2, 2), (1, 7), 8)
         return [view * 2 for view in (*views, y[:, ::2].as_strided((2, 3), (12, 2)))]
 
-    check_rule(model, (randn(4, 6),), without="aten.as_strided")
+    check_rule(model, (randn(4, 6),), without=STRIDED)
+
+
+def test_as_strided_of_as_strided_reads_the_first_memory():
+    def model(x):
+        return (x + 1).as_strided((3, 4), (2, 1)).t().as_strided((2, 2), (3, 1), 1) * 2
+
+    check_rule(model, (randn(12),), without=STRIDED)
 
 
 def test_as_strided_outside_its_operand_is_refused():
     with pytest.raises(CannotLower, match="cannot be made legal"):
-        legalized(lambda x: (x + 1)[2:].as_strided((3,), (1,), 0) * 2, (randn(6),), "without=aten.as_strided")
+        legalized(lambda x: (x + 1)[2:].as_strided((3,), (1,), 0) * 2, (randn(6),), f"without={STRIDED}")
 
 
 def test_max_pooling_finds_the_same_ties_and_nans():
