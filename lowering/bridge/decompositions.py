@@ -23,6 +23,11 @@ aten, prims = torch.ops.aten, torch.ops.prims
 Level = Callable[[Overload], Definition | None]
 
 _QUERIES = ("aten.sym_", "aten.size.", "aten.stride.", "aten.is_", "aten.dim.", "aten.numel.", "prim.")
+_CORE_YET_TAKEN_APART = "aten.slice_scatter.default"  # so that `decompose` writes what it always has
+
+
+def _stays_as_core(op: Overload) -> bool:
+    return is_core(str(op)) and str(op) != _CORE_YET_TAKEN_APART
 
 
 def _composite(op: Overload) -> Definition | None:
@@ -106,7 +111,7 @@ def core(op: Overload) -> Definition | None:
     """What `run_decompositions()` applies to ops outside Core ATen. A write waits until it is made functional."""
     if operators.schema_of(op).is_mutable and op.namespace != "prims":
         return _composite(op)
-    if is_core(str(op)) and (op in PRESERVED_ATEN_CIA_OPS or not _composite(op)):
+    if _stays_as_core(op) and (op in PRESERVED_ATEN_CIA_OPS or not _composite(op)):
         return None
     return _core_table().get(op) or _composite(op)
 
@@ -115,7 +120,7 @@ def core(op: Overload) -> Definition | None:
 def further(op: Overload) -> Definition | None:
     """For an op that the default table leaves: PyTorch's other decompositions, as long as they end in Core ATen."""
     name = str(op)
-    if (found := core(op)) or is_core(name) or name.startswith(_QUERIES) or operators.schema_of(op).is_mutable:
+    if (found := core(op)) or _stays_as_core(op) or name.startswith(_QUERIES) or operators.schema_of(op).is_mutable:
         return found
 
     def refuse(*args: Any, **kwargs: Any) -> Any:

@@ -79,7 +79,7 @@ def test_core_ops_are_those_with_the_tag():
     tagged = {str(op) for op, _ in calls() if torch.Tag.core in op.tags}
     besides = {str(op) for op, _ in calls() if ops.is_core(str(op))} ^ tagged
     unexplained = [op for op in besides if "_copy." not in op and not op.startswith(families.CHECK_PREFIXES)]
-    assert unexplained == ["aten.slice_scatter.default"]  # also tagged view_copy, though there is no such view
+    assert unexplained == []
     assert ops.is_core("aten.permute_copy.default") and ops.is_core("_operator.add")
     assert not any(map(ops.is_core, ["aten.t_copy.default", "aten.newer.default", "mylib.add.Tensor"]))
 

@@ -78,9 +78,8 @@ def is_core(op: str) -> bool:
         return True
     if not op.startswith("aten.") or (found := schema(op)) is None:
         return False
-    if "view_copy" in found.tags:  # as ExecuTorch's Edge dialect spells a view
-        view = op.replace("_copy.", ".")
-        return view != op and is_core(view)
+    if "view_copy" in found.tags and "_copy." in op:  # as ExecuTorch's Edge dialect spells a view
+        return is_core(op.replace("_copy.", "."))
     return "core" in found.tags
 
 

@@ -109,3 +109,15 @@ def test_requirements_name_the_nodes_that_break_them_in_subgraphs_too(tmp_path):
         requirements.check(program, ["real", "static"])
     with pytest.raises(BadInput, match="did you mean core-aten"):
         requirements.parse(["real,core-atn"])
+
+
+def test_the_core_program_that_pytorch_writes_meets_the_requirement(tmp_path):
+    def write_parts(x):
+        y = x * 2
+        y[:, 1:3] = 0
+        y[1] = x[0]
+        return y
+
+    source = export(write_parts, [torch.randn(3, 4)], tmp_path / "a.pt2", decompose=True)
+    assert "aten.slice_scatter.default" in {node.op for node in storage.load(source).graph}
+    requirements.check(storage.load(source), ["core-aten"])
