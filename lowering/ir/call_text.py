@@ -28,7 +28,7 @@ def tree_text(tree: Tree) -> str:
         children = [f"{key!r}: {child}" for key, child in zip(tree.keys, children, strict=True)]
     inner = ", ".join(children)
     if tree.type == "builtins.tuple":
-        return f"({inner}{',' * (len(children) == 1)})"
+        return f"({inner},)" if len(children) == 1 else f"({inner})"
     if tree.type in ("builtins.list", "builtins.dict"):
         return f"{{{inner}}}" if is_named else f"[{inner}]"
     return f"{tree.type}{'' if is_named or tree.context in (None, 'null') else f'<{tree.context}>'}({inner})"

@@ -21,6 +21,7 @@ from lowering.errors import CannotLower, Problem
 from lowering.ir.acceptance import can_be_equal
 from lowering.ir.graph import Arg, Node, Value
 from lowering.ir.leaves import leaves_of
+from lowering.ir.ops import effects
 from lowering.ir.program import Data, Program
 from lowering.ir.types import TensorType, Type
 from lowering.rewrite.sharing import Sharing
@@ -122,7 +123,7 @@ class Editor:
         try:
             self.replace(node, results, heir=made[-1] if made else None, inner=inner)
         except CannotLower:
-            graph.remove(*made)
+            graph.remove(*nodes_between(start, node))  # with any copy that an earlier result was given
             raise
         made = nodes_between(start, end)
         graph.remove(*reversed(inner))
@@ -142,10 +143,13 @@ class Editor:
         news = [leaf for leaf in leaves_of(results) if leaf is not None]
         changes = dict(zip(node.results, news, strict=is_checked and bool(node.results)))
         operands = [value for reader in (*inner, node) for value in reader.operands]
+        written_results = node.results if effects.is_known(node) and effects.written_by(node) else ()
         for old, new in changes.items():
             if is_checked and type(new) is Value and old.is_tensor:
                 self._check_type(old, new)
                 changes[old] = self.sharing.mend(node, old, new, operands)
+                if old in written_results:  # later rules must see that the new name is written too
+                    self.memory.stand_in(old, new)
         if heir is None and node.annotations and changes:  # the op does nothing, but its annotations need a node
             old = node.results[0]
             heir = graph.add("aten.alias.default", {"self": changes[old]}, changes[old].type, before=node)

@@ -16,6 +16,8 @@ from typing import Any
 from lowering.analysis.memory import Memory
 from lowering.ir import views
 from lowering.ir.graph import Arg, Node, Value
+from lowering.ir.leaves import leaves_of
+from lowering.ir.ops import effects
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -80,11 +82,17 @@ class Pattern:
         self.last_ops, self.size = self._last.names, _count_calls(self._last)
 
     def find(self, node: Node, memory: Memory) -> Found | None:
-        """The nodes before the last must serve only the match, and read memory that is not written meanwhile."""
+        """The nodes before the last must serve only the match, and read memory that is not written meanwhile.
+
+        Nor may they draw random numbers, since their work moves to the last node's place.
+        """
         found = Found()
         if not _match_node(self._last, node, found, memory):
             return None
+        given = {leaf for leaf in leaves_of(found.arguments) if type(leaf) is Value}
         for inner in found.nodes[:-1]:
+            if effects.is_random(inner) or not given.isdisjoint(inner.results):
+                return None
             if inner.annotations or any(value.mentions or value.uses.keys() - found.nodes for value in inner.results):
                 return None
             if any(memory.is_written(value, after=inner, before=node) for value in inner.operands):
@@ -127,13 +135,24 @@ def _match(term: Any, arg: Arg, found: Found, memory: Memory) -> bool:
         node = arg.producer if type(arg) is Value else None
         return node is not None and len(node.results) == 1 and _match_node(term, node, found, memory)
     if isinstance(term, _Relabelled):
-        while type(arg) is Value and arg.producer and views.is_relabelling(arg.producer):
-            if memory.is_written(arg.producer.operands[0]):
-                break
-            arg = arg.producer.operands[0]
-        return _match(term.source, arg, found, memory)
+        return _match_relabelled(term.source, arg, found, memory)
     if isinstance(term, tuple | list):
         if type(arg) is not tuple or len(arg) != len(term):
             return False
         return all(_match(part, item, found, memory) for part, item in zip(term, arg, strict=True))
     return bool(term == arg) or str(term) == f"torch.{arg}"  # dtypes and layouts are named alike on both sides
+
+
+def _match_relabelled(source: Any, arg: Arg, found: Found, memory: Memory) -> bool:
+    """Relabellings of a parameter may have other users, and stay. Those of a matched call go with it."""
+    passed = []
+    while type(arg) is Value and arg.producer and views.is_relabelling(arg.producer):
+        if memory.is_written(arg) or memory.is_written(arg.producer.operands[0]):  # a `view_copy` parts the two
+            break
+        passed.append(arg.producer)
+        arg = arg.producer.operands[0]
+    if not _match(source, arg, found, memory):
+        return False
+    if isinstance(source, _Call):
+        found.nodes += [node for node in reversed(passed) if node not in found.nodes]
+    return True

@@ -9,6 +9,7 @@ from lowering.ir import storage
 from lowering.ir.validation import validate
 from lowering.rewrite.driver import Driver
 from lowering.rewrite.editor import Editor
+from lowering.rewrite.patterns import relabelled
 from lowering.rewrite.rules import Rules, require
 from tests.judge import judge_module
 from tests.programs import Function, export
@@ -169,3 +170,46 @@ def written_meanwhile(x, w, b):
 def test_a_pattern_matches_the_code_that_it_is_written_as(rewrite, model, expected):
     args = (torch.rand(3, 3), torch.rand(3, 3), torch.rand(3))
     assert rewrite(model, args, linear_rules(), "matmul sigmoid")[2] == expected.split()
+
+
+def test_a_pattern_does_not_take_away_a_value_that_its_rule_is_given(rewrite):
+    rules = Rules()
+    rules.pattern(lambda x, y: x.neg() * y)(lambda x, y: 0 - x * y)
+    assert rewrite(lambda x: (y := -x) * y, (torch.rand(3),), rules, "neg")[2] == ["neg", "mul"]
+
+
+def test_a_pattern_does_not_move_a_draw_past_another(rewrite):
+    rules = Rules()
+    rules.pattern(lambda x, y: x.bernoulli() + y)(lambda x, y: y + (torch.rand_like(x) < x))
+
+    def model(x):
+        return x.bernoulli() + torch.rand_like(x) * 0
+
+    assert rewrite(model, (torch.ones(3),), rules, "bernoulli")[2][0] == "bernoulli"
+
+
+def test_a_pattern_looks_through_reshapes_but_not_through_a_copy_that_is_written(rewrite):
+    rules = Rules()
+    rules.pattern(lambda x: relabelled(x.neg()).sum())(lambda x: 0 - x.flatten().cumsum(0)[-1])
+    rules.pattern(lambda x: relabelled(x).mean())(lambda x: x.sum() / x.numel())
+
+    def written_copy(x):
+        y = torch.view_copy(x, (6,))
+        y[0].add_(1)
+        return y.mean()
+
+    assert "neg" not in rewrite(lambda x: (-x).view(6).view(3, 2).sum(), (torch.rand(2, 3),), rules, "neg")[2]
+    assert "mean" not in rewrite(written_copy, (torch.rand(2, 3),), rules, "mean")[2]
+
+
+def test_memory_is_still_known_to_be_written_after_its_writer_is_rewritten(rewrite):
+    rules = Rules()
+    rules.rule(aten.add_)(lambda x, y: x.copy_(x + y))
+    rules.rule(aten.mul)(lambda x, one: x)
+
+    def model(x):
+        before = x.add_(1) * 1
+        x.neg_()
+        return before.sin()
+
+    assert "clone" in rewrite(model, (torch.rand(3),), rules, "add_ mul")[2]
