@@ -89,6 +89,8 @@ def _choose_definition(must_expand: Question, op: Any, args: Any, kwargs: Any, d
 def _define(op: Any, args: Any, kwargs: Any) -> Any:
     schema = operators.schema_of(op)
     namespace, name = getattr(torch.ops, op.namespace), op.overloadpacket.__name__
+    if name.startswith("_foreach_"):
+        return _define_by_entries(op, args, kwargs)
     if outs := [kwargs[formal.name] for formal in schema.arguments if formal.is_out]:
         inputs = {
             formal.name: kwargs[formal.name]
@@ -116,3 +118,19 @@ def _define(op: Any, args: Any, kwargs: Any) -> Any:
     if result is NotImplemented:
         raise NoDefinition("no real form")
     return result
+
+
+def _define_by_entries(op: Any, args: Any, kwargs: Any) -> Any:
+    """A `_foreach` op is the op of that name on each entry of its lists in turn."""
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    single = getattr(aten, "linalg_vector_norm" if name == "norm" else name, None)
+    takes_value = name.startswith(("addcmul", "addcdiv")) and len(args) == 4
+    if single is None or "out" in kwargs or (takes_value and isinstance(args[3], torch.Tensor)):
+        raise NoDefinition("no real form")
+    count = len(next(arg for arg in args if isinstance(arg, tuple | list)))
+    results = []
+    for entry in range(count):
+        operands = [arg[entry] if isinstance(arg, tuple | list) else arg for arg in args]
+        value = {"value": operands.pop()} if takes_value else {}
+        results.append(single(*operands, **value, **kwargs))
+    return results if operators.schema_of(op).returns else None

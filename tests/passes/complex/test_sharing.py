@@ -195,3 +195,22 @@ def test_a_conjugate_that_leaves_a_region_and_is_written_is_refused(tmp_path):
 
     with pytest.raises(CannotLower, match="returns a conjugate whose memory is written"):
         lower(export(run, [z(3)], tmp_path / "a.pt2"), tmp_path / "b.pt2", "complex")
+
+
+FOREACH = {
+    "a part twice": lambda y: torch._foreach_add_([y, y[:1]], 1.0),
+    "reads what it wrote": lambda y: torch._foreach_sub_([y[0], y[1]], [y[1], y[0]], alpha=2),
+    "real and complex": lambda y: torch._foreach_mul_([y, y.real], [2.0, 3.0]),
+    "a value": lambda y: torch._foreach_addcmul_([y[0], y[1]], [y[2], y[2]], [y[2], y[0]], 0.5),
+    "pure": lambda y: [*torch._foreach_exp([y, y[0]]), *torch._foreach_div([y], y[0, 0]), *torch._foreach_norm([y])],
+}
+
+
+@pytest.mark.parametrize("name", FOREACH)
+def test_a_foreach_op_works_on_each_entry_in_turn(name, tmp_path):
+    def function(a):
+        y = a + 1
+        results = FOREACH[name](y)
+        return results if name == "pure" else y
+
+    check(tmp_path, function, (z(3, 4),))
