@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket, _OpNamespace
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
-from lowering.errors import CannotLower
+from lowering.errors import CannotLower, first_line
 from lowering.ir import targets
 
 Overload = OpOverload
@@ -92,6 +93,12 @@ def is_refusal(error: Exception) -> bool:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_from_torch = frame.f_globals.get("__name__", "").startswith(("torch.", "torchao.", "lowering.bridge."))
     return isinstance(error, RuntimeError) or (isinstance(error, ValueError | IndexError) and is_from_torch)
+
+
+def describe_refusal(error: Exception) -> str:
+    if isinstance(error, UnsupportedOperatorException):  # whose text is only the op's name
+        return f"PyTorch cannot trace {error.func}"
+    return first_line(error)
 
 
 def schema_of(op: OpOverload) -> Any:

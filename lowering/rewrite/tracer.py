@@ -9,7 +9,7 @@ from lowering.analysis.dependence import Dependence
 from lowering.bridge import operators
 from lowering.bridge.fakes import Fakes
 from lowering.bridge.recorder import Recorder, Slot, Template
-from lowering.errors import CannotLower, LoweringError, first_line
+from lowering.errors import CannotLower, LoweringError
 from lowering.ir.graph import Node, Value
 from lowering.ir.leaves import leaves_of, map_leaves, strict_key
 from lowering.ir.program import Data, Program
@@ -52,7 +52,7 @@ class Tracer:
             except Exception as error:
                 if not operators.is_refusal(error):
                     raise
-                self._templates[key] = failure = TraceError(first_line(error))
+                self._templates[key] = failure = TraceError(operators.describe_refusal(error))
                 failure.__cause__ = error
         found = self._templates[key]
         if isinstance(found, TraceError):

@@ -62,7 +62,7 @@ def is_in_place(node: Node) -> bool:
 
 
 def written_by(node: Node) -> list[Value]:
-    """The operands that a node may write to. For a higher-order op, ask `Aliases`."""
+    """The operands that a node may write to. For a higher-order op, ask `Memory`."""
     if not is_known(node):
         return [] if node.op.startswith(_NOT_WRITING) else _tensors_of(node)
     if node.packet == "aten.set_data":  # the two share memory from here on, and no result shows it
@@ -119,6 +119,8 @@ def aliased_by(node: Node) -> list[Value]:
     if packet in ("aten.einsum", "aten.cartesian_prod"):
         operands = values_in(node.arg("tensors"))
         return operands if len(operands) == 1 else []
+    if node.op == "aten.histogramdd.TensorList_bins":  # the edges that it returns are the bins that it was given
+        return values_in(node.arg("bins"))
     if packet in VIEWS or packet in MAYBE_VIEWS:
         return values_in(node.arguments[0].value) if node.arguments else []
     if packet in ("aten.set_", "aten.set") or (node.op.startswith("prims.") and node.results):

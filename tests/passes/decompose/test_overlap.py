@@ -94,3 +94,14 @@ def test_a_write_to_a_dequantized_float_reaches_its_operand(tmp_path):
 
     lower(export(function, [torch.randn(4)], tmp_path / "a.pt2"), tmp_path / "b.pt2", "decompose")
     judge_module(tmp_path / "b.pt2", function, (torch.randn(4),))
+
+
+def test_a_write_to_the_bins_that_a_histogram_returns_is_not_lost(tmp_path):
+    def function(x, bins):
+        counts, edges = torch.histogramdd(x, bins=[bins])
+        edges[0].add_(1)
+        return counts, bins + 0
+
+    source = export(function, [torch.randn(5, 1), torch.linspace(-3, 3, 4)], tmp_path / "a.pt2")
+    with pytest.raises(CannotLower, match=r"(?s)which memory is written.*cannot trace aten\._histogramdd"):
+        lower(source, tmp_path / "b.pt2", "decompose")
