@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from lowering.archive.blobs import Blob, MemoryBlob
 from lowering.archive.pickles import Call, Global, Storage, read_saved, write_saved
 from lowering.errors import BadInput, CannotLower
+from lowering.ir.codec.text import reading
+from lowering.ir.codec.types import TensorCodec
 from lowering.ir.graph import Value
 from lowering.ir.program import Data, Program
 from lowering.ir.trees import MAPPINGS, SEQUENCES, Tree, is_emptied
 from lowering.ir.types import REAL_OF, Device, DType, TensorType
 
 Leaf = Data | int | float | str | None
+Retype = Callable[[TensorType], TensorType]
 
 _STORAGES = {
     DType.uint8: "Byte", DType.int8: "Char", DType.int16: "Short", DType.int32: "Int", DType.int64: "Long",
@@ -23,6 +26,7 @@ _STORAGES = {
 }  # fmt: skip
 _DTYPES = {f"{name}Storage": dtype for dtype, name in _STORAGES.items()}
 _REBUILD_FAKE = Global("torch._export.serde.serialize", "_reconstruct_fake_tensor")
+_REBUILD_META = Global("torch._utils", "_rebuild_meta_tensor_no_storage")
 _FLIP_SIGN = bytes(byte ^ 0x80 for byte in range(256))
 
 
@@ -46,6 +50,29 @@ def are_fake(program: Program) -> bool:
     return any(isinstance(item, Call) and item.function == _REBUILD_FAKE for item in found.values())
 
 
+def retype_dataless(program: Program, values: Collection[Value], retype: Retype) -> dict[Value, Call]:
+    """New samples for those of these inputs whose samples are fake or meta tensors, which `read` leaves out."""
+    positions = {value: position for position, value in enumerate(program.user_inputs) if value in values}
+    if not positions or not program.samples.size:
+        return {}
+    found: dict[int, Any] = {}
+    _collect(_root(program), program.in_tree, 0, found)
+    with reading(f"{program.label}: the sample inputs"):
+        return {value: new for value, at in positions.items() if (new := _retype_dataless(found.get(at), retype))}
+
+
+def _retype_dataless(item: Any, retype: Retype) -> Call | None:
+    match item:
+        case Call(args=(Call(args=(str(text), "latin1")) as encoded, flag)) if item.function == _REBUILD_FAKE:
+            codec = TensorCodec()
+            new = retype(codec.decode(text.encode()))
+            return replace(item, args=(replace(encoded, args=(bytes(codec.encode(new)).decode(), "latin1")), flag))
+        case Call(args=(Global(name=name), tuple(shape), tuple(strides), flag)) if item.function == _REBUILD_META:
+            new = retype(TensorType(DType[name], shape, strides, 0, Device("meta", None)))
+            return replace(item, args=(Global("torch", new.dtype.name), new.shape, new.strides, flag))
+    return None
+
+
 def types_of(leaves: Mapping[Value, Leaf]) -> dict[Value, Any]:
     """Each tensor as its type, which is all that guards and ranges ask about."""
     return {value: leaf.type if isinstance(leaf, Data) else leaf for value, leaf in leaves.items()}
@@ -56,7 +83,7 @@ def of_leaves(leaves: Collection[Leaf]) -> Blob:
     return write_saved((tuple(map(encode_leaf, leaves)), {}))
 
 
-def edit(program: Program, changed: Mapping[int, Leaf], removed: Collection[int] = ()) -> Blob:
+def edit(program: Program, changed: Mapping[int, Leaf | Call], removed: Collection[int] = ()) -> Blob:
     """The sample inputs with leaves changed or removed, by position. The rest is written as it was read."""
     if not program.samples.size:
         return program.samples
@@ -165,7 +192,7 @@ def _apply_lazy_flags(data: Data, conj: bool, neg: bool) -> Data:
     return Data(data.type, MemoryBlob(memory))
 
 
-def encode_leaf(leaf: Leaf) -> Any:
+def encode_leaf(leaf: Leaf | Call) -> Any:
     if not isinstance(leaf, Data):
         return leaf
     tensor_type, blob = leaf

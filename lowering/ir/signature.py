@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowering.archive.blobs import MemoryBlob
+from lowering.archive.pickles import Call
 from lowering.errors import CannotLower
 from lowering.ir import guards, samples
 from lowering.ir.bound import record_bound
@@ -57,7 +58,7 @@ def failed_guards(program: Program, given: Mapping[Value, Any]) -> list[str]:
     return [guard for guard in judged if not guards.holds(guard, known.__getitem__)]
 
 
-def set_samples(program: Program, leaves: Mapping[Value, Leaf]) -> None:
+def set_samples(program: Program, leaves: Mapping[Value, Leaf | Call]) -> None:
     """Replace the samples of user inputs, as a pass must when it changes their types."""
     changed = {position: leaves[value] for position, value in enumerate(program.user_inputs) if value in leaves}
     if changed:

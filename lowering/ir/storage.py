@@ -139,7 +139,8 @@ def _check_length(label: str, target: str, weight: Weight) -> None:
         return
     layout = (*tensor_type.shape, *tensor_type.strides, tensor_type.offset) if tensor_type else ()
     if tensor_type is None or not all(type(number) is int for number in layout):
-        raise BadInput(f"{label}: the weight {target} has no static shape")
+        hint = "PyTorch cannot load such a file either; if a strict export left a traced value behind, try strict=False"
+        raise BadInput(f"{label}: the weight {target} has no static shape", hint=hint)
     if 0 < weight.blob.size < tensor_type.extent:
         raise BadInput(
             f"{label}: the weight {target} has {weight.blob.size} bytes, but {tensor_type} needs {tensor_type.extent}"

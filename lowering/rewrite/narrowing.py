@@ -91,6 +91,8 @@ def _narrow_values(editor: Editor, dtypes: Mapping[DType, DType], values: Collec
             value.type = replace(value.tensor, dtype=dtype)
             if isinstance(sample := stored.get(value), Data):
                 changed[value] = _narrow_data(sample, dtype, value.name)
+    narrowed = set(values) - kept
+    changed |= samples.retype_dataless(program, narrowed, lambda wide: replace(wide, dtype=dtypes[wide.dtype]))
     signature.set_samples(program, changed)
 
 

@@ -146,3 +146,16 @@ def test_an_emptied_only_weight_is_refused(tmp_path):
 def test_fold_says_when_weights_have_no_data(files, tmp_path, kind):
     (entry,) = lower(files[kind], tmp_path / "out.pt2", "fold").passes
     assert ["no data" in warning for warning in entry.changes.warnings] == ([] if kind == "real" else [True])
+
+
+@pytest.mark.parametrize("kind", ["meta", "fake"])
+@pytest.mark.parametrize(
+    ("spec", "dtype"), [("complex", torch.float64), ("complex:truncate_double=true", torch.float32)]
+)
+def test_a_complex_sample_without_data_becomes_pairs(kind, spec, dtype, tmp_path):
+    with MODES[kind]():
+        sample = torch.ones(3, 4, dtype=torch.complex128).t()
+    lower(export(lambda z: z * z, (sample,), tmp_path / "in.pt2"), tmp_path / "out.pt2", spec)
+    (pairs,), _ = torch.export.load(tmp_path / "out.pt2").example_inputs
+    assert (pairs.dtype, pairs.shape, pairs.stride()) == (dtype, (4, 3, 2), (2, 8, 1))
+    assert pairs.device == sample.device

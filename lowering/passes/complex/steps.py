@@ -12,7 +12,7 @@ from lowering.errors import CannotLower, Problem
 from lowering.ir import samples, signature
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
-from lowering.ir.types import DType
+from lowering.ir.types import DType, TensorType
 from lowering.passes.complex import autocast, expansion, regions, rules, singularity, table
 from lowering.passes.complex.rewriter import Rewriter
 from lowering.passes.complex.spectral import framing
@@ -115,7 +115,8 @@ def _take_inputs(rewriter: Rewriter, program: Program, keep_signature: bool) -> 
 
 def _retype_samples(program: Program, given: list[Value]) -> None:
     stored = samples.read(program)
-    leaves = {value: sample.as_pairs() for value in given if isinstance(sample := stored.get(value), Data)}
+    with_data = {value: sample.as_pairs() for value in given if isinstance(sample := stored.get(value), Data)}
+    leaves = with_data | samples.retype_dataless(program, given, TensorType.as_pairs)
     if program.samples.size and (unread := [value.name for value in given if value not in leaves]):
         raise CannotLower(
             f"the sample of the complex input {unread[0]} cannot be opened safely, so it cannot become real",
