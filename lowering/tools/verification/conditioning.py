@@ -20,7 +20,7 @@ def measure_noise(trial: Trial, case: Case, pairs: list[Pair], errors: list[floa
     bound = trial.tolerance.error_bound
 
     def run(seed: int, gain: float = 1) -> dict[str, Any]:
-        jitter = Jitter(seed, gain=gain, as_single=bound > _SINGLE_PRECISION)
+        jitter = Jitter(seed, gain=gain, as_single=bound > _SINGLE_PRECISION, loss=bound)
         try:
             return trial.pairing.named(trial.run_original(case, jitter=jitter))
         except RunError:

@@ -20,7 +20,7 @@ from lowering.ir.ops import effects, families
 from lowering.ir.program import InputKind, Program
 from lowering.ir.subgraphs import AUTOCAST
 from lowering.ir.types import ScalarType
-from lowering.tools.verification.jitter import Jitter, mixes_parts
+from lowering.tools.verification.jitter import Jitter
 from lowering.tools.verification.memory import check_fits
 from lowering.tools.verification.shapes import count_elements, sizes_of
 
@@ -79,9 +79,9 @@ class Runner(Interpreter):
                 elements = count_elements(value.tensor.shape, self._sizes)
                 check_fits(elements * value.tensor.dtype.itemsize, f"the value {value.name}")
         jitter = self._jitter if is_fresh and not self._batching.levels else None
-        exact = {value: values[value] for value in node.operands} if jitter and mixes_parts(node) else {}
-        if jitter:
-            values.update({value: jitter.perturb(item, whole=True) for value, item in exact.items()})
+        perturbed = jitter.perturb_operands(node, values) if jitter else {}
+        exact = {value: values[value] for value in perturbed}
+        values.update(perturbed)
         try:
             super().step(node, values)
         except LoweringError:

@@ -103,3 +103,23 @@ def test_a_folder_that_draws_in_another_order_tells_nothing(tmp_path):
     lower(export(noisy(by_columns), [X], tmp_path / "b.pt2"), tmp_path / "stages", "offload:level=leaf")
     with pytest.raises(lowering.CannotLower, match="nothing can be told"):
         lowering.verify(program(noisy(by_rows), X), tmp_path / "stages")
+
+
+class Quantizing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(60, 60) for _ in range(2))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = torch.fake_quantize_per_tensor_affine(layer(x), 0.02, 0, -128, 127)
+        return x * 2
+
+
+def test_a_cast_may_flip_steps_of_quantization_but_not_be_wrong(tmp_path):
+    source = export(Quantizing(), [X], tmp_path / "a.pt2")
+    result = lower(source, tmp_path / "b.pt2", "cast:storage=float16", verify=True).verification
+    assert result.ok and result.comparisons[0].relative_error > result.error_bound
+    wrong = with_op_after(lowering.load(tmp_path / "b.pt2"), "mul", "aten.mul.Tensor", other=1.05)
+    assert not lowering.verify(source, wrong)
