@@ -22,6 +22,7 @@ from lowering.rewrite.catalogue.views import is_check
 from lowering.rewrite.driver import Driver
 from lowering.rewrite.editor import Editor
 from lowering.rewrite.functional.decomposer import make_functional
+from lowering.rewrite.selections import begins_selection, remove_selections
 from lowering.support import plugins
 from lowering.support.sections import plural
 from lowering.targets import widths
@@ -85,7 +86,7 @@ class Legalizer:
         hides_axes = self._target.limits.max_rank is not None  # inside a vmap, a type is that of one entry
         vmaps.remove(editor, lambda node: hides_axes or bool(self._objection(node)))
         editor.forget_memory()
-        if self._needs_functional():
+        if is_functional := self._needs_functional():
             outcome.writes, outcome.regions = make_functional(editor)
             editor.forget_memory()
         for node in reversed([node for node in program.graph.walk() if node.op in _CONTROL]):  # the innermost first
@@ -95,6 +96,8 @@ class Legalizer:
                 except CannotLower as error:
                     self._reasons[node] = error.message
                 editor.forget_memory()
+        for node in remove_selections(editor, self._legality.is_legal) if is_functional else ():
+            outcome.rules[node.site.op, remove_selections.__name__] += 1
         editor.settle()
 
     def _needs_functional(self) -> bool:
@@ -106,7 +109,7 @@ class Legalizer:
             shared = (*node.operands, *node.results) if is_reshaped or self._lacking else effects.aliased_by(node)
             if any(map(memory.is_written, shared)) or node.op in subgraphs.WRAPPERS or _is_under_autocast(node):
                 return True
-            if is_reshaped and node.graph is not self._program.graph:
+            if begins_selection(node) or (is_reshaped and node.graph is not self._program.graph):
                 return True
         return False
 

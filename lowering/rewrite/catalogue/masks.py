@@ -11,7 +11,7 @@ from torch import Tensor
 from lowering.bridge.recorder import is_certain
 from lowering.rewrite.catalogue import rule
 from lowering.rewrite.catalogue.indexing import Indices, is_mask
-from lowering.rewrite.catalogue.positions import along, choose, fill_like, flat, is_empty, positions
+from lowering.rewrite.catalogue.positions import along, at_least, choose, fill_like, flat, is_empty, positions
 from lowering.rewrite.catalogue.scattering import broadcast_values
 from lowering.rewrite.rules import require
 
@@ -30,7 +30,7 @@ def _spread(values: Tensor, dim: int, mask: Tensor) -> Tensor:
     if not is_certain(values.shape[dim] > 0):
         spare = [1 if axis == dim else size for axis, size in enumerate(values.shape)]
         values = torch.cat([values, fill_like(values, 0, spare)], dim)
-    return values.index_select(dim, (mask.long().cumsum(0) - 1).clamp(min=0))
+    return values.index_select(dim, at_least(mask.long().cumsum(0) - 1, 0))
 
 
 def merge_axes(x: Tensor, dim: int, mask: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lowering.rewrite.catalogue import rule
-from lowering.rewrite.catalogue.positions import choose, count, fill_like, flat, is_empty, positions, to_lanes
+from lowering.rewrite.catalogue.positions import at_least, choose, count, fill_like, flat, is_empty, positions, to_lanes
 from lowering.rewrite.catalogue.sorting import Sorted, take_from_lanes
 
 aten = torch.ops.aten
@@ -56,14 +56,14 @@ def as_nanmedian_of_all(x: Tensor) -> Tensor:
 def take_end_of_longest_run(x: Tensor, dim: int, keepdim: bool, *, result_shape: Any) -> Sorted:
     ordered, order = (lanes := to_lanes(x, dim)).sort(1)
     places = positions(lanes.shape[1], x)
-    starts = choose(ordered != ordered.index_select(1, (places - 1).clamp(min=0)), places, 0).cummax(1).values
+    starts = choose(ordered != ordered.index_select(1, at_least(places - 1, 0)), places, 0).cummax(1).values
     return take_from_lanes(lanes, order.gather(1, (places - starts).argmax(1, keepdim=True)), result_shape)
 
 
 def _read_quantiles(x: Tensor, q: Any, dim: int | None, interpolation: str, skips_nan: bool) -> Tensor:
     lanes = to_lanes(flat(x), 0) if dim is None else to_lanes(x, dim)
     ordered, numbers = lanes.sort(1).values, _count_numbers(lanes)
-    ranks = (numbers - 1).clamp(min=0).to(x.dtype) * (flat(q) if isinstance(q, Tensor) else fill_like(x, q, [1]))
+    ranks = at_least(numbers - 1, 0).to(x.dtype) * (flat(q) if isinstance(q, Tensor) else fill_like(x, q, [1]))
     roundings = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
     found = ordered.gather(1, roundings.get(interpolation, torch.floor)(ranks).long())
     if interpolation not in roundings:

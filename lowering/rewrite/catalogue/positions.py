@@ -49,9 +49,15 @@ def wrap(index: Tensor, length: Any) -> Tensor:
     return torch.where(index < 0, index + length, index)
 
 
+def at_least(index: Tensor, least: int) -> Tensor:
+    """Not `clamp`, which some converters compute in floats and then refuse as an index."""
+    return choose(index > least, index, least)
+
+
 def group_of(places: Tensor, ends: Tensor) -> Tensor:
     """Which of the groups that lie end to end holds each place. One past the last end counts to the last group."""
-    return count(places.unsqueeze(1) >= ends).clamp(max=ends.shape[0] - 1)
+    groups = count(places.unsqueeze(1) >= ends)
+    return choose(groups < ends.shape[0], groups, groups - 1)
 
 
 def flat(x: Tensor) -> Tensor:

@@ -11,7 +11,15 @@ from torch import Tensor
 
 from lowering.bridge.recorder import is_certain
 from lowering.rewrite.catalogue import rule
-from lowering.rewrite.catalogue.positions import along, choose, fill_like, is_empty, positions, positions_along
+from lowering.rewrite.catalogue.positions import (
+    along,
+    at_least,
+    choose,
+    fill_like,
+    is_empty,
+    positions,
+    positions_along,
+)
 from lowering.rewrite.doubling import scan_by_doubling
 from lowering.rewrite.rules import require
 
@@ -37,7 +45,7 @@ def _scan(parts: Parts, dim: int, combine: Callable[[Parts, Parts], Parts]) -> P
         return scan_by_doubling(parts, dim, length, combine, _span, _join)
     reach, places = 1, positions(length, x)
     while reach < _LONGEST and not is_certain(length <= reach):
-        earlier = [part.index_select(dim, (places - reach).clamp(min=0)) for part in parts]
+        earlier = [part.index_select(dim, at_least(places - reach, 0)) for part in parts]
         has_earlier = along(places >= reach, dim, x.dim())
         parts = [choose(has_earlier, new, old) for new, old in zip(combine(earlier, parts), parts, strict=True)]
         reach *= 2

@@ -14,6 +14,7 @@ from lowering.rewrite.catalogue.indexing import Indices, Places, flat_places
 from lowering.rewrite.catalogue.positions import (
     FEW_PAIRS,
     along,
+    at_least,
     choose,
     count,
     fill_like,
@@ -75,7 +76,7 @@ def _look_up_rows(rows: Tensor, index: Tensor, values: Tensor, accumulate: bool)
     require(not accumulate, "it accumulates")
     require_affordable(rows.shape[0] * index.shape[0])
     writers = _find_last_writer(positions(rows.shape[0], rows).unsqueeze(1) == index)
-    return choose((writers >= 0).unsqueeze(1), values.index_select(0, writers.clamp(min=0)), rows)
+    return choose((writers >= 0).unsqueeze(1), values.index_select(0, at_least(writers, 0)), rows)
 
 
 @rule(*_PUTS)
@@ -165,7 +166,7 @@ def scatter_sums(x: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str
     terms = fill_like(counter, int(include_self)).scatter_add(dim, index, fill_like(counter, 1, index.shape))
     total = (x if include_self else fill_like(x, 0)).scatter_add(dim, index, values)
     if reduce == "mean":
-        divisor = terms.clamp(min=1).to(x.dtype)
+        divisor = at_least(terms, 1).to(x.dtype)
         total = total / divisor if x.is_floating_point() else total // divisor
     return choose(terms > 0, total, x)
 
@@ -185,7 +186,7 @@ def _reduce_hits(lanes: Tensor, hits: Tensor, values: Tensor, reduce: str, inclu
     """`hits` tells, for each place of each lane, which of the lane's values go there."""
     if reduce == "last":
         writers = _find_last_writer(hits)
-        return choose(writers >= 0, values.gather(1, writers.clamp(min=0)), lanes)
+        return choose(writers >= 0, values.gather(1, at_least(writers, 0)), lanes)
     if reduce in ("amax", "amin") and not lanes.is_floating_point():  # the extremes of int64 fit no narrower dtype
         identity = (values.amin if reduce == "amax" else values.amax)(1, keepdim=True).unsqueeze(1)
     else:
@@ -270,7 +271,7 @@ def join_around_the_slice(x: Tensor, values: Tensor, dim: int, start: Any, end: 
 @rule(aten.slice_scatter.default)
 def choose_inside_the_slice(x: Tensor, values: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
     length = x.shape[dim]
-    first = wrap(fill_like(positions(1, x), start or 0), length).clamp(min=0)
+    first = at_least(wrap(fill_like(positions(1, x), start or 0), length), 0)
     distances = positions(length, x) - first
     sources = distances if is_certain(step == 1) else distances // step
     is_inside = (distances >= 0).logical_and(sources < values.shape[dim]).logical_and(sources * step == distances)

@@ -13,6 +13,7 @@ from lowering.bridge.recorder import is_certain
 from lowering.rewrite.catalogue import rule
 from lowering.rewrite.catalogue.positions import (
     FEW_PAIRS,
+    at_least,
     choose,
     count,
     fill_like,
@@ -49,7 +50,7 @@ def _order_by_topk(lanes: Tensor, length: Any, descending: bool) -> Tensor:
     """`topk` leaves ties in any order, so a second one sorts by the run of equal keys, and then by position."""
     keys, second = _as_keys(lanes, descending)
     ordered, order = keys.topk(length)
-    before = ordered.index_select(1, (positions(length, lanes) - 1).clamp(min=0))
+    before = ordered.index_select(1, at_least(positions(length, lanes) - 1, 0))
     runs = (ordered != before).long().cumsum(1)
     if second is not None:
         runs = runs - second.gather(1, order)
@@ -185,7 +186,7 @@ def _count_edges_below(edges: Tensor, values: Tensor, right: bool) -> Tensor:
     low, high = fill_like(values.long(), 0), fill_like(values.long(), length)
     for _ in range(length.bit_length()):
         middle = (low + high) // 2
-        is_left = is_past(edges.gather(1, middle.clamp(max=length - 1)), values).logical_or(low == high)
+        is_left = is_past(edges.gather(1, choose(middle < length, middle, 0)), values).logical_or(low == high)
         low, high = choose(is_left, low, middle + 1), choose(is_left, middle, high)
     return low
 

@@ -40,6 +40,10 @@ def remove_selections(editor: Editor, is_legal: Callable[[Node], bool]) -> list[
     return removed
 
 
+def begins_selection(node: Node) -> bool:
+    return node.op in _WITHOUT_MASK or mask_of(node) is not None
+
+
 def _group_sources(nodes: Sequence[Node]) -> list[list[Node]]:
     """By their mask. An `item` can go if it is only checked, and a `bincount` if it is cut to a static length."""
     groups: dict[Hashable, list[Node]] = {}

@@ -50,7 +50,9 @@ def test_a_few_rows_touch_only_their_experts():
     assert reader.target is torch.ops.aten.index_select.default and reader.meta["val"].shape == (2, 5, 6)
 
 
-@pytest.mark.parametrize("without", [FALLBACK, f"{FALLBACK}+aten.bmm+aten.index_select+aten.gather"])
+@pytest.mark.parametrize(
+    "without", [FALLBACK, f"{FALLBACK}+torch.sym_min", f"{FALLBACK}+aten.bmm+aten.index_select+aten.gather"]
+)
 def test_the_number_of_rows_stays_dynamic(without):
     calls = [(torch.randn(rows, 6), torch.randn(4, 5, 6), routed(rows, 4, rows)) for rows in (10, 2, 3, 8, 77)]
     check_rule(transposed_product, *calls, without=without, dynamic=[{0: Dim.DYNAMIC}, None, None])
