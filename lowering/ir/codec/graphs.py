@@ -193,10 +193,18 @@ def _encode_argument(argument: Argument, tensors: TensorCodec) -> dict[str, Any]
     return {"name": name, "arg": content, "kind": _KIND[bool(argument.keyword)]}
 
 
+def _loadable_arguments(node: Node) -> Sequence[Argument]:
+    """PyTorch leaves out a `from` that has its default, and then cannot load the file without it."""
+    given = node.arguments
+    if node.op.startswith(("aten.uniform.", "aten.uniform_.")) and all(argument.name != "from" for argument in given):
+        return (*given[:1], Argument("from", 0.0), *given[1:])
+    return given
+
+
 def _encode_node(node: Node, tensors: TensorCodec) -> dict[str, Any]:
     raw = {
         "target": node.target,
-        "inputs": [_encode_argument(argument, tensors) for argument in node.arguments],
+        "inputs": [_encode_argument(argument, tensors) for argument in _loadable_arguments(node)],
         "outputs": [arguments.encode(output, "as_tensors" if output == () else None) for output in node.outputs],
         "metadata": custom.encode(node),
         **(node.unknown or {"is_hop_single_tensor_return": None, "name": node.name}),

@@ -77,3 +77,17 @@ def test_ops_whose_pure_form_has_another_signature_are_made_functional(tmp_path)
 
 def test_instance_norm_in_training_updates_its_statistics(tmp_path):
     assert_same_draws(nn.InstanceNorm1d(3, track_running_stats=True), torch.randn(2, 3, 4), tmp_path)
+
+
+@pytest.mark.parametrize("spec", ["decompose", "prune"])
+def test_uniform_at_its_defaults_loads_in_stock_pytorch_though_the_original_does_not(spec, tmp_path):
+    def draw(x):
+        return torch.empty_like(x).uniform_()
+
+    x = torch.rand(6)
+    lower(export(draw, [x], tmp_path / "a.pt2"), tmp_path / "b.pt2", spec)
+    lowered = torch.export.load(tmp_path / "b.pt2").module()
+    torch.manual_seed(0)
+    expected = draw(x)
+    torch.manual_seed(0)
+    torch.testing.assert_close(lowered(x), expected)
