@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from lowering.analysis.memory import Memory
 from lowering.bridge import tensors
 from lowering.ir import subgraphs
 from lowering.ir.expressions import Apply, Expr, Sym, Symbol
@@ -167,10 +168,11 @@ _ACCUMULATING = aten("scatter_add index_add index_put scatter_reduce")
 
 
 class Ranges:
-    """`assumed` bounds user inputs, and `most_size` each dynamic size. The program must write to none of the values."""
+    """`assumed` bounds user inputs, and `most_size` each dynamic size."""
 
     def __init__(self, program: Program, assumed: Mapping[Value, Range], most_size: int) -> None:
         self._program, self._known, self._most_size = program, dict(assumed), most_size
+        self._memory = Memory.declared(program)
         self._written = {spec.target for spec in program.outputs}
         self.capped: set[str] = set()  # the symbols that `most_size` has bounded
 
@@ -201,7 +203,7 @@ class Ranges:
         if not value.is_tensor:
             return self.of(value.type.value) if isinstance(value.type, ScalarType | LiteralType) else ANY
         dtype, node = value.tensor.dtype, value.producer
-        if dtype is DType.bool or value.is_complex:
+        if dtype is DType.bool or value.is_complex or self._memory.is_written(value):
             return range_of_dtype(dtype)
         found = self._of_input(value) if node is None else self._of_result(node, value)
         if dtype in FLOATING:
@@ -227,7 +229,9 @@ class Ranges:
             return ANY
         packet, given = node.packet, node.all_arguments()
         first = given.get("self", given.get("input"))
-        if packet in _PLACES or (packet in _WITH_PLACES and value is not node.results[0]):
+        if (packet in _PLACES and given.get("weights") is None) or (
+            packet in _WITH_PLACES and value is not node.results[0]
+        ):
             dim = given.get("dim") if packet != "aten.count_nonzero" else None
             return Range(0, self._count(first, dim).high)
         if packet in ("aten.bucketize", "aten.searchsorted"):
@@ -278,7 +282,7 @@ class Ranges:
             return _multiply(_multiply(*map(self.of, node.args[:2])), Range(0, self._count(first, -1).high))
         return ANY
 
-    def _count(self, value: Value, dim: int | tuple[int, ...] | None) -> Range:
+    def _count(self, value: Arg, dim: int | tuple[int, ...] | None) -> Range:
         """How many elements lie along these axes, or in all."""
         shape = value.tensor.shape
         sizes = [shape[axis] for axis in leaves_of(dim)] if shape and dim not in (None, ()) else shape

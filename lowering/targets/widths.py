@@ -24,7 +24,7 @@ def arguments_in_int64(node: Node) -> list[str]:
     """The names of the arguments that must be int64."""
     if node.packet in _TAKE_INT32 or not node.op.startswith("aten."):
         return []
-    names = ("self",) if node.packet == "aten.one_hot" else ("zero_points", *_PLACES)
+    names = ("self",) if node.packet == "aten.one_hot" else _PLACES
     return [argument.name for argument in node.arguments if argument.name in names and values_in(argument.value)]
 
 

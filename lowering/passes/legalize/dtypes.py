@@ -58,7 +58,7 @@ def substitute(editor: Editor, dtype: DType, values: list[Value], *, keeps_signa
 def _widen_operands(editor: Editor, node: Node) -> None:
     def widen(value: Value) -> Value:
         is_narrow = value.is_tensor and value.tensor.dtype is DType.int32
-        return editor.call(torch.Tensor.to, value, DType.int64, before=node) if is_narrow else value  # type: ignore[no-any-return]
+        return editor.call(torch.Tensor.to, value, DType.int64, before=node) if is_narrow else value
 
     for name in widths.arguments_in_int64(node):
         node.set_arg(name, map_values(node.arg(name), widen))

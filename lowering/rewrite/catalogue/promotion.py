@@ -106,6 +106,8 @@ def _match_holder(holder: DType, node: Node, memory: Memory) -> Match | None:
     if node.packet == "aten.clamp" and node.result.tensor.dtype is not dtype:
         return None
     wrapping = _TRUTHFUL if dtype is DType.bool else () if holder is DType.float32 else _WRAPPING
+    if dtype is DType.bool and ("alpha" in names or (holder is DType.float32 and "bitwise" in node.op)):
+        return None
     if node.packet in _CHOOSING or node.packet in wrapping:
         return adjustment(in_another_dtype, node, names, dtype, holder)
     if node.packet in ("aten.sum", "aten.cumsum") and dtype is DType.bool and holder is not DType.int64:
@@ -146,7 +148,7 @@ def compute_halves_in_float32(node: Node, memory: Memory) -> Match | None:
 
 def with_other_indices(op: str, given: Arguments, dtype: torch.dtype) -> Any:
     """An index that is valid is smaller than an axis of the operand."""
-    source = given.get("self", given.get("weight"))
+    source = given["self" if "self" in given else "weight"]
     limit = torch.iinfo(dtype).max
     require(dtype == torch.int64 or all(is_certain(size <= limit) for size in source.shape), "")
 

@@ -191,6 +191,8 @@ def _merge_batch(op: str, given: Arguments, shape: Shape, core: int, names: Sequ
     runs = _find_runs(batch, lambda axis: [is_certain(size == 1) for size in columns[axis]]) or [[]]
     if (excess := len(runs) + core - FEW) > 0:
         runs[: excess + 1] = [[axis for run in runs[: excess + 1] for axis in run]]
+    if "attention" in op and len(runs) == 1:  # back ends expect a batch and heads
+        runs.append([])
     for name, x in tensors.items():
         sizes = shapes[name]
         if not all(is_certain(sizes[axis] == 1) for axis in runs[0]):

@@ -80,6 +80,7 @@ def test_int64_is_left_only_where_aten_insists():
         lambda x, ids: ids * 2**31,
         lambda x, ids: ids < 2**40,
         lambda x, ids: x.long(),
+        lambda x, ids: (small := x.clamp(0, 9), small.mul_(1e12), (small + 1).long())[-1],
         lambda x, ids: (torch.arange(4) * 2**29).sum(),
         lambda x, ids: torch.arange(4) << 30,
         lambda x, ids: ids + torch.tensor([2**35]),
