@@ -16,21 +16,14 @@ from torch import Tensor
 
 from lowering.bridge.recorder import note, trusted
 from lowering.errors import CannotLower
-from lowering.passes.complex.elimination import (
-    Eliminated,
-    eliminate,
-    factor_hermitian,
-    first_zero,
-    joined,
-    part,
-    substitute,
-    with_batch,
-)
-from lowering.passes.complex.number import Complex, where
+from lowering.passes.complex.elimination import ComplexElimination
+from lowering.passes.complex.number import Complex, broadcast, where
 from lowering.passes.complex.table import current, rule
+from lowering.rewrite.elimination import Eliminated, narrow_to_batch
 
 aten = torch.ops.aten
 UNROLLED = 16  # the largest size; each row costs about a hundred nodes
+_unrolled = ComplexElimination()
 
 
 def is_unrolled(shape: Sequence[Any]) -> bool:
@@ -51,6 +44,10 @@ def _broadcast_batch(a: Complex, b: Complex) -> Sequence[Any]:
         return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
 
 
+def _with_batch(z: Complex, batch: Sequence[Any]) -> Complex:
+    return z.map(lambda plane: broadcast(plane, (*batch, *z.shape[-2:])))
+
+
 def _to_blocks(a: Complex) -> Tensor:
     """Each entry becomes a 2 × 2 block, so that a triangle of blocks stays one."""
     blocks = torch.stack([torch.stack([a.re, -a.im], -1), torch.stack([a.im, a.re], -1)], -3)
@@ -69,20 +66,15 @@ def _of_real_columns(x: Tensor) -> Complex:
 def _solve(a: Complex, b: Complex, *, check: bool) -> tuple[Complex, Tensor]:
     """The solution of a @ x = b, and `info`."""
     batch, n = _broadcast_batch(a, b), a.shape[-1]
-    b = with_batch(b, batch)
+    b = _with_batch(b, batch)
     if not is_unrolled(a.shape):
-        matrix, sides = _to_real_matrix(with_batch(a, batch)), torch.stack([b.re, b.im], -2).flatten(-3, -2)
+        matrix, sides = _to_real_matrix(_with_batch(a, batch)), torch.stack([b.re, b.im], -2).flatten(-3, -2)
         x, info = torch.linalg.solve_ex(matrix, sides, check_errors=check)
-        return _of_real_columns(x), _of_matrices(a, (info + 1) // 2)
-    rows, _, pivots = eliminate(joined([with_batch(a, batch), b], -1))
-    x = substitute(part(rows, columns=slice(n)), part(rows, columns=slice(n, None)), upper=True)
-    return x, _of_matrices(a, first_zero(pivots))
-
-
-def _of_matrices(a: Complex, info: Tensor) -> Tensor:
-    """One entry for each matrix of `a`, from one for each system that it was broadcast to."""
-    kept = [slice(1) if isinstance(size, int) and size == 1 else slice(None) for size in a.shape[:-2]]
-    return info[(*[0] * (info.dim() - len(kept)), *kept)]
+        return _of_real_columns(x), narrow_to_batch((info + 1) // 2, a.shape[:-2])
+    rows, _, pivots = _unrolled.eliminate(_unrolled.join([_with_batch(a, batch), b], -1))
+    triangle, reduced = _unrolled.part(rows, columns=slice(n)), _unrolled.part(rows, columns=slice(n, None))
+    x = _unrolled.substitute(triangle, reduced, upper=True)
+    return x, narrow_to_batch(_unrolled.find_first_zero(pivots), a.shape[:-2])
 
 
 @rule(aten.linalg_solve_ex)
@@ -130,9 +122,10 @@ def inv(a: Complex) -> Complex:
 def solve_triangular(a: Complex, b: Complex, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Complex:
     if not left:
         return _transpose(solve_triangular(_transpose(a), _transpose(b), upper=not upper, unitriangular=unitriangular))
-    b = with_batch(b, _broadcast_batch(a, b))
+    b = _with_batch(b, _broadcast_batch(a, b))
     if is_unrolled(a.shape):
-        return substitute(a, b, upper=upper, unit=unitriangular)
+        x: Complex = _unrolled.substitute(a, b, upper=upper, unit=unitriangular)
+        return x
     if not unitriangular:  # a complex diagonal would reach across the real matrix's
         diagonal = a.map(lambda plane: plane.diagonal(0, -2, -1).unsqueeze(-1))
         a, b = a / diagonal, b / diagonal
@@ -157,7 +150,7 @@ def cholesky_ex(a: Complex, *, upper: bool, check_errors: bool) -> tuple[Complex
         lower, info = cholesky_ex(_transpose(a), upper=False, check_errors=check_errors)
         return _transpose(lower), info
     if is_unrolled(a.shape):
-        return factor_hermitian(a)
+        return _unrolled.factor_hermitian(a)
     blocks, info = torch.linalg.cholesky_ex(_to_real_matrix(Complex(a.re, a.im.tril(-1))), check_errors=check_errors)
     return _of_real_matrix(blocks), (info + 1) // 2
 
@@ -193,7 +186,7 @@ def _eliminate(a: Complex) -> Eliminated:
         a = Complex(a.re.new_ones((*a.shape[:-2], 1, 1)))
     if not is_unrolled(a.shape):
         raise CannotLower(f"a determinant has a real form only for a static size up to {UNROLLED}")
-    return eliminate(a)
+    return _unrolled.eliminate(a)
 
 
 def _signed_product(factors: Complex, swaps: Tensor) -> Complex:

@@ -61,8 +61,6 @@ class Legalizer:
             for _ in range(_MOST_ROUNDS):
                 if not self._substitute_dtypes():
                     break
-                if self._lacking:  # before any rule that would bring the lacking dtype back
-                    self._drive(lambda node: not self._objection(node))
                 self._rewrite()
         self._check()
         outcome.notes += editor.notes

@@ -160,9 +160,19 @@ def with_other_indices(op: str, given: Arguments, dtype: torch.dtype) -> Any:
     )
 
 
-@general(order=-3)
-def retype_indices(node: Node, memory: Memory) -> Match | None:
+def _match_indices(old: DType, new: DType, node: Node) -> Match | None:
     if node.packet not in _INDEXING or effects.written_by(node):
         return None
     dtypes = {value.tensor.dtype for name in _INDICES for value in values_in(node.arg(name, None))}
-    return adjustment(with_other_indices, node, DType.int32 if DType.int64 in dtypes else DType.int64)
+    return adjustment(with_other_indices, node, new) if old in dtypes else None
+
+
+@general(order=-3)
+def narrow_indices(node: Node, memory: Memory) -> Match | None:
+    return _match_indices(DType.int64, DType.int32, node)
+
+
+@general(order=35)
+def widen_indices(node: Node, memory: Memory) -> Match | None:
+    """After the op's own rules, or it would undo the narrowing of a program that is to have no int64."""
+    return _match_indices(DType.int32, DType.int64, node)

@@ -117,6 +117,15 @@ def test_a_target_that_lacks_a_dtype_converts_at_the_edge(tmp_path):
     assert {"aten.exp.default"} < set(makers_of(program, torch.float32))
 
 
+def test_an_op_that_refuses_int32_indices_gives_way_where_int64_is_lacking(tmp_path):
+    (tmp_path / "npu.toml").write_text(
+        'extends = "onnx"\n[ops]\n"aten.index.Tensor" = { refuses = ["indices:int32"] }\n'
+    )
+    program = legalized(lambda x, ids: x.t()[ids], (X, IDS), f"target={tmp_path}/npu.toml,without=int64")
+    torch.testing.assert_close(program.module()(X, IDS.int()), X.t()[IDS])
+    assert not makers_of(program, torch.int64)
+
+
 def test_cond_becomes_a_choice_only_if_both_branches_are_safe():
     def safe(x):
         return torch.cond(x.min() > 0, lambda x: x.log(), lambda x: x * 2, (x,))
