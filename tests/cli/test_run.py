@@ -137,7 +137,7 @@ def test_the_history_names_the_input_by_its_contents():
         ("mel.pt2 llama.pt2 -o o.pt2", "--out-dir"),
         ("mel.pt2 o.pt2", "did you mean -o o.pt2?"),
         ("mel.pt2 -o new/", "--out-dir takes a folder"),
-        ("mel.pt2 -o o.onnx", "writes only .pt2"),
+        ("mel.pt2 -o o.safetensors", "another format"),
         ("mel.pt2 -o o.pt2 -p edge.toml", "--recipe"),
         ("mel.pt2 -o .", "it is a folder"),
         ("mel.pt2 -o o.pt2 --import nowhere.py", "cannot import nowhere.py"),

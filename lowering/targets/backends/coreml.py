@@ -39,6 +39,7 @@ def convert(program: ExportedProgram, conversion: Conversion) -> None:
 
 def _make_reproducible(package: Path) -> None:
     """As saved, a package has the date, random identifiers, and maps in no order."""
+    (package / "executorch_debug_handle_mapping.json").unlink(missing_ok=True)  # of nodes that the user never saw
     manifest = json.loads((package / "Manifest.json").read_text())
     items = manifest["itemInfoEntries"]
     identifiers = {old: str(uuid.uuid5(uuid.NAMESPACE_URL, item["path"])).upper() for old, item in items.items()}

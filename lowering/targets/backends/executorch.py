@@ -62,7 +62,7 @@ def _lay_out(item: Any) -> Any:
 def _port(meta: Any, position: int) -> Port:
     try:
         tensor = meta.input_tensor_meta(position)
-    except RuntimeError:  # it is a number
+    except IndexError:  # it is a number
         return Port("")
     sizes = tuple(tensor.sizes())
     return Port("", _DTYPES.get(tensor.dtype()), (None,) * len(sizes), sizes)

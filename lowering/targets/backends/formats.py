@@ -33,7 +33,7 @@ class Backend(NamedTuple):
         """Of folders, only an empty one or an earlier package is replaced."""
         if self.is_folder and model.is_dir():
             present = {path.name for path in model.iterdir()} - {".DS_Store"}
-            if present and present != {"Manifest.json", "Data"}:
+            if present and present - {"executorch_debug_handle_mapping.json"} != {"Manifest.json", "Data"}:
                 raise BadInput(f"will not replace {model}: it holds something other than a {self.runtime} package")
 
     def check_installed(self) -> None:

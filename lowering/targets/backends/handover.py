@@ -15,7 +15,7 @@ from lowering.archive.blobs import MemoryBlob
 from lowering.errors import CannotLower, Problem
 from lowering.ir import hazards
 from lowering.ir.call_text import output_names
-from lowering.ir.graph import Value
+from lowering.ir.graph import Argument, Node, Value, target_of
 from lowering.ir.program import USER_OUTPUT, ModuleCall, OutputSpec, Program
 from lowering.ir.trees import Tree
 from lowering.ir.types import CPU, Device, LiteralType, TensorType
@@ -56,6 +56,7 @@ def clean(program: Program, backend: Backend) -> Program:
     _flatten_inputs(copy)
     _flatten_outputs(copy)
     _move_to_cpu(copy)
+    _copy_shared_outputs(copy)
     if found := hazards.find(copy):
         raise CannotLower(f"{program.label} is not given to a converter", problems=list(map(Problem, found)))
     return copy
@@ -77,6 +78,20 @@ def _flatten_outputs(program: Program) -> None:
     program.graph.sink.arguments = [argument for argument, _ in kept]
     program.outputs = [OutputSpec() if spec.kind == USER_OUTPUT else spec for _, spec in kept]
     program.out_tree = Tree.of_sequence([Tree()] * len(program.user_outputs))
+
+
+def _copy_shared_outputs(program: Program) -> None:
+    """Most formats give a tensor one name, so an output may be neither an input nor another output."""
+    graph, outputs = program.graph, list(program.graph.outputs)
+    named = set(graph.inputs)
+    for position, (output, spec) in enumerate(zip(graph.outputs, program.outputs, strict=True)):
+        if spec.kind == USER_OUTPUT and output.is_tensor:
+            if output in named:
+                copy = graph.new_value(f"{output.name}_copy", output.type)
+                graph.insert(Node(target_of("aten.clone.default"), [Argument("self", output)], [copy], name=copy.name))
+                outputs[position] = copy
+            named.add(output)
+    graph.outputs = outputs
 
 
 def _move_to_cpu(program: Program) -> None:

@@ -39,7 +39,7 @@ def convert(program: ExportedProgram, conversion: Conversion) -> None:
 
     if any(dynamic.values()):
         try:
-            write(dynamic_shapes=dynamic)
+            write(dynamic_shapes={"inputs": dynamic})
             Model(conversion.destination)
             return
         except Exception:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,16 @@ def convert(program: ExportedProgram, conversion: Conversion) -> None:
     model = openvino.convert_model(program, input=declared)
     for port, name in zip(model.outputs, conversion.outputs, strict=True):
         port.get_tensor().set_names({name} | port.get_names().intersection(conversion.inputs + conversion.outputs))
+    _renumber(model)
     openvino.save_model(model, conversion.destination, compress_to_fp16=False)
+
+
+def _renumber(model: Any) -> None:
+    """A layer without a name is numbered by a counter of the whole process."""
+    model.set_friendly_name("model")
+    for position, op in enumerate(model.get_ordered_ops()):
+        if op.get_type_name() != "Parameter" and re.fullmatch(r"[A-Z]\w*_[0-9]+", op.get_friendly_name()):
+            op.set_friendly_name(f"{op.get_type_name()}_{position}")
 
 
 class Model:

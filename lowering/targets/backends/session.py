@@ -6,6 +6,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -138,7 +139,9 @@ def started(backend: Backend) -> Iterator[Session]:
 
 
 def _find_site(program: Program, refusal: Refusal) -> Site | None:
-    """Converters decompose and rename nodes, but keep where each came from."""
+    """Converters decompose and rename nodes, but most keep where each came from. The others name the op."""
     same_line = [node for node in program.graph.walk() if node.metadata.get("stack_trace") == refusal.stack_trace]
     nodes = [node for node in same_line if node.module == refusal.module] or same_line
+    words = set(re.findall(r"\w+(?:\.|::)\w+", refusal.line))
+    nodes = nodes or [node for node in program.graph.walk() if {node.packet, node.packet.replace(".", "::")} & words]
     return next((node.site for node in nodes if node.name == refusal.node), nodes[0].site if nodes else None)

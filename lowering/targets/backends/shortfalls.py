@@ -51,7 +51,8 @@ def find_warnings(program: Program, interface: Interface) -> Iterator[str]:
 
 def _compare_dtypes(label: str, value: Value, port: Port) -> Iterator[str]:
     if value.is_tensor and port.dtype not in (None, value.tensor.dtype):
-        yield f"the {label} is {port.dtype} in the file, not {value.tensor.dtype}"
+        pairs = ", with a last axis of 2" if value.is_complex else ""
+        yield f"the {label} is {port.dtype} in the file{pairs}, not {value.tensor.dtype}"
 
 
 def _compare_sizes(program: Program, value: Value, port: Port) -> Iterator[str]:
