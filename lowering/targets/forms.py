@@ -1,4 +1,19 @@
-"""The facts of a call that a back end may mind. A form is a set of them, written as "self:bool keepdim=false"."""
+"""The facts of a call that a back end may mind. A form is a set of them, written as "self:bool keepdim=false".
+
+Of a tensor argument, or of `result`: its dtype and rank (`self:bool`, `self:rank4`), `:computed` or `:constant`, and
+`:number` where a Python number stands for it. Of any other: its value (`mode=reflect`), `:set` unless it is the
+default, `:negative`, `:float`, `:huge` (beyond 32 bits) and `:symbolic`. Of a list: `:none`, `:many`, `:gaps` (it holds
+None), `:unequal`, `:positive` and `:above1`. Of the whole call:
+
+    bool, int64...  some tensor has this dtype         mixed      the operands differ in dtype
+    rank>4, rank>5  some tensor has more axes          converts   the result's dtype is no operand's
+    dynamic         some size is not fixed             broadcast  element-wise, on operands of different shapes
+    empty           some tensor has no elements        uneven     it resizes or pools by no whole factor
+    idle            a squeeze that removes no axis     shrinks    it resizes or pools to a smaller size
+    partial         a scatter of a part of its source
+    fragile         a view that relies on the strides that a kernel chose
+    weight_only     it dequantizes for a product or convolution of unquantized values
+"""
 
 from __future__ import annotations
 
@@ -6,8 +21,14 @@ from collections.abc import Callable, Iterator
 
 from lowering.ir import ops
 from lowering.ir.graph import Arg, Node, Value, values_in
+from lowering.ir.ops import effects, families
 
 Form = frozenset[str]
+
+_STRICT_VIEWS = ("aten.view.default", "aten._unsafe_view.default")
+_RESIZES = ("aten.upsample_", "aten._upsample_", "aten.adaptive_", "aten._adaptive_")
+_KEEP_LAYOUT = families.PERMUTATIONS | families.ALIASES | families.DROPOUTS | families.CASTS
+_MOST_STEPS = 32  # back from a view, so that a long residual stream costs no more than a short one
 
 
 def facts_of(node: Node, is_computed: Callable[[Value], bool]) -> Form:
@@ -17,22 +38,21 @@ def facts_of(node: Node, is_computed: Callable[[Value], bool]) -> Form:
         formal = schema.parameters.get(name) if schema else None
         if tensors := [value for value in values_in(arg) if value.is_tensor]:
             facts.update(fact for value in tensors for fact in _of_tensor(name, value))
-            if any(map(is_computed, tensors)):
-                facts.add(f"{name}:computed")
+            facts.add(f"{name}:computed" if any(map(is_computed, tensors)) else f"{name}:constant")
         elif formal and formal.type.startswith("Tensor") and arg is not None:
-            facts.add(f"{name}:number")
+            facts.update((f"{name}:number", *_of_numbers(name, arg)))
         else:
             facts.update(_of_literal(name, arg, node.has_default(name)))
-    results = [value for value in node.results if value.is_tensor]
-    facts.update(fact for value in results for fact in _of_tensor("result", value))
-    if len({value.tensor.dtype for value in node.operands if value.is_tensor}) > 1:
-        facts.add("mixed")
-    return frozenset(facts)
+        if type(arg) is tuple:
+            facts.update(_of_list(name, arg))
+    facts.update(fact for value in node.results if value.is_tensor for fact in _of_tensor("result", value))
+    return frozenset((*facts, *_of_call(node), *_of_neighbours(node)))
 
 
 def _of_tensor(name: str, value: Value) -> Iterator[str]:
     tensor = value.tensor
     yield from (str(tensor.dtype), f"{name}:{tensor.dtype}", f"{name}:rank{tensor.rank}")
+    yield from (f"rank>{rank}" for rank in range(4, tensor.rank))
     if not tensor.is_static:
         yield "dynamic"
     if 0 in tensor.shape:
@@ -40,11 +60,94 @@ def _of_tensor(name: str, value: Value) -> Iterator[str]:
 
 
 def _of_literal(name: str, arg: Arg, is_default: bool) -> Iterator[str]:
-    if not is_default:
+    if not is_default and arg is not None:
         yield f"{name}:set"
-    if values_in(arg):
-        yield "dynamic"
-    elif type(arg) is not tuple and type(arg) is not float:
+    if type(arg) not in (tuple, float) and not values_in(arg) and " " not in str(arg):
         yield f"{name}={arg}".lower()
-    if any(type(item) in (int, float) and item < 0 for item in (arg if type(arg) is tuple else (arg,))):
-        yield f"{name}:negative"
+    yield from _of_numbers(name, arg)
+
+
+def _of_numbers(name: str, arg: Arg) -> Iterator[str]:
+    for item in arg if type(arg) is tuple else (arg,):
+        if type(item) is Value:
+            yield from ("dynamic", f"{name}:symbolic")
+        elif type(item) in (int, float):
+            if type(item) is float:
+                yield f"{name}:float"
+            if item < 0:
+                yield f"{name}:negative"
+            if abs(item) >= 2**31:
+                yield f"{name}:huge"
+
+
+def _of_list(name: str, items: tuple[Arg, ...]) -> Iterator[str]:
+    numbers = {item for item in items if type(item) in (int, float)}
+    holds = {
+        "none": not items,
+        "many": len(items) > 1,
+        "gaps": None in items,
+        "unequal": len(numbers) > 1,
+        "positive": max(numbers, default=0) > 0,
+        "above1": max(numbers, default=0) > 1,
+    }
+    return (f"{name}:{fact}" for fact, is_true in holds.items() if is_true)
+
+
+def _of_call(node: Node) -> Iterator[str]:
+    operands = [value.tensor for value in node.operands if value.is_tensor]
+    result = next((value.tensor for value in node.results if value.is_tensor), None)
+    if not operands or result is None:
+        return
+    dtypes = {operand.dtype for operand in operands}
+    if len(dtypes) > 1:
+        yield "mixed"
+    if result.dtype not in dtypes:
+        yield "converts"
+    pairs_elements = _is_element_wise(node) or node.packet == "aten.copy"
+    if pairs_elements and any(operand.shape != result.shape for operand in operands):
+        yield "broadcast"
+    if node.packet == "aten.squeeze" and result.rank == operands[0].rank:
+        yield "idle"
+    if node.op.startswith("aten.scatter") and len(operands) == 3 and operands[1].shape != operands[2].shape:
+        yield "partial"
+    if node.op.startswith(_RESIZES):
+        for before, after in zip(operands[0].sizes, result.sizes, strict=False):
+            if before and after and before % after and after % before:
+                yield "uneven"
+            if after < before:
+                yield "shrinks"
+
+
+def _of_neighbours(node: Node) -> Iterator[str]:
+    if node.op in _STRICT_VIEWS and _has_strides_of_a_kernel(node.operands[0]):
+        yield "fragile"
+    if _dequantizes(node) and any(map(_computes_on_floats, node.result.uses)):
+        yield "weight_only"
+
+
+def _has_strides_of_a_kernel(value: Value) -> bool:
+    """Attention and channels-last convolutions choose strides, which a converter's decompositions do not keep."""
+    reached = [value]
+    for earlier in reached:
+        if (node := earlier.producer) is None:
+            continue
+        if node.packet in _KEEP_LAYOUT or (_is_element_wise(node) and not node.arg("memory_format", None)):
+            if len(reached) < _MOST_STEPS:
+                reached += (operand for operand in node.operands if operand.is_tensor and operand not in reached)
+        elif node.packet not in effects.VIEWS and not earlier.tensor.is_contiguous:
+            return True
+    return False
+
+
+def _is_element_wise(node: Node) -> bool:
+    schema = ops.schema(node.op)
+    return schema is not None and "pointwise" in schema.tags
+
+
+def _dequantizes(node: Node | None) -> bool:
+    return node is not None and node.op.startswith(families.QUANTIZING_PREFIXES) and ".dequantize" in node.op
+
+
+def _computes_on_floats(user: Node) -> bool:
+    is_weighted = user.packet in families.LINEARS or user.packet in families.ALL_CONVOLUTIONS
+    return is_weighted and not all(_dequantizes(operand.producer) for operand in user.operands[:2])

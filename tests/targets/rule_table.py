@@ -29,6 +29,7 @@ GROUPED = {"self": (16, 16), "mat2": (2, 16, 16), "offs": (2,)}
 CUSTOM = {"transformers.grouped_mm_fallback.default": "aten._grouped_mm.default"}
 INDICES = re.compile("index|indices|offsets|target|repeats|zero_point")
 VECTORS = re.compile("bias|running_|offsets|boundaries|scales|zero_points")
+WANTED = [("min", "clamp"), ("min", "clip"), ("dtype", "_to_copy"), ("dtype", "to")]  # though they are optional
 TEXTS = {"reduce": "sum", "mode": "constant", "equation": "ij,jk->ik", "padding": "same", "rounding_mode": "floor"}
 
 
@@ -68,7 +69,7 @@ def guess(op, formal, graph, shape, dtype, is_plain):
         return (
             tuple(range(len(shape)))[::-1] if name == "dims" else (number,) * int(length or (2 if "pad" in name else 1))
         )
-    simple = {"Scalar": 2, "float": 0.5, "bool": False, "ScalarType": DType.float32, "str": TEXTS.get(name, "")}
+    simple = {"Scalar": 2, "float": 0.5, "bool": False, "ScalarType": DType.float16, "str": TEXTS.get(name, "")}
     found = (simple | {"MemoryFormat": MemoryFormat.contiguous_format}).get(kind)
     return found if length is None else (found,) * int(length or 2)
 
@@ -84,7 +85,7 @@ class Table:
         for dtype, shape, is_plain in itertools.product((DType.float32, DType.int8), SHAPES, (True, False)):
             graph, given = Graph(), {}
             for formal in formals:
-                is_wanted = formal.name in ("output_size", "offs") or (formal.name == "min" and "clamp" in op)
+                is_wanted = formal.name in ("output_size", "offs") or (formal.name, op.split(".")[1]) in WANTED
                 if is_wanted or not (formal.has_default or formal.type.endswith("?")):
                     given[formal.name] = guess(op, formal, graph, shape, dtype, is_plain)
                     if formal.name == "output_size" and formal.type.endswith("[]?"):
@@ -108,7 +109,7 @@ class Table:
                 continue
             called = {inner.op for inner in template.graph}
             if not (match.adjusts and node.op in called):
-                yield " ".join(sorted(op.removeprefix("aten.") for op in called))
+                yield " ".join(sorted(op.removeprefix("aten.") for op in called)) or forecast.NO_OP
 
     def rules_of(self, op):
         """What follows the op in its line; None if it has no rule."""
