@@ -21,6 +21,7 @@ TITLES = {
     "drawn": "Drawn architectures",
     "held-out": "Held-out architectures",
     "blockers": "Reported blockers",
+    "operators": "Operators",
 }
 METHOD = """\
 The judge is `surveys/stock.py`. It opens a `.pt2` with `torch.export.load`, calls the back end's converter and runtime
@@ -38,6 +39,8 @@ static sizes. They are judged on other inputs than the export's. `run --target` 
 - **Held-out** ones are every third of that draw. No rule was written by looking at them.
 - **Blockers** are small programs that fail as public bug reports describe, each on the back ends that its report names
   (`fixtures/blockers.py`).
+- **Operators** are PyTorch's float32 OpInfos that it can export and load again, each on one sample drawn with a seed
+  (`fixtures/operators.py`). Of random numbers and fresh memory only the shape is judged.
 
 `python -m surveys.models --backend NAME MODEL` measures one pair, and `--debug` shows why it fails.
 """
@@ -59,10 +62,6 @@ def measure_models(cached_only):
         members = {pair: (pair.backend, pair.name) for pair in pairs if pair.set == group}
         verdicts = [{case: side[pair] for pair, case in members.items() if pair in side} for side in sides]
         yield Row(title, list(members.values()), *verdicts)
-
-
-# Each takes `cached_only` and yields rows. A survey of another kind, such as of OpInfo, goes here and in METHOD.
-SURVEYS = (measure_models,)
 
 
 def format_table(columns, rows):
@@ -127,4 +126,4 @@ if __name__ == "__main__":
     parser.add_argument("--page", type=Path, default=PAGE, help="where to write")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
-    given.page.write_text(format_page([row for survey in SURVEYS for row in survey(given.cached)]))
+    given.page.write_text(format_page(list(measure_models(given.cached))))

@@ -102,11 +102,7 @@ class _Outcome(NamedTuple):
 
 def _compare(case: Case, got: list[Any]) -> Verdict:
     try:
-        if case.tolerance is None:
-            shapes = [tuple(tensor.shape) for tensor in got]
-            assert shapes == [tuple(tensor.shape) for tensor in case.outputs], f"the shapes are {shapes}"
-        else:
-            stock.compare(got, case.outputs, case.tolerance)
+        stock.compare(got, case.outputs, case.tolerance)
     except Exception as error:
         return Verdict("wrong", blame.cause(error))
     return Verdict("ok")

@@ -10,8 +10,8 @@ The lowered files stay in .cache/survey/BACKEND/SET/NAME.pt2, and NAME.txt has t
 
 import argparse
 import multiprocessing
+import signal
 import sys
-import time
 import traceback
 import warnings
 from functools import cache, partial
@@ -23,7 +23,7 @@ import torch
 
 import fixtures
 import lowering
-from fixtures import architectures, blockers, drawn
+from fixtures import architectures, blockers, drawn, operators
 from lowering.driver import job
 from lowering.errors import by_reason, suggestion
 from lowering.targets import reading
@@ -42,7 +42,10 @@ SETS = {
     "drawn": {name: "drawn" for name in drawn.NAMES if name not in drawn.HELD_OUT},
     "held-out": dict.fromkeys(drawn.HELD_OUT, "drawn"),
     "blockers": {name: "blockers" if name in blockers.NAMES else "zoo" for name in blockers.BACKENDS},
+    "operators": dict.fromkeys(operators.NAMES, "operators"),
 }
+_USUAL_SETS = ("survey", "drawn", "blockers")
+_CASES_A_CHILD = 16  # a converter's first program is its slowest
 
 
 class Pair(NamedTuple):
@@ -124,6 +127,8 @@ def lower(pair, options):
         pair.log_path.write_text(f"{failure.text}\n")
     else:
         case = _keep(draft, pair, outcome.report)
+        if not outcome.report.passes:  # the same program, so stock's verdict is ours
+            case = case._replace(file=str(source))
         pair.log_path.write_text("".join(f"{step.name}: {step.changes.summary}\n" for step in outcome.report.passes))
     results.write(key, case)
     return case
@@ -160,7 +165,8 @@ def _attempt(run, pair, case, options):
     args = [stock.as_real(x) if position in case.paired else x for position, x in enumerate(reference["args"])]
     args = args if case.kept is None else [args[position] for position in case.kept]
     describe = _describe_with_traceback if options.debug else stock.cause
-    return stock.attempt(run, case.file, args, reference["outputs"], describe)
+    tolerance = 2e-3 if reference.get("is_defined", True) else None
+    return stock.attempt(run, case.file, args, reference["outputs"], describe, tolerance)
 
 
 def _print_line(pair, verdict, note):
@@ -169,13 +175,24 @@ def _print_line(pair, verdict, note):
 
 
 def _judge(backend, cases, options):
-    run = stock.prepare(backend)
-    for pair, case in cases.items():
-        key, start = _verdict_key(pair, case), time.perf_counter()
-        if _needs_judging(results.read(key), options):  # another process may have come first
-            work = partial(_attempt, run, pair, case, options)
-            results.write(key, stock.verdict(work, options.seconds, quiet=not options.debug))
-        _print_line(pair, results.read(key), f"{case.note}, {time.perf_counter() - start:.0f} s")
+    """A child takes several cases in turn. If it ends early, the case that it was at is to blame."""
+    run, keys = stock.prepare(backend), {pair: _verdict_key(pair, case) for pair, case in cases.items()}
+
+    def attempt_each(pairs):
+        for pair in pairs:
+            signal.alarm(options.seconds)
+            results.write(keys[pair], _attempt(run, pair, cases[pair], options))
+        return "done"
+
+    for key in keys.values():
+        results.write(key, None)
+    waiting = list(cases)
+    while waiting:
+        ending = stock.verdict(partial(attempt_each, waiting[:_CASES_A_CHILD]), quiet=not options.debug)
+        if ending != "done":
+            results.write(next(keys[pair] for pair in waiting if not results.read(keys[pair])), ending)
+        while waiting and (verdict := results.read(keys[waiting[0]])):
+            _print_line(waiting[0], verdict, cases[waiting.pop(0)].note)
 
 
 def _needs_judging(known, options):
@@ -231,22 +248,23 @@ def _parse_arguments():
     words = dict(nargs="+", action="extend", default=[])
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all of the sets")
     parser.add_argument("--backend", **words, metavar="B", help=f"of {', '.join(PACKAGES)}; default: all")
-    parser.add_argument("--set", **words, metavar="S", help=f"of {', '.join(SETS)}; default: all but held-out")
+    parser.add_argument("--set", **words, metavar="S", help=f"of {', '.join(SETS)}; default: {', '.join(_USUAL_SETS)}")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--stock", action="store_true", help="judge each export as it is")
     mode.add_argument("--lower-only", action="store_true", help="start no back end")
     parser.add_argument("--fresh", action="store_true", help="use no result that was kept")
     parser.add_argument("--debug", action="store_true", help="the same, and show tracebacks and the back end's output")
     parser.add_argument("--seconds", type=int, default=300, help="the time limit of a pair; default: 300")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth case of each back end")
     given = parser.parse_args()
     backends = [word for word in given.backend if word in PACKAGES] or list(PACKAGES)
-    sets = [word for word in given.set if word in SETS] or [group for group in SETS if group != "held-out"]
+    sets = [word for word in given.set if word in SETS] or _USUAL_SETS
     names = given.names + [word for word in given.backend + given.set if word not in (*PACKAGES, *SETS)]
     known = [name for group in sets for name in SETS[group]]
     for name in set(names) - set(known):
         parser.error(f"{name} is not in {', '.join(sets)}. {suggestion(name, [*known, *PACKAGES, *SETS])}")
     options = Options(given.stock, given.lower_only, fresh=given.fresh, debug=given.debug, seconds=given.seconds)
-    return select_pairs(backends, sets, names), options
+    return [pair for backend in backends for pair in select_pairs([backend], sets, names)[:: given.every]], options
 
 
 def main():

@@ -114,16 +114,21 @@ def as_real(tensor):
 
 
 def compare(got, want, tolerance=2e-3):
-    """Assert that each output is within `tolerance` of its largest finite magnitude. A back end may narrow a dtype."""
+    """Assert that each output is within `tolerance` of its largest finite magnitude. A back end may narrow a dtype.
+
+    With None for a tolerance, as for random numbers, only the shapes count.
+    """
     got, want = pytree.tree_leaves(got), pytree.tree_leaves(want)
     assert len(got) == len(want), f"{len(got)} outputs for {len(want)}"
     for actual, expected in zip(got, want, strict=True):
-        slack = tolerance if expected.is_floating_point() or expected.is_complex() else 0
+        slack = (tolerance or 0) if expected.is_floating_point() or expected.is_complex() else 0
         actual, expected = as_real(torch.as_tensor(actual)).double(), as_real(expected).double()
         scale = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
         if actual.numel() == expected.numel() == 1:
             actual = actual.reshape(expected.shape)
-        torch.testing.assert_close(actual, expected, rtol=0, atol=slack * max(scale, 1e-2), equal_nan=True)
+        assert actual.shape == expected.shape, f"the shape is {list(actual.shape)}, not {list(expected.shape)}"
+        if tolerance is not None:
+            torch.testing.assert_close(actual, expected, rtol=0, atol=slack * max(scale, 1e-2), equal_nan=True)
 
 
 def cause(error):
@@ -133,7 +138,7 @@ def cause(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:260]}"
 
 
-def attempt(run, path, args, expected, describe=cause):
+def attempt(run, path, args, expected, describe=cause, tolerance=2e-3):
     """Put a .pt2 file through a back end. The result is "ok", "refused CAUSE" or "wrong CAUSE"."""
     try:
         got = run(torch.export.load(path), tuple(args))
@@ -141,7 +146,7 @@ def attempt(run, path, args, expected, describe=cause):
         return f"refused {describe(error)}"
     try:
         if got is not None:
-            compare(got, expected)
+            compare(got, expected, tolerance)
     except AssertionError as error:
         return f"wrong {describe(error)}"
     return "ok"

@@ -1,4 +1,4 @@
-"""Each back end's own file, judged by that back end's runtime and eager PyTorch. One child serves a back end's tests."""
+"""Each back end's own file, judged by that back end's runtime and eager PyTorch. One child serves each."""
 
 import contextlib
 import dataclasses
