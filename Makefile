@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench coverage survey fuzz clean
+.PHONY: demo test lint bench coverage survey targets fuzz clean
 
 demo: .venv/demo.installed
 	$(BIN)/python -m fixtures build/demo llama4_text
-	$(BIN)/lower-model run build/demo/llama4_text.pt2 -o build/demo/llama4_real.pt2 -p complex --verify
+	$(BIN)/lower-model run build/demo/llama4_text.pt2 -o build/demo/llama4_text.onnx --verify
 
 test: .venv/test.installed
 	$(BIN)/pytest -n auto --dist worksteal -q
@@ -23,6 +23,9 @@ coverage: .venv/test.installed
 
 survey: .venv/test.installed
 	$(BIN)/python -m surveys
+
+targets: .venv/test.installed
+	$(BIN)/python -m surveys.probe
 
 fuzz: .venv/test.installed
 	FUZZ_EXAMPLES=20000 $(BIN)/pytest -n auto -q tests/fuzz

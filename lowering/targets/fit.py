@@ -61,7 +61,7 @@ class Calls:
             return id(arg.type), self._is_computed(arg)
         if type(arg) is tuple:
             return tuple(map(self._identify, arg))
-        return type(arg), arg if isinstance(arg, Hashable) else id(arg)
+        return type(arg).__name__, arg if isinstance(arg, Hashable) else id(arg)
 
 
 def _minds_neighbours(target: Target, op: str) -> bool:

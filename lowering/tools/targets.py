@@ -25,7 +25,8 @@ def overview() -> Section:
 
 def details(target: Target) -> Section:
     entry = _describe(target) | _limits_json(target.limits) | {"without": sorted(target.without)}
-    entry["ops"] = None if target.ops is None else {op: _limits_json(target.ops[op]) for op in sorted(target.ops)}
+    by_op = {op: _limits_json(limits) for op, limits in sorted((target.ops or {}).items())}
+    entry["ops"] = None if target.ops is None else by_op
     facts = {
         "files": ", ".join(entry["files"]),
         "probed with": target.probed,
@@ -39,9 +40,9 @@ def details(target: Target) -> Section:
         "ops": "all" if target.ops is None else f"{len(target.ops):,}",
     }
     tables = [Table("", ["", ""], [(key, text) for key, text in facts.items() if text], None)]
-    listed = {op: limits for op, limits in (entry["ops"] or {}).items() if op not in ON_NUMBERS}
+    listed = {op: limits for op, limits in by_op.items() if op not in ON_NUMBERS}
     rows = [(op.removesuffix(".default"), _spell_limits(limits)) for op, limits in listed.items()]
-    on_sizes = [op.rpartition(".")[2] for op in entry["ops"] or () if op in ON_NUMBERS]
+    on_sizes = [op.rpartition(".")[2] for op in by_op if op in ON_NUMBERS]
     rows += [("arithmetic on sizes", " ".join(on_sizes))] if on_sizes else []
     tables.append(Table("", ["op", "limits"], rows, None))
     lines = [target.description] if target.description else []

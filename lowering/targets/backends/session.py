@@ -110,7 +110,7 @@ class Session:
         except (EOFError, OSError) as error:
             raise CannotLower(f"{failure}: {self._describe_death()}", hint=_HINT) from error
         if isinstance(reply, Refusal):
-            raise Refused(failure, reply.line, program and _find_site(program, reply))
+            raise Refused(failure, reply.line, _find_site(program, reply) if program else None)
         return reply
 
     def _describe_death(self) -> str:
