@@ -1,22 +1,18 @@
-"""Single calls, with their real operands, taken out of the exports of models and of PyTorch's OpInfos."""
+"""Single calls, with their real operands, taken out of the exports of PyTorch's OpInfos."""
 
 from __future__ import annotations
 
 import pkgutil
 import random
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-import lowering
-from fixtures import architectures, blockers
 from lowering.analysis.dependence import Dependence
 from lowering.bridge.exported import from_exported
 from lowering.ir.graph import Node, target_of, values_in
@@ -108,19 +104,6 @@ def calls_in(source: str, exported: ExportedProgram, program: Program) -> list[C
     collector = _Collector(source, exported, program)
     collector.run(*exported._graph_module_flat_inputs(*exported.example_inputs), enable_io_processing=False)
     return list(collector.calls.values())
-
-
-def model_names() -> list[str]:
-    return [*architectures.NAMES, *blockers.CASES]
-
-
-def calls_of_model(name: str) -> list[Call]:
-    import transformers.integrations.moe  # noqa: F401  (it registers an op that some call)
-
-    with tempfile.TemporaryDirectory() as folder:
-        (blockers if name in blockers.CASES else architectures).build(name, Path(folder))
-        path = Path(folder, f"{name}.pt2")
-        return calls_in(name, torch.export.load(path), lowering.load(path))
 
 
 class _Samples(torch.nn.Module):

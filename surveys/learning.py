@@ -20,7 +20,7 @@ _DTYPE = "|".join(dtype.name for dtype in DType)
 _COSTS = (
     (r"fragile|weight_only|idle|partial|empty|dynamic|mixed|uneven|rank>4", 1.0),
     (r"(\w+:)?float32|\w+=none", 6.0),
-    (rf"rank>\d|\w+:(rank0|huge|symbolic|gaps|none)|(?!result)\w+:({_DTYPE})", 1.2),
+    (rf"rank>\d|\w+:(rank0|huge|symbolic|gaps|several|none)|(?!result)\w+:({_DTYPE})", 1.2),
     (rf"(result:)?({_DTYPE})|\w+=[a-z].*", 1.4),
     (
         r"shrinks|converts|(weight|bias|pad|\w*padding|dilation|stride|scale\w*):(computed|negative|positive|above1)",
@@ -105,17 +105,17 @@ def cover(failing: Iterable[Form], working: Sequence[Form], *, generously: bool 
 
 
 def _whole_limits(trials: Sequence[Trial]) -> Table:
-    """A dtype or rank is out if it never works, and a form if it mostly fails in ops that otherwise work."""
+    """A dtype is out if it never works; a rank or a form, if it often fails in ops that otherwise work."""
     working = [use for trial in trials if trial.works for use in trial.uses]
     seen, ops = frozenset[str]().union(*(use.facts for use in working)), {use.op for use in working}
 
-    def mostly_fails(*form: str) -> bool:
+    def mostly_fails(*form: str, share: float = 2 / 3) -> bool:
         lasts = ((trial.uses[-1], trial.works) for trial in trials)
         outcomes = [works for use, works in lasts if use.op in ops and use.facts.issuperset(form)]
-        return len(outcomes) >= 5 and sum(outcomes) < len(outcomes) / 3
+        return len(outcomes) >= 5 and outcomes.count(False) > share * len(outcomes)
 
     dtypes = [dtype.name for dtype in DType if dtype.name in seen]
-    max_rank = next((rank for rank in range(4, _MOST_RANK) if mostly_fails(f"rank>{rank}")), None)
+    max_rank = next((rank for rank in range(4, _MOST_RANK) if mostly_fails(f"rank>{rank}", share=0.4)), None)
     forms = [(f"self:{dtype}", f"result:{dtype}") for dtype in dtypes if dtype not in _COMMON_DTYPES]
     return Table(dtypes, max_rank, [frozenset(form) for form in forms if mostly_fails(*form)])
 

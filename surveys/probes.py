@@ -8,7 +8,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ import torch
 
 import lowering
 from lowering.analysis.dependence import Dependence
+from lowering.bridge import decompositions
 from lowering.ir.ops import effects
 from lowering.ir.program import Program
 from lowering.targets.forms import facts_of
@@ -25,8 +25,8 @@ from surveys.calls import Call
 from surveys.learning import Use
 
 CACHE = Path(__file__).parents[1] / ".cache" / "probe" / torch.__version__
-SOURCES = ("samples", "models", "opinfos")
-_MOST_OF_OPINFOS = 4  # calls of one op
+SOURCES = ("samples", "opinfos")
+_MOST_OF_OPINFOS = 2  # calls of one op
 
 
 class Probe(NamedTuple):
@@ -104,14 +104,17 @@ def _cached(name: str, collect: Callable[[], Iterable[Call]]) -> list[Call]:
     return found
 
 
-def _novel(found: Iterable[Call], probes: Sequence[Probe], most: int | None = None) -> Iterator[Call]:
-    """The calls that show their op with a fact that no earlier case does. The plainest come first."""
+def _novel(found: Iterable[Call], probes: Sequence[Probe]) -> Iterator[Call]:
+    """The calls that show their op with a fact that no earlier case does. The plainest come first.
+
+    An op that no sample of ours has is left out if PyTorch decomposes it, as the converters would.
+    """
     seen, counts = defaultdict[str, set[str]](set), defaultdict[str, int](int)
     for use in (use for probe in probes for use in probe.uses):
         seen[use.op] |= use.facts
-    for call in found:
+    for call in (call for call in found if call.op in seen or not decompositions.has_step(call.op)):
         telling = {fact for fact in call.facts if not re.fullmatch(r"\w+:rank[1-3]|fragile|weight_only", fact)}
-        if not telling <= seen[call.op] and counts[call.op] != most:
+        if not telling <= seen[call.op] and counts[call.op] < _MOST_OF_OPINFOS:
             seen[call.op] |= telling
             counts[call.op] += 1
             yield call
@@ -119,9 +122,6 @@ def _novel(found: Iterable[Call], probes: Sequence[Probe], most: int | None = No
 
 def collect(sources: Sequence[str] = SOURCES) -> list[Probe]:
     probes = _with_uses(samples.samples())
-    if "models" in sources:
-        each = (_cached(name, lambda name=name: calls.calls_of_model(name)) for name in calls.model_names())
-        probes += _with_uses(_novel(chain.from_iterable(each), probes))
     if "opinfos" in sources:
-        probes += _with_uses(_novel(_cached("opinfos", calls.calls_of_opinfos), probes, _MOST_OF_OPINFOS))
+        probes += _with_uses(_novel(_cached("opinfos", calls.calls_of_opinfos), probes))
     return probes

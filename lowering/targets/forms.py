@@ -3,14 +3,14 @@
 Of a tensor argument, or of `result`: its dtype and rank (`self:bool`, `self:rank4`), `:computed` or `:constant`, and
 `:number` where a Python number stands for it. Of any other: its value (`mode=reflect`), `:set` unless it is the
 default, `:negative`, `:float`, `:huge` (beyond 32 bits) and `:symbolic`. Of a list: `:none`, `:many`, `:gaps` (it holds
-None), `:unequal`, `:positive` and `:above1`. Of the whole call:
+None), `:several` (tensors), `:unequal`, `:positive` and `:above1`. Of the whole call:
 
     bool, int64...  some tensor has this dtype         mixed      the operands differ in dtype
     rank>4, rank>5  some tensor has more axes          converts   the result's dtype is no operand's
     dynamic         some size is not fixed             broadcast  element-wise, on operands of different shapes
     empty           some tensor has no elements        uneven     it resizes or pools by no whole factor
     idle            a squeeze that removes no axis     shrinks    it resizes or pools to a smaller size
-    partial         a scatter of a part of its source
+    partial         a scatter of a part of its source, or a gather whose index is smaller on another axis
     fragile         a view that relies on the strides that a kernel chose
     weight_only     it dequantizes for a product or convolution of unquantized values
 """
@@ -86,6 +86,7 @@ def _of_list(name: str, items: tuple[Arg, ...]) -> Iterator[str]:
         "none": not items,
         "many": len(items) > 1,
         "gaps": None in items,
+        "several": sum(value.is_tensor for value in values_in(items)) > 1,
         "unequal": len(numbers) > 1,
         "positive": max(numbers, default=0) > 0,
         "above1": max(numbers, default=0) > 1,
@@ -110,6 +111,10 @@ def _of_call(node: Node) -> Iterator[str]:
         yield "idle"
     if node.op.startswith("aten.scatter") and len(operands) == 3 and operands[1].shape != operands[2].shape:
         yield "partial"
+    if node.packet == "aten.gather" and result.rank == operands[0].rank:
+        sizes = enumerate(zip(operands[0].shape, result.shape, strict=True))
+        if any(before != after and axis != node.arg("dim") % result.rank for axis, (before, after) in sizes):
+            yield "partial"
     if node.op.startswith(_RESIZES):
         for before, after in zip(operands[0].sizes, result.sizes, strict=False):
             if before and after and before % after and after % before:
