@@ -18,7 +18,7 @@ _COMMON_DTYPES = ("float32", "int64", "int32", "bool")
 _DTYPE = "|".join(dtype.name for dtype in DType)
 # How unlikely a fact is to be the cause of a failure. The first match counts.
 _COSTS = (
-    (r"fragile|weight_only|idle|partial|empty|dynamic|mixed|uneven|rank>4", 1.0),
+    (r"fragile|weight_only|unfused|idle|partial|empty|dynamic|mixed|uneven|rank>4", 1.0),
     (r"(\w+:)?float32|\w+=none", 6.0),
     (rf"rank>\d|\w+:(rank0|huge|symbolic|gaps|several|none)|(?!result)\w+:({_DTYPE})", 1.2),
     (rf"(result:)?({_DTYPE})|\w+=[a-z].*", 1.4),
@@ -31,7 +31,6 @@ _COSTS = (
     (r"(?!result)\w+:rank\d", 3.5),
     (r".*", 8.0),
 )
-_OF_NEIGHBOURS = frozenset({"fragile", "weight_only"})
 
 
 class Use(NamedTuple):
@@ -132,13 +131,16 @@ def learn(trials: Sequence[Trial], has_decomposition: Callable[[str], bool] = la
     def is_proven(use: Use) -> bool:
         return any(use.facts <= facts for facts in working.get(use.op, ()))
 
+    def cost_of_blaming(use: Use) -> float:
+        return min(map(_cost, _telling_forms(use.facts, working[use.op])))
+
     failures = [trial for trial in trials if not trial.works]
     for length in sorted({len(trial.uses) for trial in failures}):
         blamed = set()
         for trial in failures:
             if len(trial.uses) == length and all(map(table.takes, trial.uses)):
                 doubtful = [use for use in reversed(trial.uses) if not is_proven(use)]
-                if use := max(doubtful, key=lambda use: bool(use.facts & _OF_NEIGHBOURS), default=None):
+                if use := min(doubtful, key=cost_of_blaming, default=None):
                     failing[use.op].append(use.facts)
                     blamed.add(use.op)
         for op in blamed:
@@ -146,6 +148,9 @@ def learn(trials: Sequence[Trial], has_decomposition: Callable[[str], bool] = la
     for trial in failures:
         if len(trial.uses) == 1 and table.takes(trial.uses[0]) and has_decomposition(trial.uses[0].op):
             del table.ops[trial.uses[0].op]
+    for use in (trial.uses[0] for trial in failures if len(trial.uses) == 1 and table.takes(trial.uses[0])):
+        # A call that works may have done so by luck. If the failing one has a fact that often is the cause, it is.
+        table.ops[use.op] += (frozenset([fact]) for fact in sorted(use.facts) if _cost([fact]) <= 1)
     table.unexplained = [trial.name for trial in failures if all(map(table.takes, trial.uses))]
     return table
 

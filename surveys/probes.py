@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import pickle
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -95,12 +96,18 @@ def _with_uses(sources: Iterable[samples.Sample | Call]) -> list[Probe]:
     return [Probe(case, known[name]) for name, case in cases.items() if known[name] and case.outputs]
 
 
+def _can_pickle(call: Call) -> bool:
+    with suppress(Exception):
+        return bool(pickle.loads(pickle.dumps(call)))
+    return False
+
+
 def _cached(name: str, collect: Callable[[], Iterable[Call]]) -> list[Call]:
     path = CACHE / "calls" / f"{name}.pt"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(list(collect()), path)
-    found: list[Call] = torch.load(path, weights_only=False)  # our own cache
+        path.write_bytes(pickle.dumps(list(filter(_can_pickle, collect()))))
+    found: list[Call] = pickle.loads(path.read_bytes())  # our own cache
     return found
 
 

@@ -5,6 +5,7 @@ it has the variant's shape. These are inputs, and those in brackets are weights:
 
     x y z [w v]  of the variant's dtype        p [q]  likewise, positive       f  float32       u  between 0 and 1
     k [c]  int64, 0 or 1       j  int32, 0 or 1       g  int64, -1 or -2       m n [b]  bool        [e]  int8
+    [d]  int8, within 4 bits       [s]  float32, small and positive       [h]  int64, zero
     r [o]  int64, a permutation along the last axis
 """
 
@@ -72,6 +73,7 @@ torch.var_mean(x, 1); x.amax(); x.amin(); x.amax((1, 2)); x.amax((0, 2), True); 
 x.max(1, True); x.min(1, True); x.argmin(); x.argmax(1, True); aten.sum.dim_IntList(x, None)
 aten.sum.dim_IntList(x, []); aten.mean.dim(x, None); aten.any.dims(m, [0, 1]); m.all(); aten.all.dims(m, [0, 1])
 m.any(1, True); m.sum(-1, dtype=T); m.cumsum(-1, dtype=torch.int32); x.cumprod(1); x.cumsum(0); x5.cumsum(0)
+x3_4.sum(-1); x3_4.sum(1, True); x5.sum(0); m3_4.sum(-1); m3_4.sum(0); x3_4.topk(2)
 x.topk(2, 1, False); x.topk(2, sorted=False)[0].sum(-1); x.topk(4); x.sort(1, True); x.sort(stable=True); x.norm(dim=-1)
 F.normalize(x); x + k; k * x; x - k; x / p.long().abs().clamp(1); x * m; m * x; x + m; k + m; k * m; k + j; j * k; k - j
 x > k; x == k; k == j; k < j; x <= k; x >= k; x != k; x.maximum(k); x.minimum(k); x * k_; k * x_; torch.where(m, x, k)
@@ -183,11 +185,21 @@ qdq(F.linear(qdq(x), Q.dequantize_per_tensor(e5_4, 0.002, 0, -127, 127, torch.in
 F.linear(x, Q.dequantize_per_channel(e5_4, q5, None, 0, -127, 127, torch.int8))
 F.conv2d(x2_3_8_8, Q.dequantize_per_channel(e4_3_3_3, q4, None, 0, -127, 127, torch.int8))
 qdq(F.linear(qdq(x), Q.dequantize_per_channel(e5_4, s5, h5, 0, -127, 127, torch.int8)))
+F.linear(x, Q.dequantize_per_channel(e5_4, s5, h5, 0, -127, 127, torch.int8))
+F.conv2d(x2_3_8_8, Q.dequantize_per_channel(e4_3_3_3, s4, h4, 0, -127, 127, torch.int8))
+qdq(F.conv2d(qdq(x2_3_8_8), Q.dequantize_per_channel(e4_3_1_1, s4, h4, 0, -127, 127, torch.int8)))
 Q.dequantize_per_channel(e, s2, h2, 0, -127, 127, torch.int8) + x
 Q.quantize_per_channel(x, q3, h3, 1, -128, 127, torch.int8)
 Q.dequantize_per_tensor.tensor(Q.quantize_per_tensor.tensor(x, q_, h_, *INT8[2:]), q_, h_, *INT8[2:])
 F.linear(x2_32, Q.dequantize_per_channel_group(e4_32, q4_4, None, -128, 127, torch.int8, 8, T))
 F.linear(x2_32, torch.ops.torchao.dequantize_affine(e4_32, [1, 8], q4_4, None, torch.int8, -128, 127))
+F.linear(token_qdq(x2_64), Q.dequantize_per_channel(e4_64, s4, h4, 0, -128, 127, torch.int8))
+F.linear(token_qdq(x2_64), Q.dequantize_per_channel_group(d4_64, s4_2, h4_2, -8, 7, torch.int8, 32, T))
+Q.dequantize_per_channel_group(d4_64, s4_2, h4_2, -8, 7, torch.int8, 32, T) + x64; token_qdq(x); tensor_qdq(x)
+F.linear(tensor_qdq(x2_64), Q.dequantize_per_channel(e4_64, s4, h4, 0, -127, 127, torch.int8)); affine_qdq(x2_64)
+F.linear(affine_qdq(x2_64), torch.ops.torchao.dequantize_affine(d4_64, [1, 32], s4_2, h4_2, torch.int8, -8, 7))
+torch.ops.torchao.dequantize_affine(d4_64, [1, 32], s4_2, h4_2, torch.int8, -8, 7) + x64
+Q.dequantize_per_channel(e5_4, s5, h5, 0, -127, 127, torch.int8) + x4
 torch.fake_quantize_per_tensor_affine(x, 0.05, 0, -128, 127)
 torch.fake_quantize_per_channel_affine(x, q3, j3, 1, -128, 127)
 torch.fake_quantize_per_tensor_affine(x, q1, j1, 0, 255)
@@ -237,14 +249,32 @@ DATA_DEPENDENT = "m.nonzero(); x[m]; x.masked_select(m); x[m2_3].sum(0)"
 ITEMS = "x * k_.item(); x * aten._local_scalar_dense(k_)"
 
 _SHAPES = ((), (2, 3, 2, 2, 4), (2, 3, 2, 2, 2, 4), (2, 3, 2, 2, 2, 2, 4), (2, 0, 4))
-_VARIABLE = re.compile(r"([xyzwvpqfukcjgmnberosh])([\d_]*)")
-_WEIGHTS = "wvqcbeosh"
+_VARIABLE = re.compile(r"([xyzwvpqfukcjgmnbedrosh])([\d_]*)")
+_WEIGHTS = "wvqcbedosh"
 _UNDEFINED = re.compile(r"empty|rand|dropout\(x\)")
 
 
 def _qdq(x: torch.Tensor) -> Any:
     ops, params = _NAMES["Q"], _NAMES["INT8"]
     return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *params), *params)
+
+
+def _token_qdq(x: torch.Tensor) -> Any:
+    ops = _NAMES["Q"]
+    params = *ops.choose_qparams_per_token_asymmetric(x, torch.int8), -128, 127, torch.int8
+    return ops.dequantize_per_token(ops.quantize_per_token(x, *params), *params, x.dtype)
+
+
+def _tensor_qdq(x: torch.Tensor) -> Any:
+    ops = _NAMES["Q"]
+    params = *ops.choose_qparams.tensor(x, -128, 127, 2**-12, torch.int8), -128, 127, torch.int8
+    return ops.dequantize_per_tensor.tensor(ops.quantize_per_tensor.tensor(x, *params), *params)
+
+
+def _affine_qdq(x: torch.Tensor) -> Any:
+    ops, block, codes = torch.ops.torchao, [1, x.shape[-1]], (torch.int8, -128, 127)
+    params = block, *ops.choose_qparams_affine(x, "ASYMMETRIC", block, *codes, 2**-23, x.dtype, torch.int8), *codes
+    return ops.dequantize_affine(ops.quantize_affine(x, *params), *params)
 
 
 def _without_grad(x: torch.Tensor) -> torch.Tensor:
@@ -262,7 +292,7 @@ _NAMES: dict[str, Any] = dict(
     torch=torch, math=math, F=torch.nn.functional, aten=torch.ops.aten, Q=torch.ops.quantized_decomposed,
     INT8=(0.05, 0, -128, 127, torch.int8), attend=torch.nn.functional.scaled_dot_product_attention, qdq=_qdq,
     while_loop=while_loop, map_rows=map_rows, scan=scan, without_grad=_without_grad, without_autocast=_without_autocast,
-    len_=lambda x: x.shape[0], ones=torch.ones,
+    len_=lambda x: x.shape[0], ones=torch.ones, token_qdq=_token_qdq, tensor_qdq=_tensor_qdq, affine_qdq=_affine_qdq,
 )  # fmt: skip
 
 
@@ -304,7 +334,7 @@ class Sample(NamedTuple):
             "xyzwv": values, "pq": positive.to(self.dtype), "f": unit * 4 - 2, "u": unit * 0.8 + 0.1,
             "kc": (unit > 0.5).long(), "j": (unit > 0.5).int(), "g": -1 - (unit > 0.5).long(), "mnb": unit > 0.5,
             "e": (unit * 250 - 125).to(torch.int8), "ro": unit.argsort(), "s": unit / 500 + 0.001,
-            "h": (unit * 0).long(),
+            "h": (unit * 0).long(), "d": (unit * 15 - 8).round().to(torch.int8),
         }  # fmt: skip
         return next(tensor for letters, tensor in by_letters.items() if letter in letters)
 

@@ -13,6 +13,7 @@ None), `:several` (tensors), `:unequal`, `:positive` and `:above1`. Of the whole
     partial         a scatter of a part of its source, or a gather whose index is smaller on another axis
     fragile         a view that relies on the strides that a kernel chose
     weight_only     it dequantizes for a product or convolution of unquantized values
+    unfused         it quantizes, dequantizes or chooses a scale for anything but products and convolutions
 """
 
 from __future__ import annotations
@@ -128,6 +129,17 @@ def _of_neighbours(node: Node) -> Iterator[str]:
         yield "fragile"
     if _dequantizes(node) and any(map(_computes_on_floats, node.result.uses)):
         yield "weight_only"
+    if node.op.startswith(families.QUANTIZING_PREFIXES) and not _serves_products(node):
+        yield "unfused"
+
+
+def _serves_products(node: Node) -> bool:
+    users = [user for value in node.results for user in value.uses if user.packet not in families.SIZE_QUERIES]
+    return all(_serves_products(user) if user.op in families.QDQ else _is_weighted(user) for user in users)
+
+
+def _is_weighted(node: Node) -> bool:
+    return node.packet in families.LINEARS or node.packet in families.ALL_CONVOLUTIONS
 
 
 def _has_strides_of_a_kernel(value: Value) -> bool:
@@ -154,5 +166,4 @@ def _dequantizes(node: Node | None) -> bool:
 
 
 def _computes_on_floats(user: Node) -> bool:
-    is_weighted = user.packet in families.LINEARS or user.packet in families.ALL_CONVOLUTIONS
-    return is_weighted and not all(_dequantizes(operand.producer) for operand in user.operands[:2])
+    return _is_weighted(user) and not all(_dequantizes(operand.producer) for operand in user.operands[:2])
