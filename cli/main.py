@@ -21,7 +21,7 @@ from . import completion, mistakes, process, usage
 from .views.terminal import print_error, print_json
 
 PROGRAM = "lower-model"
-_COMMANDS = ("run", "inspect", "diff", "verify", "passes", "targets", "grid", "weights")
+_COMMANDS = ("run", "inspect", "diff", "verify", "reduce", "passes", "targets", "grid", "weights")
 _HELP = """Apply lowering passes to torch.export programs: .pt2 in, .pt2 out.
 
 Examples:

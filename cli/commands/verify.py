@@ -18,6 +18,7 @@ def command(
         list[str] | None, Option("--import", metavar="MODULE", help="Import a module or .py file of custom ops.")
     ] = None,
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="Give up after this long.")] = None,
+    layers: Annotated[bool, Option("--layers", help="Also rank B's modules by the error that each adds.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print nothing if they agree.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -29,10 +30,12 @@ def command(
     Examples:
       lower-model verify model.pt2 real.pt2
       lower-model verify model.pt2 model.onnx
+      lower-model verify float.pt2 quantized.pt2 --layers
       lower-model verify model.pt2 real.pt2 --inputs batch.safetensors --atol 1e-3
 
     Exit status: 0 they agree; 1 they differ; 2 bad usage or input; 3 nothing can be told.
     """
+    from lowering.errors import BadInput
     from lowering.ir import storage
     from lowering.support import plugins
     from lowering.targets.backends import formats
@@ -41,6 +44,8 @@ def command(
     from ..views.verify import print_verification
 
     first, backend = storage.load(reference), formats.of_suffix(candidate.suffix)
+    if layers and (backend or candidate.is_dir()):
+        raise BadInput(f"--layers looks inside a .pt2 file, and {candidate} is none")
     if backend:
         backend.check_runnable(candidate)
     second = candidate if backend or candidate.is_dir() else storage.load(candidate)
@@ -53,8 +58,10 @@ def command(
         if backend
         else compare.verify(first, second, **options)
     )
+    if layers and not isinstance(second, Path) and not any(row.problem for row in result.comparisons):
+        result.layers = compare.rank_layers(first, second, inputs=inputs, model=model, timeout=timeout)
     if as_json:
         print_json(result.to_json())
-    elif not (quiet and result.ok):
+    elif layers or not (quiet and result.ok):
         print_verification(result)
     raise Exit(0 if result.ok else 1)

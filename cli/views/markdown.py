@@ -71,6 +71,8 @@ def document(title: str, sections: Iterable[Section]) -> str:
         items = [line for line in section.lines if line.strip()]
         if items:
             lines += [("  - " if item.startswith(" ") else "- ") + _escape_line(item) for item in items] + [""]
+        if code := "\n".join(map(plain, section.verbatim)):
+            lines += [_choose_fence(code, 3), code, _choose_fence(code, 3), ""]
         lines += (line for table in section.tables if table.rows for line in _render_table(table))
     return "\n".join(lines).rstrip() + "\n"
 

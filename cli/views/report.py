@@ -9,7 +9,7 @@ from typing import Any
 
 from lowering.analysis.snapshot import Change
 from lowering.driver.outcomes import Outcome
-from lowering.driver.report import PassReport, Report, TargetReport, changed_ops
+from lowering.driver.report import Lesson, PassReport, Report, TargetReport, changed_ops
 from lowering.errors import Problem, by_reason
 from lowering.support.sections import Section, Table, plural, size_text
 
@@ -56,7 +56,17 @@ def _describe_target(report: Report, target: TargetReport, names_model: bool) ->
         *(f"note: {note}" for note in target.notes),
         *(f"warning: {warning}" for warning in target.warnings),
     ]
-    return Section(f"Target {target.name}", lines)
+    for lesson in target.lessons:
+        lines += f"learnt: {Problem(_describe_lesson(lesson), lesson.site)}".split("\n")
+        lines.append(f"  {lesson.message}")
+    if target.lessons:
+        lines.append("hint: with these lines as a target file, the next run needs no search")
+    return Section(f"Target {target.name}", lines, verbatim=target.learnt_lines)
+
+
+def _describe_lesson(lesson: Lesson) -> str:
+    outcome = {"refused": "refuses", "wrong": "gives other numbers for"}.get(lesson.kind, f"{lesson.kind} on")
+    return f"the back end {outcome} {'this form of ' if lesson.ban.form else ''}{lesson.site.op}, which was rewritten"
 
 
 def _describe_loss(entry: PassReport) -> str:
@@ -174,6 +184,7 @@ def warnings_of(outcome: Outcome) -> list[str]:
         lossy = [f"chose a lossy pass, {_describe_loss(entry)}" for entry in report.lossy_passes if entry.reason]
         signature = report.signature_changes if any(entry.reason for entry in report.passes) else []
         texts += (f"{target.name}: {text}" for text in (*lossy, *signature, *target.warnings))
+        texts += (f"{target.name}: {_describe_lesson(lesson)}" for lesson in target.lessons)
     return [f"{outcome.input}: {text}" for text in texts]
 
 

@@ -64,6 +64,8 @@ def print_sections(sections: Iterable[Section]) -> None:
         print(styled(plain(section.title), "bold"))
         for line in section.lines:
             print_line(line)
+        for line in section.verbatim:
+            print(INDENT * 2 + plain(line))
         for count, table in enumerate(table for table in section.tables if table.rows):
             if count or section.lines:
                 print()

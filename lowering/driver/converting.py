@@ -2,20 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import TYPE_CHECKING
 
 from lowering.driver.recipe import Recipe
-from lowering.driver.report import TargetReport
+from lowering.driver.report import Lesson, TargetReport
 from lowering.errors import CannotLower
 from lowering.ir.program import Program
-from lowering.targets.backends import shortfalls
-from lowering.targets.backends.messages import Interface
-from lowering.targets.backends.session import Refused, Session
+from lowering.targets.backends.failures import Refused
 
 if TYPE_CHECKING:
+    from lowering.targets.backends.formats import Backend
+    from lowering.targets.backends.messages import Interface
+    from lowering.targets.backends.session import Session
     from lowering.tools.verification.results import Verification
+
+
+class Sessions:
+    """The back end's child process serves every round of a job. It starts when it is first needed."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._session: Session | None = None
+        self._converter: Converter | None = None
+
+    def start(self, backend: Backend, recipe: Recipe, report: TargetReport) -> Converter:
+        from lowering.targets.backends import session
+
+        self._session = self._session or self._stack.enter_context(session.started(backend))
+        self._session.revive()
+        self._converter = Converter(self._session, recipe, report)
+        return self._converter
+
+    def learn(self, recipe: Recipe, announce: Callable[[str], None]) -> list[Lesson]:
+        """After the back end has failed. There is nothing to learn if no program got as far as it."""
+        if not (self._session and self._converter and (program := self._converter.latest) and recipe.target):
+            return []
+        from lowering.driver import mending
+        from lowering.tools.reduction.judges import by_backend
+
+        judge = by_backend(self._session, runs=recipe.verify)
+        return mending.learn(program, recipe.target, judge, lambda text: announce(f"mending: {text}"))
 
 
 class Converter:
@@ -24,17 +55,20 @@ class Converter:
     def __init__(self, session: Session, recipe: Recipe, report: TargetReport) -> None:
         self._session, self._recipe, self._report = session, recipe, report
         self._loaded: tuple[Program, Interface] | None = None
-        self._count = 0
+        self.latest: Program | None = None  # the one that was last given to the back end
         report.converter = session.backend.versions()
 
     def scratch_path(self, like: Path | None = None) -> Path:
         """For a file that is not to be kept, in a folder of its own."""
-        self._count += 1
-        (folder := self._session.scratch / f"converted_{self._count}").mkdir()
-        return folder / (like.name if like else f"model{self._session.backend.suffix}")
+        return Path(mkdtemp(dir=self._session.scratch)) / (
+            like.name if like else f"model{self._session.backend.suffix}"
+        )
 
     def write(self, program: Program, path: Path) -> None:
         """Convert the output, and load it, since a runtime may refuse what its converter wrote."""
+        from lowering.targets.backends import shortfalls
+
+        self.latest = program
         self._session.convert(program, path)
         try:
             self._loaded = program, self._session.load(path)
@@ -75,12 +109,15 @@ class Converter:
             whole.comparisons += (row._replace(name=prefix + row.name) for row in part.comparisons)
             whole.notes += (prefix + note for note in part.notes if prefix + note not in interpreted.notes)
             whole.runtime = part.runtime
+            if not part:
+                break
         if backend.can_run:
             return whole
         interpreted.notes.append(f"{backend.runtime} runs only on macOS: it was converted, and the .pt2 was verified")
         return interpreted
 
     def _load(self, model: Program) -> Interface:
+        self.latest = model
         if self._loaded is None or self._loaded[0] is not model:
             path = self.scratch_path()
             self._session.convert(model, path)

@@ -8,26 +8,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lowering.analysis.snapshot import Outline
 from lowering.archive.staging import staged_file, staged_files
 from lowering.driver import pipeline, requirements, targeting
+from lowering.driver.converting import Converter, Sessions
 from lowering.driver.outcomes import Outcome
 from lowering.driver.recipe import Recipe
-from lowering.driver.report import Report, TargetReport
-from lowering.errors import BadInput, Mismatch
+from lowering.driver.report import Lesson, Report, TargetReport
+from lowering.errors import BadInput, CannotLower, Mismatch, Problem
 from lowering.ir import bundle, storage
 from lowering.ir.program import Program
 from lowering.passes.applying import Checkpoint
+from lowering.passes.base import Trait
 from lowering.support.failures import BUG, Failure
 from lowering.support.sections import plural
+from lowering.targets.backends.failures import Failed
 from lowering.targets.backends.formats import BACKENDS, Backend
 
-if TYPE_CHECKING:
-    from lowering.driver.converting import Converter
-
 Announce = Callable[[str], None]
+MOST_ROUNDS = 8  # of mending
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,25 @@ def attempt(job: Job, announce: Announce) -> Outcome:
 
 
 def run(job: Job, announce: Announce = lambda stage: None) -> Report:
-    start = time.perf_counter()
+    """Where the back end fails on the output, the form that is to blame is banned, and the run starts over."""
+    start, lessons = time.perf_counter(), list[Lesson]()
+    with contextlib.ExitStack() as stack:
+        sessions = Sessions(stack)
+        for rounds_left in reversed(range(MOST_ROUNDS + 1)):
+            try:
+                return _run_round(job, announce, sessions, lessons, start)
+            except (Failed, Unverified):
+                if not rounds_left or not job.target or not (learnt := sessions.learn(job, announce)):
+                    raise
+                lessons += learnt
+                job = replace(job, target=replace(job.target, learnt=tuple(lesson.ban for lesson in lessons)))
+            except CannotLower as error:
+                error.problems += tuple(Problem(lesson.message, lesson.site) for lesson in lessons)
+                raise
+    raise AssertionError("the last round returns or raises")
+
+
+def _run_round(job: Job, announce: Announce, sessions: Sessions, lessons: list[Lesson], start: float) -> Report:
     pipeline.check_order(job.passes)
     announce("reading")
     program = storage.load(job.source)
@@ -113,9 +131,14 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
     dumps: list[str] = []
     for step, model, reason in targeting.steps(program, job.passes, job.target):
         announce(step.name)
+        starts_anew = Trait.STARTS_ANEW in type(step).traits
+        if original and starts_anew and steps:
+            _verify_so_far(job, original, passes.sign(program.copy()), steps)
         passes.apply(step, model, reason, with_diff=job.diff)
         applied.append(step.name)
-        if job.verify:
+        if job.verify and starts_anew:
+            original, steps, job = passes.sign(program.copy()), [], replace(job, inputs=None)
+        elif job.verify:
             steps += passes.take_checkpoints()
         if dump := job.dump_path(applied):
             storage.save(passes.sign(program.copy()), dump)
@@ -131,7 +154,8 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
         idle = [
             f"{name} was not needed, so nothing was dumped after it" for name in job.dump_after if name not in applied
         ]
-        report.target = TargetReport(target.name, target.backend, target.probed, notes=idle)
+        report.target = TargetReport(target.name, target.backend, target.probed, notes=idle, lessons=lessons)
+        report.target.source = str(target.files[0]) if target.files else target.name
     report.group_by_block(program)
     if not parts:
         requirements.check(program, job.require)
@@ -139,7 +163,7 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
             targeting.check(program, job.target, job.passes)
     announce("converting" if job.format else "writing")
     with contextlib.ExitStack() as stack:
-        converter = _start_converter(job, report, stack)
+        converter = sessions.start(job.backend, job, report.target) if job.backend and report.target else None
         if parts:
             result = stack.enter_context(_stage_folder(job, program, parts, report))
         elif converter and job.format:
@@ -162,13 +186,11 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
     return report
 
 
-def _start_converter(job: Job, report: Report, stack: contextlib.ExitStack) -> Converter | None:
-    if not (job.backend and report.target):
-        return None
-    from lowering.driver.converting import Converter
-    from lowering.targets.backends import session
+def _verify_so_far(job: Job, original: Program, program: Program, steps: list[Checkpoint]) -> None:
+    from lowering.tools.verification import compare
 
-    return Converter(stack.enter_context(session.started(job.backend)), job, report.target)
+    if not (found := compare.verify(original, program, inputs=job.inputs, atol=job.atol, rtol=job.rtol, steps=steps)):
+        raise Mismatch(f"{job.destination or 'the output'} was not written: after {steps[-1].spelling}, {found}")
 
 
 @contextlib.contextmanager

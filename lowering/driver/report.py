@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import lowering
 from lowering.analysis.snapshot import PARTS, Change, Outline, changes
+from lowering.errors import Site
 from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity
 from lowering.support.failures import problem_json
 
 if TYPE_CHECKING:
+    from lowering.targets.target import Ban
     from lowering.tools.diff.results import Diff
     from lowering.tools.verification.results import Verification
 
@@ -62,6 +66,19 @@ def changed_ops(before: Counter[str], after: Counter[str]) -> tuple[tuple[str, i
     return tuple((op, before[op], after[op]) for op in sorted(before.keys() | after.keys()) if before[op] != after[op])
 
 
+class Lesson(NamedTuple):
+    """A form that the back end failed on, though the target took it."""
+
+    ban: Ban
+    kind: str
+    message: str
+    site: Site
+
+    def to_json(self) -> dict[str, Any]:
+        form = {"op": self.ban.op, "form": sorted(self.ban.form)}
+        return self.site._asdict() | form | {"kind": self.kind, "message": self.message}
+
+
 @dataclass
 class TargetReport:
     name: str
@@ -70,6 +87,16 @@ class TargetReport:
     converter: str = ""  # its packages and their versions, if the output went through it
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # where the back end's file does less than the program
+    source: str = ""  # as a target file would name it to extend it
+    lessons: Sequence[Lesson] = ()
+
+    @property
+    def learnt_lines(self) -> list[str]:
+        """A target file with which the next run needs no search."""
+        if not self.lessons:
+            return []
+        bans = (f'  "{" ".join([lesson.ban.op, *sorted(lesson.ban.form)])}",' for lesson in self.lessons)
+        return [f"extends = {json.dumps(self.source, ensure_ascii=False)}", "bans = [", *bans, "]"]
 
 
 @dataclass
@@ -170,6 +197,8 @@ class Report:
             "chosen": [{"pass": entry.spelling, "model": entry.model, "reason": entry.reason} for entry in chosen],
             "signature": self.signature_changes,
             "lossy": [entry.spelling for entry in self.lossy_passes],
+            "learnt": [lesson.to_json() for lesson in target.lessons],
+            "learnt_toml": "".join(f"{line}\n" for line in target.learnt_lines) or None,
             "notes": target.notes,
             "warnings": target.warnings,
         }

@@ -45,7 +45,8 @@ def _count_early(given: Sequence[Pass], target: Target) -> int:
 
 def _legalizer(target: Target) -> Pass:
     pass_class, _ = registry.split("legalize")
-    return pass_class(**{"target": target.files[0] if target.files else target.name})
+    options = {"target": target.files[0] if target.files else target.name, "bans": tuple(map(str, target.learnt))}
+    return pass_class(**options)
 
 
 def _choose(model: Program, target: Target, *, is_one_of_several: bool) -> Iterator[Step]:

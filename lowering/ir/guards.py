@@ -174,19 +174,27 @@ def holds(guard: str, lookup: Callable[[Path], Any]) -> bool:
 def rewrite(guard: str, change: Callable[[Path], Any]) -> str:
     """`change` maps an input's path to None (no change), its new flat position as a `range`, or its value."""
 
+    def spell(path: Path, method: str, index: int | None) -> str | None:
+        if (new := change(path)) is None:
+            return None
+        return spell_query(new.start, method, index) if isinstance(new, range) else repr(_answer(new, method, index))
+
+    return guard if all(change(path) is None for path in paths_in(guard)) else respell(guard, spell)
+
+
+def spell_query(position: int, method: str, index: int | None) -> str:
+    return f"L['flat_args'][{position}]" + (f".{method}()" if method else "") + ("" if index is None else f"[{index}]")
+
+
+def respell(guard: str, spell: Callable[[Path, str, int | None], str | None]) -> str:
+    """`spell` gives new text, or None, for what the guard asks of an input: a method and an index, or its value."""
+
     class Rewriter(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> Any:
             if not isinstance(node, ast.expr) or not (query := _query(node)):
                 return self.generic_visit(node)
-            path, method, index = query
-            if (new := change(path)) is None:
-                return node
-            if not isinstance(new, range):
-                return ast.parse(repr(_answer(new, method, index)), mode="eval").body
-            suffix = (f".{method}()" if method else "") + ("" if index is None else f"[{index}]")
-            return ast.parse(f"L['flat_args'][{new.start}]{suffix}", mode="eval").body
+            text = spell(*query)
+            return node if text is None else ast.parse(text, mode="eval").body
 
-    if all(change(path) is None for path in paths_in(guard)):
-        return guard
     with _explain_misfit(guard):
         return ast.unparse(Rewriter().visit(ast.parse(guard.strip(), mode="eval")))

@@ -232,6 +232,10 @@ class Program:
         for target in targets - {spec.target for spec in self.inputs.values()}:
             del self.weights[target]
 
+    def become(self, other: Program) -> None:
+        """Take all of another program but its name and its place in an archive."""
+        vars(self).update(vars(other), name=self.name, label=self.label, others=self.others)
+
     def copy(self) -> Program:
         """A program that can be edited on its own. The blobs are shared."""
         mapping: dict[Value, Arg] = {}

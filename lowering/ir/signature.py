@@ -11,10 +11,12 @@ from lowering.archive.pickles import Call
 from lowering.errors import CannotLower
 from lowering.ir import guards, samples
 from lowering.ir.bound import record_bound
+from lowering.ir.expressions import Sym
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 from lowering.ir.samples import Leaf
 from lowering.ir.trees import Path, Tree, is_emptied
+from lowering.ir.types import sizes_in
 
 
 def arguments(program: Program) -> list[tuple[str, Tree, range]]:
@@ -56,6 +58,38 @@ def failed_guards(program: Program, given: Mapping[Value, Any]) -> list[str]:
     known = {path: given[values[position]] for path, position in positions.items() if values[position] in given}
     judged = [guard for guard in program.guards if all(path in known for path in guards.paths_in(guard))]
     return [guard for guard in judged if not guards.holds(guard, known.__getitem__)]
+
+
+def carry_guards(whole: Program, part: Program) -> tuple[list[str], list[str]]:
+    """Guards for a part with flat inputs, which shares symbols with the whole; and those that it cannot state."""
+    positions, values = _positions(whole), whole.user_inputs
+    shown = {
+        str(size): guards.spell_query(position, "size", dim)
+        if value.is_tensor
+        else guards.spell_query(position, "", None)
+        for position, value in reversed(list(enumerate(part.user_inputs)))
+        for dim, size in enumerate(sizes_in(value.type))
+        if isinstance(size, Sym)
+    }
+    are_shown: list[bool] = []
+
+    def spell(path: Path, method: str, index: int | None) -> str | None:
+        sizes = sizes_in(values[positions[path]].type) if path in positions and method in ("size", "") else ()
+        size = sizes[index or 0] if sizes else None
+        if size is not None and not isinstance(size, Sym):
+            return repr(size)
+        are_shown.append(str(size) in shown)
+        return shown.get(str(size))
+
+    kept, lost = [], []
+    for guard in whole.guards:
+        are_shown.clear()
+        respelt = guards.respell(guard, spell)
+        if any(are_shown) and all(are_shown):
+            kept.append(respelt)
+        elif any(are_shown):
+            lost.append(guard)
+    return list(dict.fromkeys(kept)), lost
 
 
 def set_samples(program: Program, leaves: Mapping[Value, Leaf | Call]) -> None:

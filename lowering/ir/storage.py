@@ -32,6 +32,11 @@ _MARKS = {
 }
 
 
+def plain_members() -> dict[str, Blob]:
+    """The other members of an archive that holds nothing but its model."""
+    return {**{name: MemoryBlob(mark) for name, (mark, _) in _MARKS.items()}, ".data/version": MemoryBlob(b"6\n")}
+
+
 def load(path: str | os.PathLike[str]) -> Program:
     return read(Source.open(path))
 

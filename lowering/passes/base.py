@@ -32,6 +32,7 @@ class Trait(StrEnum):
     REWRITES = "rewrites"  # replaces nodes or splits the graph, so records that name its nodes no longer hold
     ADDS_VALUES = "adds_values"
     CHANGES_SHAPES = "changes_shapes"
+    STARTS_ANEW = "starts_anew"  # its result is not to be compared with its input, so `--verify` goes on from there
     FOLDS = "folds"  # computes constants, which can make sizes static
     LISTS_QPARAMS = "lists_qparams"  # its `describe`, in detail, is what `inspect --qparams` shows
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import keyword
 import math
 import os
 import re
@@ -34,6 +35,11 @@ class Option(NamedTuple):
     help: str
 
     @property
+    def field(self) -> str:
+        """An option that is named by a Python keyword, such as `from`, is a field with an underscore after it."""
+        return f"{self.name}_" if keyword.iskeyword(self.name) else self.name
+
+    @property
     def takes(self) -> str:
         return _describe(self.type)
 
@@ -61,11 +67,12 @@ class BadOption(BadInput):
 @cache
 def options_of(pass_class: type[Pass]) -> dict[str, Option]:
     hints = typing.get_type_hints(pass_class)
-    return {
-        field.name: Option(field.name, hints[field.name], field.default, field.metadata.get("help", ""))
-        for field in dataclasses.fields(pass_class)
-        if field.init
-    }
+    found = {}
+    for field in dataclasses.fields(pass_class):
+        name = field.name[:-1] if field.name.endswith("_") and keyword.iskeyword(field.name[:-1]) else field.name
+        if field.init:
+            found[name] = Option(name, hints[field.name], field.default, field.metadata.get("help", ""))
+    return found
 
 
 def _alternatives(hint: Any) -> list[Any]:
@@ -106,20 +113,21 @@ def normal(word: str) -> str:
 def build(pass_class: type[Pass], given: Mapping[str, Any], folder: Path = Path()) -> Pass:
     """Make a pass from options given as text, or as a recipe's values."""
     known, values = {normal(name): option for name, option in options_of(pass_class).items()}, {}
+    known |= {option.field: option for option in known.values() if option.field in given}
     for key, raw in given.items():
         try:
             if not (option := known.get(normal(key))):
                 others = f"its options are {', '.join(known)}" if known else "it takes none"
                 raise BadInput(f"there is no option {key!r}", hint=suggestion(key, known) or others)
-            if option.name in values:
+            if option.field in values:
                 raise BadInput(f"{option.name} is given twice")
-            values[option.name] = option.read(raw, folder)
+            values[option.field] = option.read(raw, folder)
         except BadInput as error:
             fault = BadOption(f"{pass_class.name}: {error.message}", hint=error.hint)
             fault.key = key
             raise fault from error
     for option in known.values():
-        if option.default is REQUIRED and option.name not in values:
+        if option.default is REQUIRED and option.field not in values:
             raise BadInput(f"{pass_class.name} needs {option.name}={option.takes}")
     return pass_class(**values)
 
@@ -175,13 +183,13 @@ def text_of(value: Any) -> str:
 
 def spell(step: Pass) -> str:
     """The pass as typed after -p, with defaults left out and files named without their folders."""
-    values = ((name, getattr(step, name), option.default) for name, option in options_of(type(step)).items())
+    values = ((name, getattr(step, option.field), option.default) for name, option in options_of(type(step)).items())
     chosen = ",".join(f"{name}={text_of(value)}" for name, value, default in values if value != default)
     return f"{step.name}:{chosen}" if chosen else step.name
 
 
 def files_of(step: Pass) -> list[Path]:
     """The files that a pass reads."""
-    values = (getattr(step, name) for name in options_of(type(step)))
+    values = (getattr(step, option.field) for option in options_of(type(step)).values())
     items = (item for value in values for item in (value if isinstance(value, tuple | list) else [value]))
     return [item for item in items if isinstance(item, Path)]

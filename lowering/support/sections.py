@@ -20,6 +20,7 @@ class Section(NamedTuple):
     lines: Sequence[str] = ()
     tables: Sequence[Table] = ()
     data: Mapping[str, Any] = {}
+    verbatim: Sequence[str] = ()  # lines to be copied, which are never wrapped
 
 
 def plural(count: int, noun: str) -> str:

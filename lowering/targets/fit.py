@@ -66,4 +66,5 @@ class Calls:
 
 def _minds_neighbours(target: Target, op: str) -> bool:
     own = target.ops and (target.ops.get(op) or target.ops.get(op.rpartition(".")[0]))
-    return any(form & OF_NEIGHBOURS for form in (*target.limits.refuses, *(own.refuses if own else ())))
+    forms = (*target.limits.refuses, *(own.refuses if own else ()), *target.banned_forms(op))
+    return any(form & OF_NEIGHBOURS for form in forms)

@@ -10,12 +10,15 @@ from lowering.ir import ops
 from lowering.ir.ops.schemas import packets_from
 from lowering.ir.targets import ON_NUMBERS
 from lowering.ir.types import DType
+from lowering.targets.target import Ban
 
 _TABLED = ("aten", "prims", "quantized_decomposed", "torchao")  # the namespaces of which all ops are known
 _CONTROL = [f"higher_order.{name}" for name in ("cond", "while_loop", "map_impl", "scan", "associative_scan")]
 _USUAL_OVERLOADS = ("default", "Tensor", "Scalar")
 _NICKNAMES = {"half": "float16", "float": "float32", "double": "float64", "int": "int32", "long": "int64"}
-_OF_A_CALL = "dynamic empty mixed converts broadcast uneven shrinks fragile weight_only unfused".split()
+_OF_A_CALL = """
+    dynamic empty mixed converts broadcast uneven shrinks idle partial fragile weight_only unfused
+""".split()
 _OF_AN_ARGUMENT = """
     computed constant number set negative float huge symbolic none many gaps several unequal positive above1
 """.split()
@@ -130,6 +133,13 @@ def read_fact(word: str, op: str = "") -> str:
         raise BadInput(f"{op} has no argument {name!r}", hint=suggestion(name, names) or _list_arguments(formals))
     hint = suggestion(word, known) or 'facts are such as "int64", "dynamic", "self:rank5" and "keepdim=false"'
     raise BadInput(f"there is no fact {word!r}", hint=hint)
+
+
+def read_ban(text: str) -> Ban:
+    """An op, and after it the facts of a form, with slashes or spaces between them."""
+    name, *facts = text.replace("/", " ").split() or [text]
+    op = read_op(name)
+    return Ban(op, frozenset(read_fact(fact, op) for fact in facts))
 
 
 def _list_arguments(formals: list[ops.Parameter]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Node, Value
@@ -33,6 +34,16 @@ class Limits:
         return f"refuses {node.site.op} with {' and '.join(sorted(refused))}" if refused else ""
 
 
+class Ban(NamedTuple):
+    """A form of an op that is refused, whatever a table says. The empty form stands for every call."""
+
+    op: str  # an overload or a packet
+    form: Form
+
+    def __str__(self) -> str:
+        return "/".join([self.op, *sorted(self.form)])
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     """With its defaults, it takes everything."""
@@ -47,6 +58,8 @@ class Target:
     dynamic: bool = True  # whether an input's sizes may change from call to call
     data_dependent: bool = True  # whether a size may depend on a tensor's contents
     state: bool = True  # whether a call may write to buffers and inputs
+    bans: tuple[Ban, ...] = ()  # from its files
+    learnt: tuple[Ban, ...] = ()  # from its back end, in this run
     files: tuple[Path, ...] = ()  # the user's files that it was read from
 
     def objection(self, node: Node, is_computed: Callable[[Value], bool] = lambda value: False) -> str:
@@ -56,7 +69,14 @@ class Target:
             return f"has no kernel for {node.site.op}"
         if not self.data_dependent and _makes_size_from_data(node):
             return f"takes no size that depends on data, as from {node.site.op}"
-        return self.limits.objection(node, is_computed) or own.objection(node, is_computed)
+        forms = self.banned_forms(node.op)
+        if frozenset() in forms:
+            return f"refuses {node.site.op}"
+        objection = self.limits.objection(node, is_computed) or own.objection(node, is_computed)
+        return objection or (Limits(refuses=forms).objection(node, is_computed) if forms else "")
+
+    def banned_forms(self, op: str) -> tuple[Form, ...]:
+        return tuple(ban.form for ban in (*self.bans, *self.learnt) if ban.op in (op, op.rpartition(".")[0]))
 
 
 def _makes_size_from_data(node: Node) -> bool:

@@ -17,11 +17,11 @@ from lowering.ir.types import DType
 from lowering.support import userfiles
 from lowering.targets import reading, spelling
 from lowering.targets.forms import Form
-from lowering.targets.target import Limits, Target
+from lowering.targets.target import Ban, Limits, Target
 
 BOOKKEEPING = ON_NUMBERS | families.aten("sym_size sym_numel")  # arithmetic on sizes, which needs no kernel
 _LIMITS = ("dtypes", "max_rank", "refuses")
-_KEYS = ("version", "extends", *reading.SETTINGS, "ops", "without", *_LIMITS)
+_KEYS = ("version", "extends", *reading.SETTINGS, "ops", "without", "bans", *_LIMITS)
 
 
 class TargetFile:
@@ -60,7 +60,13 @@ class TargetFile:
         for word in self._read_words("without", self._table.get("without", [])):
             with self._at("without", word):
                 lost.append(spelling.read_op_or_dtype(word))
-        return remove(target, lost)
+        return replace(remove(target, lost), bans=(*base.bans, *self._read_bans()))
+
+    def _read_bans(self) -> Iterator[Ban]:
+        for text in self._read_words("bans", self._table.get("bans", [])):
+            with self._at("bans", text):
+                ban = spelling.read_ban(text)
+            yield ban
 
     def _read_settings(self) -> dict[str, Any]:
         settings = {key: self._table[key] for key in reading.SETTINGS if key in self._table}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -34,19 +34,21 @@ class Legalize(Pass):
     target: BuiltIn | Path | None = option(None, "A built-in target, or a TOML file.")
     without: tuple[str, ...] = option((), "Dtypes and ops to do without, as in int64+float64+aten.unfold.")
     max_rank: int | None = option(None, "The most axes that a tensor may have.")
+    bans: tuple[str, ...] = option((), "Forms of ops to do without, as in amax/keepdim=false/self:rank3.")
 
     def __post_init__(self) -> None:
-        if self.target is None and not self.without and self.max_rank is None:
+        if self.target is None and not self.without and self.max_rank is None and not self.bans:
             raise BadInput("legalize needs target=, without= or max_rank=")
 
     def check_order(self, later: list[Pass]) -> None:
         self.resolve()
 
     def resolve(self) -> Target:
-        from lowering.targets import reading
+        from lowering.targets import reading, spelling
         from lowering.targets.target import Target
 
-        return reading.narrowed(reading.find(self.target) if self.target else Target(), self.without, self.max_rank)
+        target = reading.narrowed(reading.find(self.target) if self.target else Target(), self.without, self.max_rank)
+        return replace(target, learnt=tuple(map(spelling.read_ban, self.bans)))
 
     @classmethod
     def choose(cls, fit: Fit) -> Choice | None:
@@ -60,7 +62,7 @@ class Legalize(Pass):
             reason = f"{target.name} takes at most {target.limits.max_rank} axes"
         else:
             return None
-        step = cls(target.files[0] if target.files else cast(BuiltIn, target.name))
+        step = cls(target.files[0] if target.files else cast(BuiltIn, target.name), bans=tuple(map(str, target.learnt)))
         return Choice(step, reason, find_mendable(fit), edges.describe_misfits(fit.program, target))
 
     @classmethod

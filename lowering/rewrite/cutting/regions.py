@@ -15,11 +15,11 @@ Regions = dict[Node, tuple[Node, ...]]  # for a node, the wrappers that it was i
 _DIVISIBLE = (AUTOCAST, "higher_order.wrap_with_set_grad_enabled")
 
 
-def open_all(program: Program) -> Regions:
-    """Inline each region that reads several weights."""
+def open_all(program: Program, least_weights: int = 2) -> Regions:
+    """Inline each region that reads so many weights."""
     regions, pending = Regions(), program.graph.nodes()
     for wrapper in pending:
-        if wrapper.op not in _DIVISIBLE or sum(program.weight_of(value) is not None for value in wrapper.operands) < 2:
+        if wrapper.op not in _DIVISIBLE or sum(map(bool, map(program.weight_of, wrapper.operands))) < least_weights:
             continue
         copies = inline(wrapper.subgraphs[0]).nodes
         regions |= dict.fromkeys(copies, (*regions.get(wrapper, ()), wrapper))

@@ -13,15 +13,13 @@ from typing import Any
 from lowering.analysis.obstacles import find_written
 from lowering.archive.blobs import MemoryBlob
 from lowering.errors import CannotLower, Problem
-from lowering.ir import hazards
+from lowering.ir import hazards, storage
 from lowering.ir.call_text import output_names
 from lowering.ir.graph import Argument, Node, Value, target_of
 from lowering.ir.program import USER_OUTPUT, ModuleCall, OutputSpec, Program
 from lowering.ir.trees import Tree
 from lowering.ir.types import CPU, Device, LiteralType, TensorType
 from lowering.targets.backends.formats import Backend
-
-_MEMBERS = {"archive_format": b"pt2", "archive_version": b"0", "byteorder": b"little", ".data/version": b"6\n"}
 
 
 def passed_inputs(program: Program) -> list[Value]:
@@ -51,7 +49,7 @@ def clean(program: Program, backend: Backend) -> Program:
         raise CannotLower(f"a {backend.suffix} file would lose what a call writes to {', '.join(written)}", hint=hint)
     copy = replace(program, others=[]).copy()
     copy.name, copy.origin, copy.guards, copy.samples = "model", None, [], MemoryBlob(b"")
-    copy.members = {name: MemoryBlob(content) for name, content in _MEMBERS.items()}
+    copy.members = storage.plain_members()
     copy.calls = [ModuleCall({**call.fields, "signature": None}) for call in copy.calls]
     _flatten_inputs(copy)
     _flatten_outputs(copy)

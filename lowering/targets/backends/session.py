@@ -16,11 +16,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from lowering.errors import CannotLower, Problem, Site
+from lowering.errors import Site
 from lowering.ir import storage
 from lowering.ir.program import Program
 from lowering.support import plugins
 from lowering.targets.backends import handover
+from lowering.targets.backends.failures import Crashed, Refused, TimedOut
 from lowering.targets.backends.formats import Backend
 from lowering.targets.backends.messages import Conversion, Interface, Refusal
 
@@ -35,18 +36,6 @@ _ENVIRONMENT = {
 # The child finds the modules that the parent does, and none in the current folder besides.
 _START = "import sys; sys.path[:] = sys.argv[2:]; from lowering.targets.backends import child; child.serve()"
 _LOG_BYTES, _LINE_LENGTH = 4096, 300
-_HINT = "--debug shows the back end's own log"
-
-
-class Refused(CannotLower):
-    """The back end raised an error, and its process lives on."""
-
-    def __init__(self, what: str, line: str, site: Site | None = None) -> None:
-        self.line = line if len(line) <= _LINE_LENGTH else f"{line[:_LINE_LENGTH]}..."
-        if site:
-            super().__init__(what, problems=[Problem(self.line, site)], hint=_HINT)
-        else:
-            super().__init__(f"{what}: {self.line}", hint=_HINT)
 
 
 class Session:
@@ -57,6 +46,10 @@ class Session:
         self.deadline: float | None = None
         self._log = scratch / "log"
         self._log_start = 0
+        self._spawn()
+
+    def _spawn(self) -> None:
+        scratch = self.scratch
         self._pipe, far_end = multiprocessing.Pipe()
         with far_end, self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -72,6 +65,12 @@ class Session:
 
     def start(self) -> None:
         self._ask(f"{self.backend.name} cannot be imported", ("start", self.backend.name, plugins.imported_modules()))
+
+    def revive(self) -> None:
+        """Start another child, if the last one has crashed or hung."""
+        if self._process.returncode is not None:
+            self._spawn()
+            self.start()
 
     def convert(self, program: Program, destination: Path) -> None:
         """Write one model as the back end's file, with any companions beside it."""
@@ -105,12 +104,14 @@ class Session:
         try:
             self._pipe.send_bytes(pickle.dumps(request))
             if not self._pipe.poll(None if self.deadline is None else max(self.deadline - time.monotonic(), 0)):
-                raise CannotLower("verification did not end in the time given", hint="give a longer --timeout")
+                self.stop()
+                raise TimedOut(failure)
             reply = pickle.loads(self._pipe.recv_bytes())
         except (EOFError, OSError) as error:
-            raise CannotLower(f"{failure}: {self._describe_death()}", hint=_HINT) from error
+            raise Crashed(failure, self._describe_death()) from error
         if isinstance(reply, Refusal):
-            raise Refused(failure, reply.line, _find_site(program, reply) if program else None)
+            line = reply.line if len(reply.line) <= _LINE_LENGTH else f"{reply.line[:_LINE_LENGTH]}..."
+            raise Refused(failure, line, _find_site(program, reply) if program else None)
         return reply
 
     def _describe_death(self) -> str:

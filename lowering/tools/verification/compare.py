@@ -18,13 +18,14 @@ from lowering.ir.program import Program
 from lowering.passes import registry
 from lowering.passes.applying import Checkpoint
 from lowering.targets.backends import session as sessions
+from lowering.targets.backends.failures import Refused
 from lowering.targets.backends.formats import Backend
 from lowering.targets.backends.messages import Interface
 from lowering.tools.verification.candidate import Candidate, parts_of
 from lowering.tools.verification.closeness import MOST_LOSS, Tolerance
 from lowering.tools.verification.converted import Converted
 from lowering.tools.verification.inputs import split_given
-from lowering.tools.verification.results import Comparison, Verification
+from lowering.tools.verification.results import Comparison, Layer, Verification
 from lowering.tools.verification.stages import StageChecker, of_steps
 from lowering.tools.verification.trial import Trial
 from lowering.tools.verification.verifier import Verifier
@@ -78,6 +79,24 @@ def verify(
     return whole
 
 
+def rank_layers(
+    reference: Program,
+    candidate: Program,
+    *,
+    inputs: Given = None,
+    model: str | None = None,
+    timeout: float | None = None,
+) -> list[Layer]:
+    """The candidate's modules, by the error that each adds."""
+    from lowering.tools.verification import layers
+
+    pairs = list(_pair_models(reference, candidate, model).values())
+    if pairs[1:] or not (isinstance(pairs[0][0], Program) and isinstance(pairs[0][1], Program)):
+        raise BadInput("--layers compares one model of each archive", hint="choose one with --model")
+    deadline = None if timeout is None else time.monotonic() + timeout
+    return layers.measure(pairs[0][0], pairs[0][1], _read_given(inputs), deadline)
+
+
 def verify_file(
     reference: Program,
     path: Path,
@@ -101,7 +120,7 @@ def verify_file(
         session.deadline = None if timeout is None else time.monotonic() + timeout
         try:
             interface = session.load(path)
-        except sessions.Refused as error:
+        except Refused as error:
             raise BadInput(f"{path}: {error.message}", hint=error.hint) from error
         return verify_converted(ours, None, session, interface, given, atol, rtol)
 

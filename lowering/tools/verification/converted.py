@@ -18,8 +18,9 @@ from lowering.ir.program import Program
 from lowering.ir.types import ScalarType
 from lowering.support.sections import plural
 from lowering.targets.backends import handover
+from lowering.targets.backends.failures import Refused
 from lowering.targets.backends.messages import Interface, Port
-from lowering.targets.backends.session import Refused, Session
+from lowering.targets.backends.session import Session
 from lowering.targets.backends.shortfalls import has_upper_bound, match_ports
 from lowering.tools.verification.candidate import Candidate
 from lowering.tools.verification.inputs import Case, convert_complex, of_leaf

@@ -53,6 +53,16 @@ class StageCheck(NamedTuple):
     error_bound: float | None
 
 
+class Layer(NamedTuple):
+    """A module of the candidate. Both figures are signal to noise in dB, and infinite where there is no error."""
+
+    module: str
+    depth: int  # its place among the modules, in the order in which they run
+    added: float
+    accumulated: float
+    site: Site
+
+
 @dataclass
 class Verification:
     """True if the programs agree. Public: `ok`, `max_error`, `to_json` and `str`."""
@@ -62,6 +72,7 @@ class Verification:
     error_bound: float = 0
     culprit: Culprit | None = None
     stages: list[StageCheck] = field(default_factory=list)
+    layers: list[Layer] | None = None  # if they were asked for; the worst first
     runtime: str = ""  # the back end's that ran the candidate; empty for this project's interpreter
 
     @property
@@ -107,6 +118,12 @@ class Verification:
         if culprit := self.culprit:
             first = {"program": culprit.program, "relative_error": finite(culprit.relative_error)}
             first |= {"cause": culprit.cause, **culprit.site._asdict()}
+        layers = [
+            layer.site._asdict()
+            | {"module": layer.module, "depth": layer.depth}
+            | {"added_db": finite(layer.added), "accumulated_db": finite(layer.accumulated)}
+            for layer in self.layers or ()
+        ]
         return {
             "version": VERSION,
             "ok": self.ok,
@@ -118,4 +135,5 @@ class Verification:
             "stages": [{key: finite(entry) for key, entry in stage._asdict().items()} for stage in self.stages],
             "first_difference": first,
             "notes": self.notes,
+            **({} if self.layers is None else {"layers": layers}),
         }

@@ -1,0 +1,1 @@
+"""`reduce`: shrink a program while it still fails in the same way."""
