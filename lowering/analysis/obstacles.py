@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from lowering.analysis.memory import Memory
 from lowering.errors import Problem
 from lowering.ir import dataless, targets
+from lowering.ir.annotation_keys import LENT_STATE
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Node, Operator, Value, op_of
 from lowering.ir.listing import op_text
@@ -94,6 +95,14 @@ def find_written(program: Program) -> dict[str, Type]:
         memory = Memory.declared(program)
         targets.update(name for value, name in names.items() if value.is_tensor and memory.is_written(value))
     return {name: value.type for value, name in names.items() if name in targets}
+
+
+def find_lent_state(program: Program) -> list[str]:
+    """The weights of a stage that a later stage writes."""
+    match program.annotations.get(LENT_STATE):
+        case {"weights": list(names)}:
+            return [name for name in map(str, names) if name in program.weights]
+    return []
 
 
 def _is_training(node: Node) -> bool:

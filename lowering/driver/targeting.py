@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from lowering.analysis.obstacles import find_lent_state
 from lowering.errors import BadInput, CannotLower, LoweringError
 from lowering.ir.program import Program
 from lowering.passes import registry
@@ -77,6 +78,9 @@ def check(program: Program, target: Target, given: Sequence[Pass]) -> None:
 
 def legalize_part(name: str, part: Program, target: Target) -> int:
     """Splitting a program adds nodes of its own. Return how many of this part's had to be rewritten."""
+    if lent := find_lent_state(part):
+        message = f"{name} of the folder holds {', '.join(lent)}, which a later stage writes, and so would never change"
+        raise CannotLower(message, hint="-p stateless makes such state an input and an output; or cut fewer stages")
     count = len(Legality(part, target).problems())
     if count:
         try:

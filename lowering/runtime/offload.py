@@ -76,7 +76,11 @@ class Staged:
         for stage, spent, (program, values) in zip(schedule.stages, schedule.spent, self._read_stages(), strict=True):
             for value in program.user_inputs:
                 values[value] = live.pop(value.name) if value.name in spent else live[value.name]
-            results = zip(self._interpreter.run_graph(program.graph, values), program.outputs, strict=True)
+            results = list(zip(self._interpreter.run_graph(program.graph, values), program.outputs, strict=True))
+            state = {schedule.state[name]: self._state[name] for name in stage.state if name in schedule.state}
+            for item, spec in results:
+                if spec.target:
+                    state[spec.target].copy_(item)
             outputs = [item for item, spec in results if spec.kind == USER_OUTPUT]
             live.update(zip(stage.outputs, outputs, strict=True))
             values.clear()

@@ -18,6 +18,7 @@ class StageFile(NamedTuple):
     path: Path
     inputs: list[str]
     outputs: list[str]
+    state: list[str]  # that it stores. An earlier release lists it only among the outputs.
 
 
 def _names(raw: Any) -> list[str]:
@@ -41,7 +42,8 @@ class Schedule:
                 raise ValueError("its stages are not its files")
             self.stages: list[StageFile] = []
             for row in rows:
-                self.stages.append(StageFile(folder / row["file"], _names(row["inputs"]), _names(row["outputs"])))
+                names = map(_names, (row["inputs"], row["outputs"], row.get("state", [])))
+                self.stages.append(StageFile(folder / row["file"], *names))
             self.state = _table(manifest["state"], lambda target: text.checked(target, str))
             self.inputs = [entry["name"] for entry in manifest["inputs"]]
             self.mutated_inputs, self.outputs = _names(manifest["mutated_inputs"]), _names(manifest["outputs"])
@@ -70,7 +72,8 @@ class Schedule:
             if missing := [name for name in stage.inputs if name not in known]:
                 raise ValueError(f"{stage.path.name} takes {missing[0]}, which no earlier stage gives")
             known.update(stage.outputs)
-        wanted = [*self.outputs, *self.state, *(source for _, source in self.writes)]
+        passed = self.state.keys() - {name for stage in self.stages for name in stage.state}
+        wanted = [*self.outputs, *sorted(passed), *(name for write in self.writes for name in write)]
         if missing := [name for name in wanted if name not in known]:
             raise ValueError(f"no stage gives {missing[0]}")
         if stray := [to for to, _ in self.writes if to not in self.state and to not in self.mutated_inputs]:
@@ -83,7 +86,9 @@ class Schedule:
         outputs = program.user_outputs
         fits = [value.name for value in program.user_inputs] == stage.inputs and len(outputs) == len(stage.outputs)
         stored = {value.name: program.inputs[value].target for value in program.weight_inputs}
-        owned = [name for name in stage.outputs if name in self.state and name not in stage.inputs]
+        owned = [name for name in (*stage.state, *stage.outputs) if name in self.state and name not in stage.inputs]
+        written = {spec.target for spec in program.outputs if spec.target}
+        fits = fits and written <= {self.state[name] for name in owned}
         if not fits or any(stored.get(name) != self.state[name] for name in owned):
             raise BadInput(f"{stage.path} is not the stage that {self.label} describes")
         for value in program.weight_inputs:

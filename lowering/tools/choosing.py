@@ -75,6 +75,9 @@ def find_refusals(fit: Fit, choices: Sequence[Choice]) -> list[Refusal]:
         if any(map(effects.written_by, training)):  # the statistics of a norm
             advice = obstacles.EVAL
         found.append(Refusal(f"writes to {_abridge(list(written))}", advice, problems))
+    if lent := obstacles.find_lent_state(program):
+        advice = "give --target to the run that cuts the program; if state still flows back, put -p stateless first"
+        found.append(Refusal(f"it is a stage, and a later one writes its {_abridge(lent)}", advice))
     will_bind = any(type(choice.step).phase is Phase.BIND for choice in choices)
     if not target.dynamic and not will_bind and (inputs := list(obstacles.find_dynamic_inputs(program))):
         problems = [Problem(f"{target.name} takes only static sizes, and {problem.reason}") for problem in inputs]

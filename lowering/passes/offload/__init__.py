@@ -12,8 +12,7 @@ from lowering.support.sections import size_text
 
 if TYPE_CHECKING:
     from lowering.ir.program import Program
-
-_OUTPUT_KINDS = ("user_output", "token", "buffer_mutation", "parameter_mutation", "user_input_mutation")
+    from lowering.rewrite.cutting.cuts import Cutter, Piece
 
 
 @dataclass(frozen=True)
@@ -34,57 +33,52 @@ class Offload(Pass):
     blocks: int | None = option(None, "The most blocks in a stage.")
     max_bytes: str | None = option(None, "The most weight bytes in a stage, such as 500MB or 2GiB.")
     level: Literal["block", "leaf"] = option("block", "Cut between blocks, or between single layers.")
+    stages: int | None = option(None, "Cut into exactly so many stages, balanced by their weight bytes.")
 
     def __post_init__(self) -> None:
         if self.blocks is not None and self.blocks < 1:
             raise BadInput(f"offload: blocks must be at least 1, not {self.blocks}")
         if self.blocks is not None and self.level == "leaf":
             raise BadInput("offload: level=leaf cuts between layers, so it takes no blocks", hint="give one of them")
+        if self.stages is not None and self.stages < 1:
+            raise BadInput(f"offload: stages must be at least 1, not {self.stages}")
+        if self.stages is not None and self.blocks is not None:
+            raise BadInput("offload: stages and blocks both say where to cut", hint="give one of them")
         if self.max_bytes is not None:
             _read_limit(self.max_bytes)
 
     def apply(self, program: Program) -> Changes:
-        from lowering.ir import signature
         from lowering.ir.bundle import Bundle
-        from lowering.ir.program import OutputSpec
-        from lowering.passes.offload.cuts import Cutter
-        from lowering.passes.offload.stages import Stages
-        from lowering.rewrite.cutting import regions
-        from lowering.rewrite.cutting.flow import Flow
-        from lowering.rewrite.cutting.holdings import Holdings
+        from lowering.rewrite.cutting.stages import Uncut
 
-        if odd := next((spec.kind for spec in program.outputs if spec.kind not in _OUTPUT_KINDS), None):
-            raise CannotLower(f"the program has an output of the unknown kind {odd}")
-        whole = program.copy()
-        # A stage returns a loss or a gradient as it does any value, and nothing is written to the gradient's weight.
-        whole.outputs = [OutputSpec() if spec.role else spec for spec in whole.outputs]
-        signature.flatten(whole)
-        opened = regions.open_all(whole)
-        holdings = Holdings(whole)
-        cutter = Cutter(whole, holdings)
-        limit = None if self.max_bytes is None else _read_limit(self.max_bytes)
-        by_layer = self.level == "leaf"
-        if not by_layer and limit is None and not cutter.structure.stacks:
-            raise CannotLower("no stack of blocks was found", hint="level=leaf and max_bytes=SIZE cut between layers")
-        blocks = self.blocks or (None if by_layer or limit else 1)
-        pieces = cutter.stages(by_layer=by_layer, blocks=blocks, max_bytes=limit)
-        flow = Flow(whole, holdings, [piece.nodes for piece in pieces])
-        stages = Stages(flow, opened)
-        held = [{holdings.weights[value].blob for value in stage.weights} for stage in flow.stages]
-        notes = [
-            {"modules": list(piece.modules), "nodes": len(stage.nodes), "weight_bytes": holdings.size_of(blobs)}
-            for piece, stage, blobs in zip(pieces, flow.stages, held, strict=True)
-        ]
-        stored = set().union(*held)
-        changes = changes_of(stages.files, notes, holdings.size_of(stored))
+        uncut = Uncut(program)
+        stages, holdings = uncut.cut(self._choose_pieces(uncut.cutter)), uncut.holdings
+        stored = set().union(*stages.blobs)
+        changes = changes_of(stages.files, stages.notes, holdings.size_of(stored))
         unread = {weight.blob for weight in holdings.weights.values()} - stored
         changes.counts["unused_bytes"] = unused = holdings.size_of(unread)
         changes.counts["state_bytes"] = holdings.size_of(stored & holdings.state.keys())
         changes.summary += f"; left out {size_text(unused)} that nothing reads" if unused else ""
         if lost := sorted(program.annotations.keys() - {"history"}):
             changes.warnings.append(f"the stages lack what {', '.join(lost)} recorded of the program as a whole")
-        changes.bundle = Bundle(self.name, stages.programs, lambda: stages.manifest(program, notes))
+        changes.warnings += (
+            f"a later stage writes {', '.join(lent)} of {name}, so that stage cannot be converted by itself"
+            for name, lent in zip(stages.files, stages.lent, strict=True)
+            if lent
+        )
+        changes.bundle = Bundle(self.name, stages.programs, stages.manifest)
         return changes
+
+    def _choose_pieces(self, cutter: Cutter) -> list[Piece]:
+        limit = None if self.max_bytes is None else _read_limit(self.max_bytes)
+        by_layer = self.level == "leaf"
+        if self.stages is not None:
+            return cutter.balanced(self.stages, by_layer=by_layer, max_bytes=limit)
+        if not by_layer and limit is None and not cutter.structure.stacks:
+            hint = "level=leaf, max_bytes=SIZE and stages=N cut between layers"
+            raise CannotLower("no stack of blocks was found", hint=hint)
+        blocks = self.blocks or (None if by_layer or limit else 1)
+        return cutter.stages(by_layer=by_layer, blocks=blocks, max_bytes=limit)
 
 
 def _read_limit(text: str | int) -> int:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lowering.errors import CannotLower, Problem
 from lowering.ir.expressions import Sym, Symbol, source
 from lowering.ir.graph import Arg, Node, Value, values_in
 from lowering.ir.ops import effects
-from lowering.ir.program import InputKind, Program
+from lowering.ir.program import InputKind, OutputSpec, Program
 from lowering.ir.sizes import Sizes
 from lowering.ir.types import ObjectType, ScalarType, expressions_in, sizes_in
 from lowering.rewrite.cutting.holdings import Holdings
@@ -22,6 +22,7 @@ class Stage:
     tokens: list[Value] = field(default_factory=list)  # each stage orders its own effects
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Arg] = field(default_factory=list)
+    writes: list[tuple[OutputSpec, Value]] = field(default_factory=list)  # the new contents of the state that it owns
 
 
 def symbols_of(values: Iterable[Value]) -> set[str]:
@@ -36,9 +37,18 @@ def _sizes_shown(value: Value) -> list[Sym]:
 
 
 class Flow:
-    """`runs` are the graph's nodes in order, cut into stages. The last ends with the graph's sink."""
+    """`runs` are the graph's nodes in order, cut into stages. The last ends with the graph's sink.
 
-    def __init__(self, program: Program, holdings: Holdings, runs: Sequence[Sequence[Node]]) -> None:
+    `owners` has the stage that is to write each piece of a functional program's state. The last returns the others.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        holdings: Holdings,
+        runs: Sequence[Sequence[Node]],
+        owners: Mapping[Value, int] | None = None,
+    ) -> None:
         self.program, self.holdings = program, holdings
         graph = program.graph
         self.stages = [Stage([node for node in run if node is not graph.sink]) for run in runs]
@@ -56,20 +66,35 @@ class Flow:
                     self._sources |= dict.fromkeys(size.symbols - self._sources.keys(), value)
         self._sizes = Sizes()
         self._carriers: dict[str, Value] = {}
-        self.results = [
-            output for output, spec in zip(graph.outputs, program.outputs, strict=True) if spec.kind != "token"
-        ]
-        targets = {spec.target for spec in program.outputs}
-        written = [value for value in program.weight_inputs if program.inputs[value].target in targets]
-        last = len(self.stages) - 1
+        self.results: list[Arg] = []  # of the last stage
+        self.result_specs: list[OutputSpec] = []
+        wanted = self._assign_outputs(owners or {})
         for at, stage in enumerate(self.stages):
-            self._gather(at, stage, [*values_in(self.results), *written] if at == last else [])
+            self._gather(at, stage, wanted[at])
         self.stages[0].inputs = program.user_inputs
         self.state = [value for value in holdings.weights if value in self._home and value.is_tensor]
-        passed = dict.fromkeys([*(value for stage in self.stages for value in stage.inputs), *self.state])
+        passed = dict.fromkeys(value for stage in self.stages for value in stage.inputs)
         self.stages[-1].outputs = list(self.results)
+        # The caller writes to the state that has no owner, and so must be given it.
+        returned = {spec.target for spec in self.result_specs if spec.kind != "user_input_mutation"}
+        passed |= dict.fromkeys(value for value in self.state if program.inputs[value].target in returned)
         for value in (value for value in passed if value in self._home):
             self.stages[self._home[value]].outputs.append(value)
+
+    def _assign_outputs(self, owners: Mapping[Value, int]) -> list[list[Value]]:
+        """Return what each stage needs for its outputs."""
+        program, wanted = self.program, [list[Value]() for _ in self.stages]
+        by_target = {program.inputs[value].target: value for value in program.weight_inputs}
+        for output, spec in zip(program.graph.outputs, program.outputs, strict=True):
+            state = None if spec.kind == "user_input_mutation" else by_target.get(spec.target)
+            if state is not None and state in owners:
+                self.stages[owners[state]].writes.append((spec, output))
+                wanted[owners[state]] += [state, output]
+            elif spec.kind != "token":
+                self.results.append(output)
+                self.result_specs.append(spec)
+                wanted[-1] += values_in([output, state])
+        return wanted
 
     def _gather(self, at: int, stage: Stage, wanted: list[Value]) -> None:
         nodes, seen = list(stage.nodes), set()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +40,14 @@ class Holdings:
                 blob = windows.setdefault((weight.blob, weight.type.extent, blob.size), blob)
                 weight = replace(weight, type=tensor_type, blob=blob)
             self.weights[value] = weight
+        by_target = {program.inputs[value].target: value for value in stored}
+        # Of a functional program: the state that it writes, and the output that holds the new contents.
+        self.renewed: dict[Value, Value] = {
+            by_target[spec.target]: output
+            for output, spec in zip(program.graph.outputs, program.outputs, strict=True)
+            if spec.kind in ("buffer_mutation", "parameter_mutation") and type(output) is Value
+        }
+        self._renewed_by = {new.producer: state for state, new in self.renewed.items()}
         self._sizes = {weight.blob: weight.nbytes for weight in self.weights.values()}
 
     def is_state(self, value: Value) -> bool:
@@ -49,8 +57,11 @@ class Holdings:
         """The weights among a node's operands, and those that its annotations refer to."""
         return [value for value in (*node.operands, *values_in(node.annotations)) if value in self.weights]
 
-    def blobs(self, nodes: Iterable[Node]) -> set[Blob]:
-        return {self.weights[value].blob for node in nodes for value in self.read_by(node)}
+    def blobs(self, nodes: Sequence[Node]) -> set[Blob]:
+        """What a stage of these nodes may have to store: the weights that they read, and the state that they renew."""
+        values = [value for node in nodes for value in self.read_by(node)]
+        values += (self._renewed_by[node] for node in nodes if node in self._renewed_by)
+        return {self.weights[value].blob for value in values}
 
     def sizes(self, blobs: Iterable[Blob]) -> dict[Blob, int]:
         return {blob: self._sizes[blob] for blob in blobs}

@@ -27,13 +27,15 @@ def cut_out(flow: Flow, stage: Stage, opened: regions.Regions) -> Program:
     weights = {specs[value].target: flow.holdings.weights[value] for value in stage.weights}
     copies = dict(zip(stage.nodes, graph.copy_nodes(stage.nodes, mapping), strict=True))
     tokens = [_last_token(mapping[value]) for value in stage.tokens]
-    graph.outputs = [*tokens, *map_values(stage.outputs, mapping.__getitem__)]
+    written = [mapping[new] for _, new in stage.writes]
+    graph.outputs = [*tokens, *written, *map_values(stage.outputs, mapping.__getitem__)]
+    output_specs = [OutputSpec("token")] * len(tokens) + [spec for spec, _ in stage.writes]
     regions.close_all(graph, {copy: opened[node] for node, copy in copies.items() if node in opened})
     program = replace(
         whole,
         graph=graph,
         inputs=dict(zip(graph.inputs, specs.values(), strict=True)),
-        outputs=[OutputSpec("token")] * len(tokens) + [OutputSpec()] * len(stage.outputs),
+        outputs=output_specs + [OutputSpec()] * len(stage.outputs),
         in_tree=Tree.of_call(len(stage.inputs)),
         out_tree=Tree.of_sequence([Tree()] * len(stage.outputs)),
         argument_names=[value.name for value in stage.inputs],

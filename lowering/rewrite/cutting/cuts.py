@@ -14,8 +14,9 @@ from lowering.ir import targets
 from lowering.ir.graph import Node, Value
 from lowering.ir.ops import effects
 from lowering.ir.program import Program
+from lowering.rewrite.cutting.balancing import balance
 from lowering.rewrite.cutting.holdings import Holdings
-from lowering.support.sections import size_text
+from lowering.support.sections import plural, size_text
 
 
 @dataclass
@@ -87,6 +88,24 @@ class Cutter:
             _check_vmaps_close(stage.nodes)
         return stages
 
+    def balanced(self, count: int, *, by_layer: bool = False, max_bytes: int | None = None) -> list[Piece]:
+        """So many stages, of which the heaviest is as light as can be. Blocks stay whole if there are enough."""
+        nodes = [*self._graph.nodes(), self._graph.sink]
+        cuts = (self._cut_at_blocks, self._cut_at_layers, self._cut_at_calls)
+        problem = ""
+        for cut in cuts[1:] if by_layer else cuts:
+            if len(pieces := cut(nodes)) < count:
+                problem = f"the program has weights for at most {plural(len(pieces), 'stage')}, not {count}"
+                continue
+            stages = [_join(pieces[span.start : span.stop]) for span in balance([p.blobs for p in pieces], count)]
+            heaviest = max(stage.size for stage in stages)
+            if max_bytes is None or heaviest <= max_bytes:
+                for stage in stages:
+                    _check_vmaps_close(stage.nodes)
+                return stages
+            problem = f"of {plural(count, 'stage')}, one needs {heaviest:,} bytes of weights, which is over max_bytes"
+        raise CannotLower(problem)
+
     def _make_piece(self, nodes: Iterable[Node]) -> Piece:
         piece = Piece(list(nodes))
         piece.blobs = self._holdings.sizes(self._holdings.blobs(piece.nodes))
@@ -150,6 +169,13 @@ class Cutter:
                 hint=f"max_bytes={worst.size} is the least that works; -p cast before it makes weights smaller",
             )
         return pieces
+
+
+def _join(pieces: Iterable[Piece]) -> Piece:
+    whole = Piece()
+    for piece in pieces:
+        whole.absorb(piece)
+    return whole
 
 
 def _check_vmaps_close(nodes: list[Node]) -> None:
