@@ -97,6 +97,10 @@ def find_written(program: Program) -> dict[str, Type]:
     return {name: value.type for value, name in names.items() if name in targets}
 
 
+def find_written_weights(program: Program) -> list[str]:
+    return [name for name in find_written(program) if name in program.weights]
+
+
 def find_lent_state(program: Program) -> list[str]:
     """The weights of a stage that a later stage writes."""
     match program.annotations.get(LENT_STATE):

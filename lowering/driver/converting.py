@@ -46,7 +46,8 @@ class Sessions:
         from lowering.tools.reduction.judges import by_backend
 
         judge = by_backend(self._session, runs=recipe.verify)
-        return mending.learn(program, recipe.target, judge, lambda text: announce(f"mending: {text}"))
+        lessons = (mending.learn(model, recipe.target, judge, announce) for model in program.models)
+        return next(filter(None, lessons), [])
 
 
 class Converter:
@@ -55,6 +56,7 @@ class Converter:
     def __init__(self, session: Session, recipe: Recipe, report: TargetReport) -> None:
         self._session, self._recipe, self._report = session, recipe, report
         self._loaded: tuple[Program, Interface] | None = None
+        self._written: tuple[Program, Path] | None = None
         self.latest: Program | None = None  # the one that was last given to the back end
         report.converter = session.backend.versions()
 
@@ -70,16 +72,19 @@ class Converter:
 
         self.latest = program
         self._session.convert(program, path)
-        try:
-            self._loaded = program, self._session.load(path)
-        except Refused as error:
-            # The user's own target may stand for a runtime with more kernels than the one that is installed.
-            if self._recipe.verify or not (self._recipe.target and self._recipe.target.files):
-                raise
-            self._report.warnings.append(error.message)
-        else:
-            self._report.notes += shortfalls.find_notes(*self._loaded)
-            self._report.warnings += shortfalls.find_warnings(*self._loaded)
+        self._written = program, path
+        for model in program.models:
+            prefix = f"{model.name}: " if program.others else ""
+            try:
+                interface = self._load(model)
+            except Refused as error:
+                # The user's own target may stand for a runtime with more kernels than the one that is installed.
+                if self._recipe.verify or not (self._recipe.target and self._recipe.target.files):
+                    raise
+                self._report.warnings.append(prefix + error.message)
+            else:
+                self._report.notes += (prefix + note for note in shortfalls.find_notes(model, interface))
+                self._report.warnings += (prefix + text for text in shortfalls.find_warnings(model, interface))
 
     def verify(self, original: Program, output: Program | Path, interpreted: Verification) -> Verification:
         """`interpreted` has shown that the passes are right. Return what the runtime shows."""
@@ -90,7 +95,8 @@ class Converter:
         if isinstance(output, Path):
             pairs = [(Path(part.label).name, None, part) for part in parts_of(output)]
         else:
-            pairs = [(ours.name, ours, theirs) for ours, theirs in zip(original.models, output.models, strict=True)]
+            originals = original.models if original.others else [original] * len(output.models)
+            pairs = [(theirs.name, ours, theirs) for ours, theirs in zip(originals, output.models, strict=True)]
         # A folder runs whole only in the interpreter, so each of its programs is compared with its own conversion.
         whole = replace(interpreted, comparisons=list(interpreted.comparisons) if isinstance(output, Path) else [])
         for name, reference, model in pairs:
@@ -119,7 +125,10 @@ class Converter:
     def _load(self, model: Program) -> Interface:
         self.latest = model
         if self._loaded is None or self._loaded[0] is not model:
-            path = self.scratch_path()
-            self._session.convert(model, path)
-            self._loaded = model, self._session.load(path)
+            if self._written and model in self._written[0].models:
+                path, method = self._written[1], model.name if self._written[0].others else ""
+            else:
+                path, method = self.scratch_path(), ""
+                self._session.convert(replace(model, others=[]), path)
+            self._loaded = model, self._session.load(path, method)
         return self._loaded[1]

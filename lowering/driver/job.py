@@ -100,6 +100,8 @@ def attempt(job: Job, announce: Announce) -> Outcome:
 def run(job: Job, announce: Announce = lambda stage: None) -> Report:
     """Where the back end fails on the output, the form that is to blame is banned, and the run starts over."""
     start, lessons = time.perf_counter(), list[Lesson]()
+    if job.target and job.backend and not job.backend.keeps_state:
+        job = replace(job, target=replace(job.target, state=False))
     with contextlib.ExitStack() as stack:
         sessions = Sessions(stack)
         for rounds_left in reversed(range(MOST_ROUNDS + 1)):
@@ -120,30 +122,27 @@ def _run_round(job: Job, announce: Announce, sessions: Sessions, lessons: list[L
     pipeline.check_order(job.passes)
     announce("reading")
     program = storage.load(job.source)
-    if job.format and program.others:
-        hint = f"--target {job.format.name} with a .pt2 output lowers each"
-        raise BadInput(f"{program.label} has several models, and a {job.format.suffix} file holds one", hint=hint)
+    _check_holds_all(job, program)
     size, before = job.source.stat().st_size, Outline.of(program)
     original = program.copy() if job.verify else None
     passes = pipeline.Run(program, job.passes)
-    steps: list[Checkpoint] = []
     applied: list[str] = []
     dumps: list[str] = []
     for step, model, reason in targeting.steps(program, job.passes, job.target):
         announce(step.name)
         starts_anew = Trait.STARTS_ANEW in type(step).traits
-        if original and starts_anew and steps:
+        if original and starts_anew and (steps := passes.pop_checkpoints()):
             _verify_so_far(job, original, passes.sign(program.copy()), steps)
         passes.apply(step, model, reason, with_diff=job.diff)
         applied.append(step.name)
         if job.verify and starts_anew:
-            original, steps, job = passes.sign(program.copy()), [], replace(job, inputs=None)
+            original, job = passes.sign(program.copy()), replace(job, inputs=None)
         elif job.verify:
-            steps += passes.take_checkpoints()
+            passes.take_checkpoints()
         if dump := job.dump_path(applied):
             storage.save(passes.sign(program.copy()), dump)
             dumps.append(str(dump))
-    passes.sign(program)
+    _check_holds_all(job, passes.sign(program))
     parts = passes.reports[-1].changes.bundle if passes.reports else None
     # A report goes from a batch's worker to its parent, so it holds nothing of the program.
     entries = [entry._replace(changes=replace(entry.changes, bundle=None)) for entry in passes.reports]
@@ -174,7 +173,7 @@ def _run_round(job: Job, announce: Announce, sessions: Sessions, lessons: list[L
             from lowering.tools.verification import compare
 
             announce("verifying")
-            output = result()
+            output, steps = result(), passes.pop_checkpoints()
             found = compare.verify(original, output, inputs=job.inputs, atol=job.atol, rtol=job.rtol, steps=steps)
             if job.target and not converter:
                 found.notes.append(f"{job.target.name} extends no built-in target, so no back end ran the output")
@@ -186,11 +185,17 @@ def _run_round(job: Job, announce: Announce, sessions: Sessions, lessons: list[L
     return report
 
 
-def _verify_so_far(job: Job, original: Program, program: Program, steps: list[Checkpoint]) -> None:
+def _check_holds_all(job: Job, program: Program) -> None:
+    if job.format and program.others and not job.format.holds_several:
+        hint = f"--target {job.format.name} with a .pt2 output lowers each"
+        raise BadInput(f"{program.label} has several models, and a {job.format.suffix} file holds one", hint=hint)
+
+
+def _verify_so_far(job: Job, original: Program, program: Program, steps: dict[str, list[Checkpoint]]) -> None:
     from lowering.tools.verification import compare
 
     if not (found := compare.verify(original, program, inputs=job.inputs, atol=job.atol, rtol=job.rtol, steps=steps)):
-        raise Mismatch(f"{job.destination or 'the output'} was not written: after {steps[-1].spelling}, {found}")
+        raise Mismatch(f"{job.destination or 'the output'} was not written: {found}")
 
 
 @contextlib.contextmanager

@@ -34,7 +34,7 @@ _OF_PLACE = re.compile(
 
 def learn(program: Program, target: Target, judge: Judge, announce: Callable[[str], None]) -> list[Lesson]:
     """Nothing, if no few nodes are to blame. Raises `CannotLower` if some are, and no rule does without them."""
-    reducer = Reducer(judge, _LIMITS, announce)
+    reducer = Reducer(judge, _LIMITS, lambda text: announce(f"mending: {text}"))
     with contextlib.suppress(Exhausted):
         if not reducer.start(program):
             return []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from lowering.driver.report import PassReport
 from lowering.errors import BadInput, LoweringError
@@ -38,7 +39,9 @@ class Run:
         self.program = program
         self.reports: list[PassReport] = []
         self._digest = ""
-        self._latest: list[PassReport] = []
+        self._latest: dict[Program, PassReport] = {}
+        self._applied: dict[Program, list[PassReport]] = {model: [] for model in program.models}
+        self._checkpoints: dict[Program, list[Checkpoint]] = {}
 
     def apply(self, step: Pass, model: Program | None = None, reason: str = "", *, with_diff: bool = False) -> None:
         """To one model, or to all. `reason` is why a target chose the pass."""
@@ -54,20 +57,30 @@ class Run:
             diff.new = diff.new._replace(path=f"after {step.name}")
             reports[0] = reports[0]._replace(diff=diff)
         self.reports += reports
-        self._latest = reports
+        self._latest = dict(zip(models, reports, strict=True))
+        for new in self.program.models:
+            if new not in self._applied:  # the pass has made it from the one model that there was
+                self._applied[new] = list(self._applied[self.program])
+                self._checkpoints[new] = list(self._checkpoints.get(self.program, ()))
+                self._latest[new] = reports[0]
+        for each, report in self._latest.items():
+            self._applied[each].append(report)
 
-    def take_checkpoints(self) -> list[Checkpoint]:
-        """A copy of each model that the latest pass was applied to."""
-        models = {model.name: model for model in self.program.copy().models}
-        return [
-            Checkpoint(report.spelling, models[report.model], report.changes.error_bound or 0)
-            for report in self._latest
-        ]
+    def take_checkpoints(self) -> None:
+        """Keep a copy of each model that the latest pass was applied to."""
+        for model, report in self._latest.items():
+            checkpoint = Checkpoint(report.spelling, replace(model, others=[]).copy(), report.changes.error_bound or 0)
+            self._checkpoints.setdefault(model, []).append(checkpoint)
+
+    def pop_checkpoints(self) -> dict[str, list[Checkpoint]]:
+        """Those so far, by the name that their model has now."""
+        found, self._checkpoints = self._checkpoints, {}
+        return {model.name: checkpoints for model, checkpoints in found.items()}
 
     def sign(self, program: Program) -> Program:
         """Record the passes so far in the history of the program, or of a copy of it."""
-        for model in program.models:
-            if done := [report for report in self.reports if report.model == model.name]:
+        for model, own in zip(program.models, self.program.models, strict=True):
+            if done := self._applied[own]:
                 bound = sum(report.changes.error_bound or 0 for report in done)
                 history.record(model, self._digest, [report.spelling for report in done], bound)
         return program

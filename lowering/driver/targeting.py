@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from lowering.analysis.obstacles import find_lent_state
+from lowering.analysis.obstacles import find_lent_state, find_written_weights
 from lowering.errors import BadInput, CannotLower, LoweringError
 from lowering.ir.program import Program
 from lowering.passes import registry
@@ -27,9 +28,16 @@ def steps(program: Program, given: Sequence[Pass], target: Target | None) -> Ite
     split = _count_early(given, target) if target else len(given)
     yield from map(Step, given[:split])
     if target:
+        if _share_state(program.models):  # a back end would give each its own
+            target = replace(target, state=False)
         for model in program.models:
             yield from _choose(model, target, is_one_of_several=bool(program.others))
     yield from map(Step, given[split:])
+
+
+def _share_state(models: Sequence[Program]) -> bool:
+    written = [{model.weights[name].blob for name in find_written_weights(model)} for model in models if models[1:]]
+    return sum(map(len, written)) > len(set().union(*written))
 
 
 def _count_early(given: Sequence[Pass], target: Target) -> int:

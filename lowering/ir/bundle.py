@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from lowering.archive.blobs import MemoryBlob
 from lowering.archive.staging import staged_folder
 from lowering.errors import BadInput, TooNew
-from lowering.ir import history, storage
+from lowering.ir import history, storage, threaded
 from lowering.ir.codec import text
 from lowering.ir.program import Program
 from lowering.ir.validation import validate
@@ -65,6 +65,8 @@ def write(bundle: Bundle, whole: Program, folder: Path) -> int:
         for value in whole.user_inputs
     ]
     common = {"format": FORMAT, "version": VERSION, "kind": bundle.kind, "files": files, "inputs": inputs}
+    if state := threaded.names_of(whole):
+        common["threaded_state"] = state
     (folder / MANIFEST).write_text(json.dumps(common | dict(bundle.manifest()), indent=2) + "\n")
     return sum(path.stat().st_size for path in folder.iterdir())
 
@@ -86,6 +88,8 @@ def read_manifest(folder: Path, *, whole: bool = True) -> dict[str, Any]:
             text.checked(entry["name"], str)
             if entry["dtype"] is not None:
                 text.checked(entry["dtype"], str)
+        for name in text.checked(manifest.get("threaded_state", []), list):
+            text.checked(name, str)
         if not text.checked(manifest["files"], list):
             raise ValueError("it lists no file")
         for name in manifest["files"]:

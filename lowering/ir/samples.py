@@ -109,6 +109,15 @@ def edit(program: Program, changed: Mapping[int, Leaf | Call], removed: Collecti
     return write_saved(rebuild(_root(program), program.in_tree, 0))
 
 
+def add_to_dict(program: Program, keyword: str, leaves: Mapping[str, Leaf]) -> Blob:
+    """The sample inputs with more entries in a keyword argument that is a dict, or is new."""
+    if not program.samples.size:
+        return program.samples
+    args, kwargs = _root(program)
+    entries = {name: encode_leaf(leaf) for name, leaf in leaves.items()}
+    return write_saved((args, {**kwargs, keyword: {**kwargs.get(keyword, {}), **entries}}))
+
+
 def _root(program: Program) -> Any:
     return read_saved(program.samples, f"{program.label}: the sample inputs").root
 

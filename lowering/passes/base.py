@@ -33,6 +33,7 @@ class Trait(StrEnum):
     ADDS_VALUES = "adds_values"
     CHANGES_SHAPES = "changes_shapes"
     STARTS_ANEW = "starts_anew"  # its result is not to be compared with its input, so `--verify` goes on from there
+    FIXES_SIZES = "fixes_sizes"  # so `verify` gives the original the sizes that the result has
     FOLDS = "folds"  # computes constants, which can make sizes static
     LISTS_QPARAMS = "lists_qparams"  # its `describe`, in detail, is what `inspect --qparams` shows
 

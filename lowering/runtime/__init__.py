@@ -1,7 +1,7 @@
 """Run a folder that `partition` or `offload` wrote. Only `load` is public.
 
 Each kind of folder has a module here with `load(folder, manifest, **options)`, which returns the callable, and
-`interpret`, which runs it all in this process for `verify`, after a call on the `earlier` inputs if there are any.
+`interpret`, which runs it all in this process for `verify`, after any calls on `earlier` inputs.
 """
 
 from __future__ import annotations

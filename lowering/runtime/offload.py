@@ -27,11 +27,11 @@ def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = "cpu", pref
 
 
 def interpret(
-    folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any], earlier: Sequence[Any] | None = None
+    folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Any], earlier: Sequence[Sequence[Any]] = ()
 ) -> RunResult:
     staged = load(folder, manifest)
-    if earlier is not None:
-        staged._run(earlier)
+    for items in earlier:
+        staged._run(items)
     return staged._run(inputs)
 
 

@@ -95,7 +95,7 @@ def interpret(
     folder: Path,
     manifest: Mapping[str, Any],
     inputs: Sequence[Any],
-    earlier: Sequence[Any] | None = None,
+    earlier: Sequence[Sequence[Any]] = (),
     *,
     agree: Callable[[Any, Any], bool],
 ) -> RunResult:
@@ -105,8 +105,8 @@ def interpret(
     check_inputs(programs[0], inputs)
     if not isinstance(split := manifest.get("split_weights", {}), dict):
         raise BadInput(f"the manifest of {folder} is malformed: split_weights is not a table")
-    if earlier is not None:
-        programs = list(map(carry_state, programs, simulation.run(mesh, programs, earlier)))
+    for items in earlier:
+        programs = list(map(carry_state, programs, simulation.run(mesh, programs, items)))
     first, *others = outcomes = simulation.run(mesh, programs, inputs)
     for rank, other in enumerate(others, 1):
         pairs = {f"output {at}": pair for at, pair in enumerate(zip(first.outputs, other.outputs, strict=True))}

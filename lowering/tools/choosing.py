@@ -69,19 +69,23 @@ def find_refusals(fit: Fit, choices: Sequence[Choice]) -> list[Refusal]:
     if lacking := [node for node in training if node in fit.objections and any_dtype.objection(node)]:
         problems = [Problem(f"{target.name} cannot run {node.site.op} in training mode", node.site) for node in lacking]
         found.append(Refusal(f"{plural(len(lacking), 'node')} in training mode", obstacles.EVAL, problems, lacking))
-    if not target.state and (written := fit.analyse(obstacles.find_written)):
-        problems = [Problem(f"{target.name} keeps no state, and a call writes to {_abridge(list(written))}")]
-        advice = "make the model take its state as inputs, and return the new state"
-        if any(map(effects.written_by, training)):  # the statistics of a norm
-            advice = obstacles.EVAL
-        found.append(Refusal(f"writes to {_abridge(list(written))}", advice, problems))
+    learns = any(map(effects.written_by, training))  # the statistics of a norm are not meant as state
+    written = () if target.state else fit.analyse(obstacles.find_written)
+    if lost := [name for name in written if learns or name not in program.weights]:
+        problems = [Problem(f"{target.name} keeps no state, and a call writes to {_abridge(lost)}")]
+        advice = (
+            obstacles.EVAL if learns else "make the model return the new contents of its inputs, and not write them"
+        )
+        found.append(Refusal(f"writes to {_abridge(lost)}", advice, problems))
     if lent := obstacles.find_lent_state(program):
         advice = "give --target to the run that cuts the program; if state still flows back, put -p stateless first"
         found.append(Refusal(f"it is a stage, and a later one writes its {_abridge(lent)}", advice))
     will_bind = any(type(choice.step).phase is Phase.BIND for choice in choices)
     if not target.dynamic and not will_bind and (inputs := list(obstacles.find_dynamic_inputs(program))):
         problems = [Problem(f"{target.name} takes only static sizes, and {problem.reason}") for problem in inputs]
-        found.append(Refusal(plural(len(inputs), "dynamic input"), "export the model without dynamic_shapes", problems))
+        found.append(
+            Refusal(plural(len(inputs), "dynamic input"), "-p specialize:shapes=NAME:1x128 fixes sizes", problems)
+        )
     if misfits := [Problem(misfit) for choice in choices for misfit in choice.misfits]:
         found.append(Refusal("its inputs or outputs", "make the model take and return fewer axes", misfits))
     return found

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
-
 from lowering.analysis.memory import Memory
 from lowering.bridge import tensor_files, tensors
+from lowering.bridge.resizing import resize
 from lowering.errors import CannotLower, Problem
 from lowering.ir import acceptance, naming, samples, signature
 from lowering.ir.expressions import Sym
@@ -113,16 +112,13 @@ def _specialise(program: Program, leaves: Mapping[Value, Leaf], sizes: Mapping[s
 
 
 def _resized(sample: Leaf, value: Value) -> Leaf:
-    """A sample at its input's new size. Its own entries are repeated, so that indices and masks stay valid."""
+    """A sample at its input's new size."""
     value_type = value.type
     if isinstance(value_type, ScalarType):
         return sample if isinstance(value_type.value, Sym) else value_type.value
     if not isinstance(sample, Data) or sample.type.shape == value.tensor.sizes:
         return sample
-    tensor = tensors.to_tensor(sample)
-    for dim, size in enumerate(value.tensor.sizes):
-        tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
-    return tensors.to_data(tensor, sample.type.device)
+    return tensors.to_data(resize(tensors.to_tensor(sample), value.tensor.sizes), sample.type.device)
 
 
 def _copy(graph: Graph, constant: Value) -> Value:

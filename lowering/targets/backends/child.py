@@ -34,8 +34,8 @@ class Server:
             operators.find_overload(op)
         self._backend.convert(torch.export.load(conversion.source), conversion)
 
-    def load(self, path: Path) -> Interface:
-        self._model = self._backend.Model(path)
+    def load(self, path: Path, method: str) -> Interface:
+        self._model = self._backend.Model(path, method) if method else self._backend.Model(path)
         interface: Interface = self._model.interface
         return interface
 

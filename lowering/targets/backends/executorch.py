@@ -22,19 +22,22 @@ _DTYPES = {
 
 
 def convert(program: ExportedProgram, conversion: Conversion) -> None:
-    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    others = {name: torch.export.load(path) for name, path in conversion.methods.items() if path != conversion.source}
+    methods = {next(iter(conversion.methods), "forward"): program} | others
+    edge = to_edge_transform_and_lower(methods, partitioner=[XnnpackPartitioner()])
     # Unless it is told otherwise, the converter leaves out the first contents of a buffer that a call writes to.
-    signature = edge.exported_program().graph_signature
-    written = set(signature.buffers_to_mutate.values())
-    state = [name for name, target in signature.inputs_to_buffers.items() if target in written]
+    state = []
+    for signature in (edge.exported_program(method).graph_signature for method in methods):
+        written = set(signature.buffers_to_mutate.values())
+        state += [name for name, target in signature.inputs_to_buffers.items() if target in written]
     config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(state)])
     with conversion.destination.open("wb") as file:
         edge.to_executorch(config).write_to_file(file)
 
 
 class Model:
-    def __init__(self, path: Path) -> None:
-        self._bytes = path.read_bytes()
+    def __init__(self, path: Path, name: str = "forward") -> None:
+        self._bytes, self._name = path.read_bytes(), name
         self._program, method = self._load()
         meta = method.metadata
         inputs = [_port(meta, position) for position in range(meta.num_inputs())]
@@ -43,7 +46,9 @@ class Model:
     def _load(self) -> tuple[Any, Any]:
         """A program keeps its methods, and they keep their state."""
         program = Runtime.get().load_program(self._bytes)
-        return program, program.load_method("forward")
+        if self._name not in program.method_names:
+            raise ValueError(f"it has no method {self._name}, only {', '.join(sorted(program.method_names))}")
+        return program, program.load_method(self._name)
 
     def call(self, calls: list[list[Any]]) -> list[Any]:
         self._program, method = self._load()

@@ -19,6 +19,7 @@ class Backend(NamedTuple):
     companion: str = ""  # the suffix of a file of weights that may lie beside the model
     is_folder: bool = False
     keeps_state: bool = False
+    holds_several: bool = False  # models, each as a method
     may_fix_sizes: bool = False  # whether its converter keeps dynamic sizes only in some programs
     platform: str = ""  # the only one that its runtime exists for
 
@@ -66,7 +67,7 @@ BACKENDS = {
     backend.name: backend
     for backend in (
         Backend("onnx", "ONNX Runtime", ".onnx", ("onnx", "onnxscript", "onnxruntime"), companion=".onnx.data"),
-        Backend("executorch", "ExecuTorch", ".pte", ("executorch",), keeps_state=True),
+        Backend("executorch", "ExecuTorch", ".pte", ("executorch",), keeps_state=True, holds_several=True),
         Backend("litert", "LiteRT", ".tflite", ("litert-torch",), may_fix_sizes=True),
         Backend("openvino", "OpenVINO", ".xml", ("openvino",), companion=".bin"),
         Backend("coreml", "Core ML", ".mlpackage", ("coremltools",), is_folder=True, platform="darwin"),

@@ -13,7 +13,7 @@ from typing import Any
 from lowering.analysis.obstacles import find_written
 from lowering.archive.blobs import MemoryBlob
 from lowering.errors import CannotLower, Problem
-from lowering.ir import hazards, storage
+from lowering.ir import hazards, storage, threaded
 from lowering.ir.call_text import output_names
 from lowering.ir.graph import Argument, Node, Value, target_of
 from lowering.ir.program import USER_OUTPUT, ModuleCall, OutputSpec, Program
@@ -30,8 +30,11 @@ def passed_inputs(program: Program) -> list[Value]:
 def returned_outputs(program: Program) -> dict[str, int]:
     """The outputs of a back end's file, by name, each with its position among the program's. Constants are not."""
     taken = {value.name for value in program.graph.inputs}
-    names = {}
-    for position, (key, output) in enumerate(zip(output_names(program), program.user_outputs, strict=True)):
+    names, keys = {}, output_names(program)
+    if state := threaded.names_of(program):
+        own = [key.removeprefix("[0]") for key in keys[: -len(state)]]
+        keys = [*own, *(f"{value.name}_out" for value in program.user_inputs[-len(state) :])]
+    for position, (key, output) in enumerate(zip(keys, program.user_outputs, strict=True)):
         if type(output) is Value:
             name = re.sub(r"\W+", "_", key, flags=re.ASCII).strip("_")
             name = name if name.isidentifier() else f"output_{name}"
@@ -45,7 +48,7 @@ def returned_outputs(program: Program) -> dict[str, int]:
 def clean(program: Program, backend: Backend) -> Program:
     """Raises `CannotLower` for a program that must not be handed over."""
     if not backend.keeps_state and (written := find_written(program)):
-        hint = "make the model take its state as inputs, and return the new state"
+        hint = "-p stateless makes state an input and an output"
         raise CannotLower(f"a {backend.suffix} file would lose what a call writes to {', '.join(written)}", hint=hint)
     copy = replace(program, others=[]).copy()
     copy.name, copy.origin, copy.guards, copy.samples = "model", None, [], MemoryBlob(b"")

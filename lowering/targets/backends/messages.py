@@ -13,6 +13,7 @@ class Conversion(NamedTuple):
     destination: Path
     inputs: list[str]
     outputs: list[str]
+    methods: dict[str, Path]  # for a file with several methods: the copy of each model, the first included
     ops: list[str]  # which must be registered before the copy is loaded
 
 

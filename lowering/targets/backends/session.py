@@ -73,18 +73,26 @@ class Session:
             self.start()
 
     def convert(self, program: Program, destination: Path) -> None:
-        """Write one model as the back end's file, with any companions beside it."""
-        copy, source = handover.clean(program, self.backend), self.scratch / "program.pt2"
-        with source.open("wb") as file:
-            storage.write(copy, file)
-        inputs, outputs = [value.name for value in copy.user_inputs], list(handover.returned_outputs(program))
-        ops = sorted({node.op for node in copy.graph.walk()})
-        conversion = Conversion(source, destination.absolute(), inputs, outputs, ops)
+        """Write the back end's file, with any companions beside it. It has a method for each of several models."""
+        copies = {model.name: handover.clean(model, self.backend) for model in program.models}
+        sources = {name: self.scratch / f"program_{at}.pt2" for at, name in enumerate(copies)}
+        for name, copy in copies.items():
+            with sources[name].open("wb") as file:
+                storage.write(copy, file)
+        inputs, outputs = (
+            [value.name for value in copies[program.name].user_inputs],
+            list(handover.returned_outputs(program)),
+        )
+        ops = sorted({node.op for copy in copies.values() for node in copy.graph.walk()})
+        methods = sources if program.others else {}
+        conversion = Conversion(sources[program.name], destination.absolute(), inputs, outputs, methods, ops)
         self._ask(f"the converter of {self.backend.name} refuses the program", ("convert", conversion), program)
-        source.unlink()
+        for source in sources.values():
+            source.unlink()
 
-    def load(self, path: Path) -> Interface:
-        interface: Interface = self._ask(f"{self.backend.runtime} cannot load the model", ("load", path.absolute()))
+    def load(self, path: Path, method: str = "") -> Interface:
+        request = "load", path.absolute(), method if self.backend.holds_several else ""
+        interface: Interface = self._ask(f"{self.backend.runtime} cannot load the model", request)
         return interface
 
     def call(self, calls: Sequence[Sequence[Any]]) -> list[Any]:

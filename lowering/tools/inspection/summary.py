@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from lowering.analysis.obstacles import find_written
-from lowering.ir import history
+from lowering.ir import allowed_sizes, history
 from lowering.ir.call_text import call_text, input_names, output_names, path_text, range_text, tree_text
 from lowering.ir.expressions import depends_on_data, parse, symbols_of
 from lowering.ir.graph import Value, map_values
@@ -60,9 +60,11 @@ def signature(program: Program) -> Section:
         ("writes", name, spell.type(value_type)) for name, value_type in fold_paths(written.items(), program.weights)
     )
     ranges = {spell.expression(parse(key)): bounds for key, bounds in program.ranges.items()}
+    allowed = {key: text for key in program.ranges if (text := allowed_sizes.describe(program, key))}
     for key, bounds in program.ranges.items():
         if not any(map(depends_on_data, symbols_of(parse(key)))):
-            rows.append(("size", spell.expression(parse(key)), range_text(*bounds)))
+            by_guards = f"; the guards allow {allowed[key]}" if key in allowed else ""
+            rows.append(("size", spell.expression(parse(key)), range_text(*bounds) + by_guards))
     data = {
         "call": call_text(program),
         "returns": tree_text(program.out_tree),
@@ -71,6 +73,7 @@ def signature(program: Program) -> Section:
         "writes": list(written),
         "ranges": {key: {"min": low, "max": high} for key, (low, high) in ranges.items()},
         "guards": program.guards,
+        "allowed": allowed,
         "has_samples": bool(program.samples.size),
     }
     guards = [(guard,) for guard in program.guards]

@@ -44,10 +44,8 @@ def by_backend(session: Session, *, runs: bool = True) -> Judge:
         from lowering.tools.verification.compare import verify_converted
 
         session.convert(program, path)
-        if not session.backend.can_run:
-            return None
         interface = session.load(path)
-        if not runs:
+        if not (runs and session.backend.can_run):
             return None
         try:
             result = verify_converted(program, program, session, interface, None, None, None)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lowering.analysis.obstacles import find_written_weights
 from lowering.bridge import tensors
 from lowering.bridge.interpreter import RunError, RunResult
-from lowering.ir import bundle, storage
+from lowering.errors import CannotLower
+from lowering.ir import bundle, history, samples, storage, threaded
 from lowering.ir.bound import bound_inputs
+from lowering.ir.expressions import Sym
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
-from lowering.ir.types import DType
+from lowering.ir.sizes import bind_sizes
+from lowering.ir.types import DType, ScalarType, sizes_in
+from lowering.passes.base import Trait
+from lowering.passes.discovery import find_built_in
 from lowering.tools.verification.closeness import is_close
 from lowering.tools.verification.inputs import Case, convert_complex, of_leaf
 from lowering.tools.verification.runner import Runner, copies_of, seeded
@@ -41,9 +47,40 @@ class Candidate:
         # The inputs that one of the two takes, and a pass has fixed in the other.
         self.bound = {value: of_leaf(theirs[value.name]) for value in reference.user_inputs if value.name in theirs}
         self._restored = {name: of_leaf(ours[name]) for name in self._dtypes if name in ours}
+        # The state that only the candidate's caller threads: the name of its input, by its name in the original.
+        state = self._manifest.get("threaded_state", []) if self.folder else threaded.names_of(self.program)
+        state = state[len(threaded.names_of(reference)) :]
+        self.state = dict(zip(state, list(self._dtypes)[len(self._dtypes) - len(state) :], strict=False))
         self._ours = [value for value in reference.user_inputs if value not in self.bound]
-        self._theirs = [name for name in self._dtypes if name not in self._restored]
+        self._theirs = [name for name in self._dtypes if name not in (*self._restored, *self.state.values())]
+        self._first_state = self._read_first_state(reference)
         self.sources = self._find_sources(reference)  # the original's input, by the name of the candidate's
+        self.sizes = self._find_fixed_sizes() if fixes_sizes(self.program) else {}
+
+    def _read_first_state(self, reference: Program) -> dict[str, Any]:
+        """The candidate's samples; if it has none, what the original stores."""
+        stored = {value.name: leaf for value, leaf in samples.read(self.program).items()} if self.state else {}
+        first = {}
+        for target, name in self.state.items():
+            data = stored.get(name) or (reference.weights[target].data if target in reference.weights else None)
+            if data is None:
+                raise CannotLower(f"cannot verify: neither program holds the first contents of the state {target}")
+            first[name] = _convert(of_leaf(data), self._dtypes[name])
+        return first
+
+    def _find_fixed_sizes(self) -> Sizes:
+        """The original's dynamic sizes that are static here."""
+        pairs = [
+            (ScalarType("int", old), [int(new)])
+            for value in self.program.user_inputs
+            if value.name in self.sources
+            for old, new in zip(sizes_in(self.sources[value.name].type), sizes_in(value.type), strict=False)
+            if isinstance(old, Sym) and not isinstance(new, Sym)
+        ]
+        sizes = bind_sizes(pairs)
+        if sizes:
+            self.notes.append(f"it takes only {', '.join(f'{name}={size}' for name, size in sizes.items())}")
+        return sizes
 
     def _find_sources(self, reference: Program) -> dict[str, Value]:
         """As a caller would pass them: positional arguments by position, and all else by name where names agree."""
@@ -71,9 +108,9 @@ class Candidate:
         names = (name for name, value in self.sources.items() if value in inputs)
         return {name: _convert(inputs[self.sources[name]], self._dtypes[name]) for name in names}
 
-    def _arguments(self, inputs: Inputs) -> list[Any]:
+    def _arguments(self, inputs: Inputs, state: Mapping[str, Any]) -> list[Any]:
         restored = {name: _convert(item, self._dtypes[name]) for name, item in self._restored.items()}
-        by_name = restored | self.translate(inputs)
+        by_name = {**restored, **state, **self.translate(inputs)}
         return [by_name[name] for name in self._dtypes]
 
     def run(self, case: Case, runner: Runner) -> RunResult:
@@ -81,8 +118,22 @@ class Candidate:
         if len(self._ours) != len(self._theirs):
             ours = ", ".join(value.name for value in self._ours)
             raise RunError(f"it takes the inputs ({', '.join(self._theirs)}), not ({ours})")
-        items = self._arguments(case.inputs)
-        earlier = None if case.earlier is None else copies_of(self._arguments(case.earlier))
+        if not self.state:
+            return self._call(self._arguments(case.inputs, {}), [self._arguments(x, {}) for x in case.earlier], runner)
+        state, earlier, count = self._first_state, list[list[Any]](), len(self.state)
+        has_other_state = self.folder is not None or bool(find_written_weights(self.program))
+        for inputs in case.earlier:
+            items = self._arguments(inputs, state)
+            with runner.unobserved():
+                outputs = self._call(items, earlier, runner).outputs
+            state = dict(zip(self.state.values(), outputs[-count:], strict=True))
+            earlier += [items] if has_other_state else []
+        outputs, mutated = self._call(self._arguments(case.inputs, state), earlier, runner)
+        return RunResult(outputs[:-count], mutated | dict(zip(self.state, outputs[-count:], strict=True)))
+
+    def _call(self, items: list[Any], earlier: list[list[Any]], runner: Runner) -> RunResult:
+        """Call it on its own inputs, after calls on the `earlier` ones."""
+        earlier = list(map(copies_of, earlier))
         if self.folder is not None:
             from lowering.runtime import offload, partition  # torch.distributed is slow to import
 
@@ -93,6 +144,12 @@ class Candidate:
         if why := misfit(self.program, dict(zip(self.program.user_inputs, items, strict=True))):
             raise RunError(why)
         return runner.run(self.program, items, earlier)
+
+
+def fixes_sizes(program: Program) -> bool:
+    """Whether its history shows that sizes were fixed on purpose."""
+    names = {spelling.partition(":")[0] for entry in history.entries(program) for spelling in history.passes_of(entry)}
+    return any(Trait.FIXES_SIZES in found.traits for found in map(find_built_in, names) if found)
 
 
 def parts_of(source: Program | Path) -> Iterator[Program]:

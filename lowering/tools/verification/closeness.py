@@ -141,7 +141,8 @@ def compare(
         return row._replace(problem=f"is {_describe(actual)}, not {_describe(expected)}")
     want, got = as_real(expected), as_real(actual)
     is_narrowed = tolerance.error_bound and {want.dtype, got.dtype} == {torch.float64, torch.float32}
-    if want.shape != got.shape or (want.dtype != got.dtype and not is_narrowed):
+    is_comparable = is_narrowed or (not tolerance.is_default and want.is_floating_point() and got.is_floating_point())
+    if want.shape != got.shape or (want.dtype != got.dtype and not is_comparable):
         return row._replace(problem=f"is {_describe(actual)}, not {_describe(expected)}")
     # A Python float is a double, but most often it was read from a float32 tensor.
     dtype = got.dtype if isinstance(actual, torch.Tensor) else torch.float32

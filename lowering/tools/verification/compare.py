@@ -21,7 +21,7 @@ from lowering.targets.backends import session as sessions
 from lowering.targets.backends.failures import Refused
 from lowering.targets.backends.formats import Backend
 from lowering.targets.backends.messages import Interface
-from lowering.tools.verification.candidate import Candidate, parts_of
+from lowering.tools.verification.candidate import Candidate, fixes_sizes, parts_of
 from lowering.tools.verification.closeness import MOST_LOSS, Tolerance
 from lowering.tools.verification.converted import Converted
 from lowering.tools.verification.inputs import split_given
@@ -42,11 +42,11 @@ def verify(
     rtol: float | None = None,
     model: str | None = None,
     timeout: float | None = None,
-    steps: Sequence[Checkpoint] = (),
+    steps: Mapping[str, Sequence[Checkpoint]] | None = None,
 ) -> Verification:
     """Compare each model of two archives, or only `model`. Raises `CannotLower` if nothing can be told.
 
-    `steps` are what each pass made on the way to the candidate, if a run has just done so.
+    `steps` are what each pass made on the way to each model of the candidate, if a run has just done so.
     """
     _check_numbers(atol=atol, rtol=rtol, timeout=timeout)
     deadline = None if timeout is None else time.monotonic() + timeout
@@ -64,7 +64,7 @@ def verify(
         part = _verify_model(ours, theirs, Tolerance(atol, rtol, min(bound, MOST_LOSS)), given, deadline)
         if part.ok and part.error_bound:
             checker = StageChecker(part, ours, given, partial(_verify_model, deadline=deadline))
-            if own := [step for step in steps if step.result.name == ours.name]:
+            if own := (steps or {}).get(name):
                 checker.check_run(of_steps(ours, own, theirs))
             elif bounds[0] < bounds[1]:
                 checker.check_history(reference, ours, theirs, bound)
@@ -119,7 +119,7 @@ def verify_file(
     with sessions.started(backend) as session:
         session.deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            interface = session.load(path)
+            interface = session.load(path, ours.name if reference.others else "")
         except Refused as error:
             raise BadInput(f"{path}: {error.message}", hint=error.hint) from error
         return verify_converted(ours, None, session, interface, given, atol, rtol)
@@ -206,6 +206,13 @@ def _pair_models(
     theirs: dict[str, Program | Path] = {wanted or reference.name: candidate}
     if isinstance(candidate, Program) and (candidate.others or (reference.others and not wanted)):
         theirs = {program.name: program for program in candidate.models}
+    if (
+        isinstance(candidate, Program)
+        and not reference.others
+        and fixes_sizes(candidate)
+        and not fixes_sizes(reference)
+    ):
+        ours = dict.fromkeys(theirs if not wanted or candidate.others else [wanted], reference)  # a model for each size
     if wanted is not None and wanted not in ours:
         raise BadInput(f"{reference.label} has no model {wanted}", hint=f"its models are {', '.join(ours)}")
     return {name: (ours.get(name), theirs.get(name)) for name in ([wanted] if wanted else {**ours, **theirs})}

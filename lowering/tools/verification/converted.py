@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from lowering.analysis.obstacles import find_written
+from lowering.analysis.obstacles import find_written, find_written_weights
 from lowering.bridge import tensors
 from lowering.bridge.interpreter import RunError, RunResult
 from lowering.errors import CannotLower
@@ -16,6 +17,7 @@ from lowering.ir.expressions import Sym
 from lowering.ir.graph import Value
 from lowering.ir.program import Program
 from lowering.ir.types import ScalarType
+from lowering.rewrite.state import make_explicit
 from lowering.support.sections import plural
 from lowering.targets.backends import handover
 from lowering.targets.backends.failures import Refused
@@ -34,7 +36,7 @@ class Converted(Candidate):
     """`source` is the program that a run has just converted. A file on disk shows only its ports."""
 
     def __init__(self, reference: Program, source: Program | None, session: Session, interface: Interface) -> None:
-        super().__init__(reference, source or reference)
+        super().__init__(reference, source or _guess_source(reference, interface))
         self.is_opaque = self.is_converted = True
         self._session, self._interface, self._is_fresh = session, interface, source is not None
         self._fed = self._match_inputs()  # for each port
@@ -83,21 +85,24 @@ class Converted(Candidate):
         return iter([])
 
     def run(self, case: Case, runner: Runner) -> RunResult:
-        ports = self._interface.inputs
-        if self._fed is None:
-            theirs = ", ".join(port.name for port in ports if port.name) or plural(len(ports), "input")
-            raise RunError(f"it takes ({theirs}), not ({', '.join(value.name for value in self.program.user_inputs)})")
-        calls = []
-        for inputs in (case.inputs,) if case.earlier is None else (case.earlier, case.inputs):
-            items = dict(zip(self.program.user_inputs, self._arguments(inputs), strict=True))
-            calls.append([_fit_input(value, items[value], port) for value, port in zip(self._fed, ports, strict=True)])
         try:
-            return self._read_results(self._session.call(calls))
+            return super().run(case, runner)
         except Refused as error:
             if self._is_fresh:
                 error.message += f" (on {case.label})"
                 raise
             raise RunError(error.line) from error
+
+    def _call(self, items: list[Any], earlier: list[list[Any]], runner: Runner) -> RunResult:
+        ports = self._interface.inputs
+        if self._fed is None:
+            theirs = ", ".join(port.name for port in ports if port.name) or plural(len(ports), "input")
+            raise RunError(f"it takes ({theirs}), not ({', '.join(value.name for value in self.program.user_inputs)})")
+        calls = []
+        for arguments in (*earlier, items):
+            given = dict(zip(self.program.user_inputs, arguments, strict=True))
+            calls.append([_fit_input(value, given[value], port) for value, port in zip(self._fed, ports, strict=True)])
+        return self._read_results(self._session.call(calls))
 
     def _read_results(self, results: list[Any]) -> RunResult:
         """ExecuTorch returns the inputs that it wrote to first. A converter's own file may return constants."""
@@ -118,6 +123,14 @@ class Converted(Candidate):
         for place, result in zip(places, results, strict=True):
             outputs[place] = _fit_output(outputs[place], result)
         return RunResult(outputs, mutated)
+
+
+def _guess_source(reference: Program, interface: Interface) -> Program:
+    """A file that takes more than the original may take its state."""
+    if len(interface.inputs) <= len(handover.passed_inputs(reference)) or not find_written_weights(reference):
+        return reference
+    make_explicit(source := replace(reference, others=[]).copy())
+    return source
 
 
 def _fit_input(value: Value, item: Any, port: Port) -> Any:

@@ -17,17 +17,17 @@ from lowering.ir.types import LiteralType
 from lowering.tools.verification import seeds
 from lowering.tools.verification.jitter import has_fine_rounding
 from lowering.tools.verification.memory import check_fits
-from lowering.tools.verification.shapes import Inputs, laid_out, misfit, resized, sizes_of
+from lowering.tools.verification.shapes import Inputs, Sizes, laid_out, misfit, resized, sizes_of
 
 SAMPLES, SEEDED, GIVEN = "the sample inputs", "seeded inputs", "the given inputs"
-SECOND_CALL = "a second call"
+SECOND_CALL, THIRD_CALL = "a second call", "a third call"
 _VARIANTS = {"negated": -1, "scaled down": 1 / 64, "scaled up": 64}
 
 
 class Case(NamedTuple):
     label: str
     inputs: Inputs
-    earlier: Inputs | None = None  # of a call that comes first, and leaves its state to this one
+    earlier: tuple[Inputs, ...] = ()  # of the calls that come first, and leave their state to this one
 
 
 def of_leaf(leaf: samples.Leaf) -> Any:
@@ -57,7 +57,8 @@ def convert_complex(item: torch.Tensor, *, to_complex: bool) -> torch.Tensor:
 class Supply:
     """`given` inputs are the user's, and `bound` ones those that a pass fixed. Neither is ever changed."""
 
-    def __init__(self, program: Program, given: Inputs, bound: Inputs, notes: list[str]) -> None:
+    def __init__(self, program: Program, given: Inputs, bound: Inputs, notes: list[str], sizes: Sizes | None = None):
+        self._sizes = sizes or {}  # that a pass fixed
         self._program, self._has_given, self._notes = program, bool(given), notes
         literals = {value: value.type.value for value in program.user_inputs if isinstance(value.type, LiteralType)}
         self._fixed = literals | bound | given
@@ -65,7 +66,7 @@ class Supply:
         self.is_dull = False  # whether the first case has a tensor of one value, on which many faults do not show
 
     def first(self) -> Case:
-        program, stored, sizes = self._program, self._read_samples(), sizes_of(self._fixed)
+        program, stored, sizes = self._program, self._read_samples(), self._sizes | sizes_of(self._fixed)
         missing = [value for value in program.user_inputs if value not in self._fixed]
         sampled = {value: resized(value, of_leaf(stored[value]), sizes) for value in missing if value in stored}
         made_up = [value.name for value in missing if value not in stored]
@@ -106,10 +107,10 @@ class Supply:
     def second_calls(self, case: Case) -> Iterator[Case]:
         """Other numbers come first, since a result kept from the first call is right for the same ones."""
         for changed in ({value: _scale(case.inputs[value], 0.75) for value in self._free}, {}):
-            yield Case(SECOND_CALL, case.inputs | changed, case.inputs)
+            yield Case(SECOND_CALL, case.inputs | changed, (case.inputs,))
 
     def _complete(self, inputs: Inputs, style: int) -> Inputs:
-        generator, sizes = torch.Generator().manual_seed(style), sizes_of(inputs)
+        generator, sizes = torch.Generator().manual_seed(style), self._sizes | sizes_of(inputs)
         return {
             value: laid_out(value, inputs[value] if value in inputs else seeds.make_up(value, sizes, style, generator))
             for value in self._program.user_inputs

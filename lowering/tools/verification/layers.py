@@ -104,7 +104,7 @@ def _by_node(places: Iterable[Place]) -> dict[Node, list[Value]]:
 def measure(reference: Program, program: Program, given: Mapping[str, Any], deadline: float | None) -> list[Layer]:
     """The worst first."""
     candidate, places = Candidate(reference, program), _pair_places(reference, program)
-    case = Supply(reference, split_given(given, reference), candidate.bound, []).first()
+    case = Supply(reference, split_given(given, reference), candidate.bound, [], candidate.sizes).first()
     keeper = _Keeper(deadline, _by_node(set(places.values())), Memory.declared(reference))
     keeper.run(reference, [case.inputs[value] for value in reference.user_inputs])
     truth = {place: keeper.kept[theirs] for place, theirs in places.items() if theirs in keeper.kept}

@@ -60,7 +60,7 @@ class Pairing:
         for name in {**expected.mutated, **mutated}:
             if name not in expected.mutated and name in stored and stored[name].blob in written:
                 continue  # another name for memory that is compared under the name written to
-            if name in stored and self._candidate.is_converted:
+            if name in stored and self._candidate.is_converted and name not in mutated:
                 continue
             before = given.get(name)
             if name in self._weights and not (name in expected.mutated and name in mutated):

@@ -44,14 +44,19 @@ class Runner(Interpreter):
         self._sizes: dict[str, Any] = {}
         self.entered: set[Graph] = set()
 
-    def run(self, program: Program, inputs: Sequence[Any], earlier: Sequence[Any] | None = None) -> RunResult:
-        """The inputs are left as they were. A call on the `earlier` ones comes first, and is not observed."""
+    def run(self, program: Program, inputs: Sequence[Any], earlier: Sequence[Sequence[Any]] = ()) -> RunResult:
+        """The inputs are left as they were. Calls on the `earlier` ones come first, and are not observed."""
         with seeded(self.seed):
-            if earlier is not None:
-                observe, self._observe = self._observe, None
-                program = carry_state(program, self._run_once(program, earlier))
-                self._observe, self._turns = observe, 0
+            for items in earlier:
+                with self.unobserved():
+                    program = carry_state(program, self._run_once(program, items))
             return self._run_once(program, inputs)
+
+    @contextlib.contextmanager
+    def unobserved(self) -> Iterator[None]:
+        observe, self._observe = self._observe, None
+        yield
+        self._observe, self._turns = observe, 0
 
     def _run_once(self, program: Program, inputs: Sequence[Any]) -> RunResult:
         self._sizes = sizes_of(dict(zip(program.user_inputs, inputs, strict=True)))

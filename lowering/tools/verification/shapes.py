@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lowering.bridge import tensors
+from lowering.bridge.resizing import resize
 from lowering.ir import acceptance
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Value
@@ -48,25 +49,9 @@ def _shape_at(value: Value, item: torch.Tensor, sizes: Mapping[str, int]) -> lis
 
 
 def resized(value: Value, item: Any, sizes: Mapping[str, int]) -> Any:
-    """The item at other sizes, made of its own elements so that it stays valid.
-
-    Integers repeat in order, as indices and masks need. Other numbers are drawn at random: equal rows would hide
-    a mix-up of rows.
-    """
     if not isinstance(item, torch.Tensor):
         return number_at(value, item, sizes)
-    generator = torch.Generator().manual_seed(0)
-    for dim, size in enumerate(_shape_at(value, item, sizes)):
-        shape = [*item.shape[:dim], size - item.shape[dim], *item.shape[dim + 1 :]]
-        if size <= item.shape[dim]:
-            item = item if size == item.shape[dim] else item.narrow(dim, 0, size).contiguous()
-        elif not item.numel():
-            item = torch.cat([item, item.new_ones(shape)], dim)
-        elif item.is_floating_point() or item.is_complex():
-            item = torch.cat([item, item.flatten()[torch.randint(item.numel(), shape, generator=generator)]], dim)
-        else:
-            item = torch.cat([item] * -(-size // item.shape[dim]), dim).narrow(dim, 0, size).contiguous()
-    return laid_out(value, item)
+    return laid_out(value, resize(item, _shape_at(value, item, sizes)))
 
 
 def laid_out(value: Value, item: Any) -> Any:

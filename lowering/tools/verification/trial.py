@@ -29,7 +29,7 @@ class Trial:
     def run_original(self, case: Case, **options: Any) -> RunResult:
         runner, order = Runner(self._deadline, **options), self.reference.user_inputs
         self.entered = runner.entered
-        earlier = None if case.earlier is None else [case.earlier[value] for value in order]
+        earlier = [[inputs[value] for value in order] for inputs in case.earlier]
         return runner.run(self.reference, [case.inputs[value] for value in order], earlier)
 
     def run_candidate(self, case: Case, expected: RunResult, **options: Any) -> list[Pair]:

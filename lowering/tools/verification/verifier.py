@@ -44,7 +44,7 @@ class Verifier:
             if not closeness.is_same(candidate.bound[value], given[value]):
                 hint = f"leave {value.name} out of the inputs"
                 raise BadInput(f"the lowered program is valid only for another value of {value.name}", hint=hint)
-        supply = Supply(reference, given, candidate.bound, result.notes)
+        supply = Supply(reference, given, candidate.bound, result.notes, candidate.sizes)
         case = self._try_inputs(supply)
         self._try_second_call(supply.second_calls(case))
         self._try_other_sizes(case)
@@ -86,8 +86,12 @@ class Verifier:
 
     def _try_second_call(self, cases: Iterator[Case]) -> None:
         """A program that writes its state rightly may still not read it."""
-        if self._has_state and self._result.ok and not any(map(self._try_case, cases)):
+        if not (self._has_state and self._result.ok):
+            return
+        if (second := next(filter(self._try_case, cases), None)) is None:
             self._result.notes.append("the original fails on a second call, so only the first is compared")
+        elif self._candidate.state and self._result.ok:
+            self._try_case(Case(inputs.THIRD_CALL, second.earlier[0], (*second.earlier, second.inputs)))
 
     def _try_case(self, case: Case) -> bool:
         """Compare the two, and return true, unless the original fails."""
@@ -101,7 +105,7 @@ class Verifier:
     def _try_other_sizes(self, case: Case) -> None:
         """A near size for each dynamic dimension, and then further ones until every derived size has moved."""
         result, sizes = self._result, shapes.sizes_of(case.inputs)
-        free = sorted(sizes.keys() - shapes.sizes_of(self._candidate.bound).keys())
+        free = sorted(sizes.keys() - shapes.sizes_of(self._candidate.bound).keys() - self._candidate.sizes.keys())
         if not free:
             return
         derived = DerivedSizes(self._reference, case.inputs)
