@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # The relative error that rounding to a format gives a tensor whose numbers are in its normal range.
 _NOISE = {"float8_e4m3fn": 0.027, "float8_e5m2": 0.053, "bfloat16": 0.0017, "float16": 0.00021}
+_NOISE |= {"int8": 0.01, "int4": 0.1}  # for rows or groups whose peak is a few times their mean size
 _WORST_SHOWN = 5
 
 
@@ -63,7 +64,7 @@ def changes_of(
         site = next((node.site for value in tie.values for node in value.uses if node is not value.graph.sink), None)
         changes.left.append(Problem(f"{name(tie)} stays {tie.values[0].tensor.dtype}: {tie.reason}", site))
     if ruined := [tie for tie in worst if tie.channels is not None and errors[tie] > 4 * _NOISE[storage]]:
-        cure = "" if is_scaled else "; scale=channel keeps them"
+        cure = "; a smaller group= helps" if "int" in storage else "" if is_scaled else "; scale=channel keeps them"
         changes.warnings.append(
             f"in {plural(len(ruined), 'weight')}, many numbers are too small for {storage} "
             f"({name(ruined[0])} changes by {errors[ruined[0]]:.0%}){cure}"

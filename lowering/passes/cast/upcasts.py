@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from lowering.ir.graph import Argument, Node, Value
@@ -14,8 +15,8 @@ from lowering.rewrite.editor import Editor
 _ENTERED = (AUTOCAST, "higher_order.wrap_with_set_grad_enabled", "higher_order.cond")
 
 
-def insert(editor: Editor, weight: Value, scale: Value | None, compute: DType) -> None:
-    """Cast up right before each use, so that the wide copy lives no longer than the layer runs."""
+def visit_users(weight: Value, restore: Callable[[Value, Node], None]) -> None:
+    """Call `restore` for each use, in subgraphs too, so that a wide copy lives no longer than the layer runs."""
     pending = [weight]
     for value in pending:
         for node in list(value.uses):
@@ -25,10 +26,22 @@ def insert(editor: Editor, weight: Value, scale: Value | None, compute: DType) -
                 for inner in (inner for inner, outer in bindings(node) if outer is value):
                     inner.type = value.type
                     pending.append(inner)
-            elif node.op == "aten.embedding.default" and node.arg("weight") is value:
-                _gather_first(editor, node, scale and capture(value.graph, scale), compute)
             else:
-                node.replace_operand(value, _widen(value, scale and capture(value.graph, scale), compute, node))
+                restore(value, node)
+
+
+def is_lookup(node: Node, table: Value) -> bool:
+    return node.op == "aten.embedding.default" and node.arg("weight") is table
+
+
+def insert(editor: Editor, weight: Value, scale: Value | None, compute: DType) -> None:
+    def restore(value: Value, node: Node) -> None:
+        if is_lookup(node, value):
+            _gather_first(editor, node, scale and capture(value.graph, scale), compute)
+        else:
+            node.replace_operand(value, _widen(value, scale and capture(value.graph, scale), compute, node))
+
+    visit_users(weight, restore)
 
 
 def _gather_first(editor: Editor, node: Node, scale: Value | None, compute: DType) -> None:
