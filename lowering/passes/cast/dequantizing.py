@@ -61,7 +61,9 @@ def _restore(
         editor.expand(user, _look_up, codes, scales, user.arg("indices"), grid)
         return
     like = None if user is codes.graph.sink else user
-    wide = editor.call(_dequantize, codes, scales, grid, was.permuted(order).shape, inverse(order), before=user, like=like)
+    wide = editor.call(
+        _dequantize, codes, scales, grid, was.permuted(order).shape, inverse(order), before=user, like=like
+    )
     editor.note_strides(wide, was)
     user.replace_operand(codes, wide)
 
@@ -82,7 +84,9 @@ def _dequantize(codes: Tensor, scales: Tensor, grid: Grid, shape: Sequence[int],
     if grid.group == grid.columns:
         zeros = constant("zero_points", _zeros, grid.rows, device=codes.device)
         options = {} if scales.dtype == torch.float32 else {"out_dtype": scales.dtype}
-        wide = operators.call("quantized_decomposed.dequantize_per_channel.default", (codes, scales, zeros, 0, *bounds), options)
+        wide = operators.call(
+            "quantized_decomposed.dequantize_per_channel.default", (codes, scales, zeros, 0, *bounds), options
+        )
     else:
         arguments = codes, scales, None, *bounds, grid.group, scales.dtype
         wide = operators.call("quantized_decomposed.dequantize_per_channel_group.default", arguments, {})
