@@ -24,8 +24,8 @@ _MOST_CULPRITS = 4  # a failure that needs more nodes is none of one op
 _MOST_SIBLINGS = 8
 # The dtypes and ranks of arguments, their plain values, and the facts of the whole call.
 _TELLING = re.compile(
-    r"(?!result:)\w+:(rank\d+|constant|number|negative|huge|symbolic|gaps|unequal|above1|bool|[a-z]+\d+\w*)"
-    r"|\w+=\w+|dynamic|empty|mixed|converts|broadcast|uneven|shrinks|fragile|weight_only"
+    r"(?!result:)\w+:(rank\d+|constant|number|negative|huge|symbolic|gaps|several|unequal|above1|bool|[a-z]+\d+\w*)"
+    r"|\w+=\w+|dynamic|empty|mixed|converts|broadcast|uneven|shrinks|idle|partial|fragile|weight_only|unfused"
 )
 _OF_PLACE = re.compile(
     r"(dim\d?|start|end|index|length|device|layout|pin_memory)[=:](\d+|negative|huge|cpu|none|strided|false)"

@@ -44,6 +44,7 @@ class Phase(IntEnum):
     BIND = auto()
     FOLD = auto()
     TYPES = auto()
+    SPEED = auto()
     OPS = auto()
     WEIGHTS = auto()
     RECORDS = auto()

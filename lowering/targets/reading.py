@@ -13,7 +13,7 @@ from typing import Any
 
 from lowering.errors import BadInput, suggestion
 from lowering.ir.types import DType
-from lowering.targets.target import Limits, Target
+from lowering.targets.target import Ban, Limits, Preferences, Target
 
 VERSION = 1
 BUILT_IN = ("onnx", "executorch", "litert", "openvino", "coreml")
@@ -61,7 +61,26 @@ def _read_built_in(name: str) -> Target:
     head, _, body = (DATA / f"{name}.toml").read_text(encoding="utf-8").partition("\n[ops]\n")
     table = tomllib.loads(head)
     settings = {key: table[key] for key in SETTINGS if key in table}
-    return replace(Target(name=name, backend=name, ops=_LazyOps(body), limits=_read_limits(table)), **settings)
+    target = Target(
+        name, backend=name, ops=_LazyOps(body), limits=_read_limits(table), preferences=_read_speeds()[name]
+    )
+    return replace(target, **settings)
+
+
+@cache
+def _read_speeds() -> dict[str, Preferences]:
+    found = {}
+    for name, table in tomllib.loads((DATA / "speed.toml").read_text(encoding="utf-8")).items():
+        avoids = tuple(Ban(op, frozenset(facts)) for op, *facts in map(str.split, table.get("avoids", ())))
+        found[name] = Preferences(**(table | {"avoids": avoids}))
+    return found
+
+
+def for_pass(name: str | Path | None, bans: Iterable[str]) -> Target:
+    """The target that a pass's options give. Without a name, it takes everything."""
+    from lowering.targets import spelling
+
+    return replace(find(name) if name else Target(), learnt=tuple(map(spelling.read_ban, bans)))
 
 
 class _LazyOps(Mapping[str, Limits]):

@@ -44,6 +44,21 @@ class Ban(NamedTuple):
         return "/".join([self.op, *sorted(self.form)])
 
 
+@dataclass(frozen=True)
+class Preferences:
+    """What is quick on a back end, among the forms that it takes."""
+
+    avoids: tuple[Ban, ...] = ()
+    folds: bool = False  # whether constants must be folded for it, since it would compute them on every call
+    weight_kernel: str = ""  # the form of integer weights that it has kernels for: "dynamic" or "blocks"
+    transforms: str = "factored"  # or "convolution" or "product", for short-time Fourier transforms
+    longest_dense: int = 0  # the frame length up to which that holds
+
+    def is_slow(self, node: Node, is_computed: Callable[[Value], bool]) -> bool:
+        forms = [ban.form for ban in self.avoids if ban.op in (node.op, node.packet)]
+        return any(not form or form <= facts_of(node, is_computed) for form in forms)
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     """With its defaults, it takes everything."""
@@ -58,6 +73,7 @@ class Target:
     dynamic: bool = True  # whether an input's sizes may change from call to call
     data_dependent: bool = True  # whether a size may depend on a tensor's contents
     state: bool = True  # whether a call may write to buffers and inputs
+    preferences: Preferences = Preferences()
     bans: tuple[Ban, ...] = ()  # from its files
     learnt: tuple[Ban, ...] = ()  # from its back end, in this run
     files: tuple[Path, ...] = ()  # the user's files that it was read from

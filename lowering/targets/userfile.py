@@ -17,11 +17,12 @@ from lowering.ir.types import DType
 from lowering.support import userfiles
 from lowering.targets import reading, spelling
 from lowering.targets.forms import Form
-from lowering.targets.target import Ban, Limits, Target
+from lowering.targets.target import Ban, Limits, Preferences, Target
 
 BOOKKEEPING = ON_NUMBERS | families.aten("sym_size sym_numel")  # arithmetic on sizes, which needs no kernel
 _LIMITS = ("dtypes", "max_rank", "refuses")
-_KEYS = ("version", "extends", *reading.SETTINGS, "ops", "without", "bans", *_LIMITS)
+_CHOICES = {"weight_kernel": ("", "dynamic", "blocks"), "transforms": ("factored", "convolution", "product")}
+_KEYS = ("version", "extends", *reading.SETTINGS, "ops", "without", "bans", "speed", *_LIMITS)
 
 
 class TargetFile:
@@ -60,13 +61,29 @@ class TargetFile:
         for word in self._read_words("without", self._table.get("without", [])):
             with self._at("without", word):
                 lost.append(spelling.read_op_or_dtype(word))
-        return replace(remove(target, lost), bans=(*base.bans, *self._read_bans()))
+        bans = (*base.bans, *self._read_bans("bans", self._table))
+        return replace(remove(target, lost), bans=bans, preferences=self._read_preferences(base.preferences))
 
-    def _read_bans(self) -> Iterator[Ban]:
-        for text in self._read_words("bans", self._table.get("bans", [])):
-            with self._at("bans", text):
+    def _read_bans(self, key: str, table: dict[str, Any]) -> Iterator[Ban]:
+        for text in self._read_words(key, table.get(key, [])):
+            with self._at(key, text):
                 ban = spelling.read_ban(text)
             yield ban
+
+    def _read_preferences(self, base: Preferences) -> Preferences:
+        """Each key takes the place of the base's."""
+        table, known = self._table.get("speed", {}), vars(base)
+        if type(table) is not dict:
+            with self._at("speed"):
+                raise BadInput(f"speed is a table with the keys {', '.join(known)}, not {table!r}")
+        for key, value in table.items():
+            with self._at("speed", key):
+                if key not in known:
+                    raise BadInput(f"speed has no key {key!r}", hint=_advise_on_key(key, list(known)))
+                if key != "avoids" and _expect(key, value, type(known[key])) not in _CHOICES.get(key, [value]):
+                    raise BadInput(f"{key} is one of {', '.join(map(repr, _CHOICES[key]))}, not {value!r}")
+        avoids = tuple(self._read_bans("avoids", table)) if "avoids" in table else base.avoids
+        return replace(base, **(table | {"avoids": avoids}))
 
     def _read_settings(self) -> dict[str, Any]:
         settings = {key: self._table[key] for key in reading.SETTINGS if key in self._table}
@@ -174,7 +191,8 @@ def _advise_on_key(key: str, known: Sequence[str]) -> str:
 
 def _expect(key: str, value: Any, wanted: type) -> Any:
     if type(value) is not wanted:
-        raise BadInput(f"{key} takes {'true or false' if wanted is bool else 'text in quotes'}, not {value!r}")
+        kind = {bool: "true or false", int: "a whole number"}.get(wanted, "text in quotes")
+        raise BadInput(f"{key} takes {kind}, not {value!r}")
     return value
 
 

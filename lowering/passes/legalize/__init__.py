@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -44,11 +44,9 @@ class Legalize(Pass):
         self.resolve()
 
     def resolve(self) -> Target:
-        from lowering.targets import reading, spelling
-        from lowering.targets.target import Target
+        from lowering.targets import reading
 
-        target = reading.narrowed(reading.find(self.target) if self.target else Target(), self.without, self.max_rank)
-        return replace(target, learnt=tuple(map(spelling.read_ban, self.bans)))
+        return reading.narrowed(reading.for_pass(self.target, self.bans), self.without, self.max_rank)
 
     @classmethod
     def choose(cls, fit: Fit) -> Choice | None:

@@ -1,0 +1,67 @@
+"""The steps of the pass, in order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+from lowering.analysis import liveness
+from lowering.ir.graph import Node
+from lowering.ir.program import Program
+from lowering.passes.tune import kernels, tidying
+from lowering.rewrite import catalogue
+from lowering.rewrite.driver import Driver
+from lowering.rewrite.editor import Editor
+from lowering.rewrite.folding import folder
+from lowering.rewrite.folding.storing import Policy
+from lowering.targets.legality import Legality
+from lowering.targets.target import Target
+
+_FOLDED_BYTES = 1 << 22  # of one mask or table
+
+
+def run(program: Program, target: Target) -> Counter[str]:
+    done, preferences = Counter[str](), target.preferences
+    dead, idle = set(liveness.dead_nodes(program)), set(liveness.unused_weights(program))
+
+    def edit(what: str, step: Callable[[Editor], int]) -> None:
+        editor.forget_memory()
+        done[what] += step(editor)
+
+    with Editor(program) as editor:
+        editor.may_go = lambda node: node not in dead
+        editor.sharing.minds_shared_outputs = target.ops is None  # no back end returns views
+        edit("folded a batch norm", tidying.fold_batch_norms)
+        edit("squared without a root", tidying.square_without_roots)
+        if preferences.weight_kernel:
+            edit("gave a layer its integer kernel", lambda editor: kernels.rewrite(editor, preferences.weight_kernel))
+        if preferences.avoids:
+            edit("took a quicker form", lambda editor: _avoid_slow_forms(editor, target))
+    if preferences.folds:
+        done["folded a constant node"] += folder.fold(program, Policy(_FOLDED_BYTES), {}).counts["nodes"]
+    with Editor(program) as editor:
+        editor.may_go = lambda node: node not in dead
+        editor.sharing.minds_shared_outputs = target.ops is None
+        if preferences.folds:
+            edit("dropped a sum with zeros or a product with ones", tidying.drop_neutral_operands)
+            edit("dropped a copy", tidying.drop_copies)
+        edit("made a gather a transpose", tidying.transpose_for_gathers)
+        edit("merged two moves", tidying.cancel_moves)
+        edit("shared equal work", tidying.share_repeats)
+    program.remove_weights(value for value in liveness.unused_weights(program) if value not in idle)
+    return done
+
+
+def _avoid_slow_forms(editor: Editor, target: Target) -> int:
+    """A slow node that no rule replaces stays, and so do the illegal ones, which a later pass mends."""
+    legality, original = Legality(editor.program, target), set(editor.program.graph.walk())
+    editor.tracer.dependence = legality.dependence
+
+    def is_fine(node: Node) -> bool:
+        if target.preferences.is_slow(node, legality.dependence.is_computed):
+            return any(map(editor.memory.is_pinned, node.results)) if node in original else False
+        return node in original or legality.is_legal(node)
+
+    driver = Driver(editor, catalogue.load(), is_fine, objection=legality.objection)
+    driver.sweep()
+    return len(original.intersection(driver.replaced))
