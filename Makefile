@@ -8,6 +8,7 @@ demo: .venv/demo.installed
 	$(BIN)/lower-model run build/demo/llama4_text.pt2 -o build/demo/llama4_text.onnx --verify
 
 test: .venv/test.installed
+	$(BIN)/python -m compileall -q lowering cli
 	$(BIN)/pytest -n auto --dist worksteal -q
 
 lint: .venv/test.installed

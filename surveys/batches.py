@@ -8,6 +8,7 @@ conversion that ran to its end makes a case `ok`.
 from __future__ import annotations
 
 import gc
+import io
 import logging
 import multiprocessing
 import os
@@ -92,6 +93,12 @@ def export(cases: Sequence[Case]) -> ExportedProgram:
     return torch.export.export(_Batch(cases), example, dynamic_shapes=(dynamic,) if any(dynamic) else None)
 
 
+def _through_a_file(program: ExportedProgram) -> ExportedProgram:
+    """A converter refuses more of a loaded program, whose fake tensors have no fallback to real kernels."""
+    torch.export.save(program, file := io.BytesIO())
+    return torch.export.load(file)
+
+
 class _Outcome(NamedTuple):
     """Of one program, by the cases' places in it."""
 
@@ -108,22 +115,28 @@ def _compare(case: Case, got: list[Any]) -> Verdict:
     return Verdict("ok")
 
 
+def _check_kinds(case: Case, are_integers: list[bool]) -> Verdict:
+    """Core ML gives floats for some ops on integers, and the next op may not take them."""
+    pairs = zip(case.outputs, are_integers, strict=True)
+    if any(output.dtype in (torch.int32, torch.int64) and not is_integer for output, is_integer in pairs):
+        return Verdict("wrong", "it gives floats for integers")
+    return Verdict("ok")
+
+
 def _attempt(run: Callable[..., Any], cases: Sequence[Case], witness: blame.Witness) -> _Outcome:
     args, counts = _inputs(case.args for case in cases), [len(case.outputs) for case in cases]
     try:
         with witness:
-            got = run(export(cases), args)
+            got = run(_through_a_file(export(cases)), args)
     except Exception as error:
         guilty, suspects = witness.accuse(error, args, counts)
         verdicts = {at: Verdict("refused", cause) for at, cause in guilty.items()}
         return _Outcome(verdicts, Verdict("refused", witness.explain(error)), frozenset(suspects))
-    if got is None:
-        return _Outcome(dict.fromkeys(range(len(cases)), Verdict("ok")))
-    leaves = pytree.tree_leaves(got)[1:]
+    leaves, judge = pytree.tree_leaves(got)[1:], _check_kinds if isinstance(got, stock.Converted) else _compare
     if len(leaves) != sum(counts):
         return _Outcome({}, Verdict("wrong", f"{len(leaves)} outputs for {sum(counts)}"))
     rest = iter(leaves)
-    return _Outcome({at: _compare(case, list(islice(rest, counts[at]))) for at, case in enumerate(cases)})
+    return _Outcome({at: judge(case, list(islice(rest, counts[at]))) for at, case in enumerate(cases)})
 
 
 class Judge:

@@ -18,7 +18,7 @@ _COMMON_DTYPES = ("float32", "int64", "int32", "bool")
 _DTYPE = "|".join(dtype.name for dtype in DType)
 # How unlikely a fact is to be the cause of a failure. The first match counts.
 _COSTS = (
-    (r"fragile|weight_only|unfused|idle|partial|empty|dynamic|mixed|uneven|rank>4", 1.0),
+    (r"fragile|chained|weight_only|unfused|idle|partial|empty|dynamic|mixed|uneven|rank>4", 1.0),
     (r"(\w+:)?float32|\w+=none", 6.0),
     (rf"rank>\d|\w+:(rank0|huge|symbolic|gaps|several|none)|(?!result)\w+:({_DTYPE})", 1.2),
     (rf"(result:)?({_DTYPE})|\w+=[a-z].*", 1.4),
@@ -108,13 +108,14 @@ def _whole_limits(trials: Sequence[Trial]) -> Table:
     working = [use for trial in trials if trial.works for use in trial.uses]
     seen, ops = frozenset[str]().union(*(use.facts for use in working)), {use.op for use in working}
 
-    def mostly_fails(*form: str, share: float = 2 / 3) -> bool:
-        lasts = ((trial.uses[-1], trial.works) for trial in trials)
+    def mostly_fails(*form: str, share: float = 2 / 3, unless: str = "") -> bool:
+        lasts = ((trial.uses[-1], trial.works) for trial in trials if unless not in trial.uses[-1].facts)
         outcomes = [works for use, works in lasts if use.op in ops and use.facts.issuperset(form)]
         return len(outcomes) >= 5 and outcomes.count(False) > share * len(outcomes)
 
     dtypes = [dtype.name for dtype in DType if dtype.name in seen]
-    max_rank = next((rank for rank in range(4, _MOST_RANK) if mostly_fails(f"rank>{rank}", share=0.4)), None)
+    ranks = range(4, _MOST_RANK)
+    max_rank = next((at for at in ranks if mostly_fails(f"rank>{at}", share=0.4, unless=f"rank>{at + 1}")), None)
     forms = [(f"self:{dtype}", f"result:{dtype}") for dtype in dtypes if dtype not in _COMMON_DTYPES]
     return Table(dtypes, max_rank, [frozenset(form) for form in forms if mostly_fails(*form)])
 

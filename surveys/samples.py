@@ -6,7 +6,7 @@ it has the variant's shape. These are inputs, and those in brackets are weights:
     x y z [w v]  of the variant's dtype        p [q]  likewise, positive       f  float32       u  between 0 and 1
     k [c]  int64, 0 or 1       j  int32, 0 or 1       g  int64, -1 or -2       m n [b]  bool        [e]  int8
     [d]  int8, within 4 bits       [s]  float32, small and positive       [h]  int64, zero
-    r [o]  int64, a permutation along the last axis
+    r [o]  int64, a permutation along the last axis        [l]  float32, and requires a gradient
 """
 
 from __future__ import annotations
@@ -73,6 +73,11 @@ torch.var_mean(x, 1); x.amax(); x.amin(); x.amax((1, 2)); x.amax((0, 2), True); 
 x.max(1, True); x.min(1, True); x.argmin(); x.argmax(1, True); aten.sum.dim_IntList(x, None)
 aten.sum.dim_IntList(x, []); aten.mean.dim(x, None); aten.any.dims(m, [0, 1]); m.all(); aten.all.dims(m, [0, 1])
 m.any(1, True); m.sum(-1, dtype=T); m.cumsum(-1, dtype=torch.int32); x.cumprod(1); x.cumsum(0); x5.cumsum(0)
+1.0 - k; 1.0 - m.float(); aten.slice_scatter(w, y2_2_4, 1, 1); aten.slice_scatter(x, y2_2_4, 1, 0, 2)
+aten.slice_scatter(aten.slice_scatter(x, y2_3_2, 2, 0, 2), z2_3_2, 2, 2, 2**63 - 1); aten.select_scatter(w, y2_4, 1, 1)
+aten.slice_scatter(x.new_empty(2, 3, 4), y, 2, 0, 4) + 0; aten.slice_scatter(x, y2_3_2.expand(2, 3, 2), 2, 2, 2**63 - 1)
+attend(*x1_4_3_2_8.permute(2, 0, 3, 1, 4), l1_2_4_4 * 2).view(1, 2, 2, 2, 8).permute(0, 2, 3, 1, 4).reshape(1, 2, 2, 16)
+x.cumsum(-2); x.cumsum(-3); x.cumprod(-2); x.softmax(-2); x.flip(-2); x.sort(-2); x.topk(2, -2); x.argmax(-2)
 x3_4.sum(-1); x3_4.sum(1, True); x5.sum(0); m3_4.sum(-1); m3_4.sum(0); x3_4.topk(2)
 x.topk(2, 1, False); x.topk(2, sorted=False)[0].sum(-1); x.topk(4); x.sort(1, True); x.sort(stable=True); x.norm(dim=-1)
 F.normalize(x); x + k; k * x; x - k; x / p.long().abs().clamp(1); x * m; m * x; x + m; k + m; k * m; k + j; j * k; k - j
@@ -249,8 +254,8 @@ DATA_DEPENDENT = "m.nonzero(); x[m]; x.masked_select(m); x[m2_3].sum(0)"
 ITEMS = "x * k_.item(); x * aten._local_scalar_dense(k_)"
 
 _SHAPES = ((), (2, 3, 2, 2, 4), (2, 3, 2, 2, 2, 4), (2, 3, 2, 2, 2, 2, 4), (2, 0, 4))
-_VARIABLE = re.compile(r"([xyzwvpqfukcjgmnbedrosh])([\d_]*)")
-_WEIGHTS = "wvqcbedosh"
+_VARIABLE = re.compile(r"([xyzwvpqfukcjgmnbedroshl])([\d_]*)")
+_WEIGHTS = "wvqcbedoshl"
 _UNDEFINED = re.compile(r"empty|rand|dropout\(x\)")
 
 
@@ -331,7 +336,7 @@ class Sample(NamedTuple):
         else:
             values, positive = (unit > 0.5 if self.dtype == torch.bool else signed).to(self.dtype), signed.abs() % 5 + 1
         by_letters = {
-            "xyzwv": values, "pq": positive.to(self.dtype), "f": unit * 4 - 2, "u": unit * 0.8 + 0.1,
+            "xyzwv": values, "pq": positive.to(self.dtype), "fl": unit * 4 - 2, "u": unit * 0.8 + 0.1,
             "kc": (unit > 0.5).long(), "j": (unit > 0.5).int(), "g": -1 - (unit > 0.5).long(), "mnb": unit > 0.5,
             "e": (unit * 250 - 125).to(torch.int8), "ro": unit.argsort(), "s": unit / 500 + 0.001,
             "h": (unit * 0).long(), "d": (unit * 15 - 8).round().to(torch.int8),
@@ -345,7 +350,7 @@ class _Expression(torch.nn.Module):
         self.sample, self.inputs = sample, inputs
         for name, weight in weights.items():
             if weight.is_floating_point():
-                self.register_parameter(name, torch.nn.Parameter(weight, requires_grad=False))
+                self.register_parameter(name, torch.nn.Parameter(weight, requires_grad=name[0] == "l"))
             else:
                 self.register_buffer(name, weight)
 

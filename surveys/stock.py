@@ -1,7 +1,7 @@
 """The judge of `--target`: each back end's own converter and runtime, called as its docs say, against eager PyTorch.
 
 Nothing here uses `lowering`. `RUNNERS[name]()` imports a back end and returns `run(program, args)`, which gives the
-outputs of an `ExportedProgram`. Core ML cannot run on Linux, so its `run` only converts, and gives None.
+outputs of an `ExportedProgram`. Core ML cannot run on Linux, so its `run` only converts, and gives `Converted`.
 Converters and runtimes can abort the process, so each case goes through `verdict`.
 """
 
@@ -11,12 +11,19 @@ import os
 import signal
 import warnings
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
 RUNNERS = {}
 _ENVIRONMENT = dict(CI="true", JAX_PLATFORMS="cpu", TQDM_DISABLE="1")  # CI=true turns OpenVINO's telemetry off
+
+
+class Converted(NamedTuple):
+    """What is known of a model that cannot be run."""
+
+    are_integers: list[bool]  # by output
 
 
 def _backend(load):
@@ -78,7 +85,10 @@ def coreml():
     import coremltools as ct
 
     def run(program, args):
-        ct.convert(program.run_decompositions({}), minimum_deployment_target=ct.target.iOS18, skip_model_load=True)
+        program = program.run_decompositions({})
+        model = ct.convert(program, minimum_deployment_target=ct.target.iOS18, skip_model_load=True)
+        kinds = [output.type.multiArrayType for output in model.get_spec().description.output]
+        return Converted([kind.dataType == kind.INT32 for kind in kinds])
 
     return run
 
@@ -145,7 +155,7 @@ def attempt(run, path, args, expected, describe=cause, tolerance=2e-3):
     except Exception as error:
         return f"refused {describe(error)}"
     try:
-        if got is not None:
+        if not isinstance(got, Converted):
             compare(got, expected, tolerance)
     except AssertionError as error:
         return f"wrong {describe(error)}"

@@ -92,6 +92,7 @@ class Converter:
         from lowering.tools.verification.candidate import parts_of
 
         backend, recipe = self._session.backend, self._recipe
+        pairs: list[tuple[str, Program | None, Program]]
         if isinstance(output, Path):
             pairs = [(Path(part.label).name, None, part) for part in parts_of(output)]
         else:

@@ -82,7 +82,8 @@ def _where(flag: Any, if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> 
 
 def _unroll(editor: Editor, node: Node) -> list[Value]:
     (body,), groups = node.subgraphs, node.args[1:]
-    carried, mapped, extra = groups[:3] if node.op == SCAN else [(), *groups[:2]]
+    parts: list[Any] = [*groups[:3]] if node.op == SCAN else [(), *groups[:2]]
+    carried, mapped, extra = parts
     turns = mapped[0].tensor.shape[0]
     require(
         isinstance(turns, int) and 0 < turns <= MOST_TURNS, f"its length is {turns}, not fixed at 1 to {MOST_TURNS}"

@@ -13,7 +13,7 @@ from lowering.targets.target import Target
 
 T = TypeVar("T")
 
-OF_NEIGHBOURS = frozenset(["fragile", "weight_only", "unfused"])  # the facts in which two equal calls can differ
+OF_NEIGHBOURS = frozenset(["fragile", "chained", "weight_only", "unfused"])  # in which two equal calls can differ
 
 
 class Fit(NamedTuple):

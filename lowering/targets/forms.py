@@ -11,7 +11,8 @@ None), `:several` (tensors), `:unequal`, `:positive` and `:above1`. Of the whole
     empty           some tensor has no elements        uneven     it resizes or pools by no whole factor
     idle            a squeeze that removes no axis     shrinks    it resizes or pools to a smaller size
     partial         a scatter of a part of its source, or a gather whose index is smaller on another axis
-    fragile         a view that relies on the strides that a kernel chose
+    fragile         a view or reshape that relies on the strides that a kernel chose
+    chained         a slice_scatter into the result of another
     weight_only     it dequantizes for a product or convolution of unquantized values
     unfused         it quantizes, dequantizes or chooses a scale for anything but products and convolutions
 """
@@ -26,7 +27,7 @@ from lowering.ir.ops import effects, families
 
 Form = frozenset[str]
 
-_STRICT_VIEWS = ("aten.view.default", "aten._unsafe_view.default")
+_RESHAPING = ("aten.view.default", "aten._unsafe_view.default", "aten.reshape.default", "aten.flatten.using_ints")
 _RESIZES = ("aten.upsample_", "aten._upsample_", "aten.adaptive_", "aten._adaptive_")
 _KEEP_LAYOUT = families.PERMUTATIONS | families.ALIASES | families.DROPOUTS | families.CASTS
 _MOST_STEPS = 32  # back from a view, so that a long residual stream costs no more than a short one
@@ -125,8 +126,10 @@ def _of_call(node: Node) -> Iterator[str]:
 
 
 def _of_neighbours(node: Node) -> Iterator[str]:
-    if node.op in _STRICT_VIEWS and _has_strides_of_a_kernel(node.operands[0]):
+    if node.op in _RESHAPING and _has_strides_of_a_kernel(node.operands[0]):
         yield "fragile"
+    if node.packet == "aten.slice_scatter" and (earlier := node.operands[0].producer) and earlier.op == node.op:
+        yield "chained"
     if _dequantizes(node) and any(map(_computes_on_floats, node.result.uses)):
         yield "weight_only"
     if node.op.startswith(families.QUANTIZING_PREFIXES) and not _serves_products(node):
@@ -148,10 +151,11 @@ def _has_strides_of_a_kernel(value: Value) -> bool:
     for earlier in reached:
         if (node := earlier.producer) is None:
             continue
-        if node.packet in _KEEP_LAYOUT or (_is_element_wise(node) and not node.arg("memory_format", None)):
+        is_view = node.packet in _KEEP_LAYOUT or node.packet in effects.VIEWS
+        if is_view or (_is_element_wise(node) and not node.arg("memory_format", None)):
             if len(reached) < _MOST_STEPS:
                 reached += (operand for operand in node.operands if operand.is_tensor and operand not in reached)
-        elif node.packet not in effects.VIEWS and not earlier.tensor.is_contiguous:
+        elif node.packet in families.ATTENTION or not earlier.tensor.is_contiguous:
             return True
     return False
 

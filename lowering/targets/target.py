@@ -51,8 +51,7 @@ class Preferences:
     avoids: tuple[Ban, ...] = ()
     folds: bool = False  # whether constants must be folded for it, since it would compute them on every call
     weight_kernel: str = ""  # the form of integer weights that it has kernels for: "dynamic" or "blocks"
-    transforms: str = "factored"  # or "convolution" or "product", for short-time Fourier transforms
-    longest_dense: int = 0  # the frame length up to which that holds
+    stft: str = "factored"  # or "convolution" or "product", for short frames
 
     def is_slow(self, node: Node, is_computed: Callable[[Value], bool]) -> bool:
         forms = [ban.form for ban in self.avoids if ban.op in (node.op, node.packet)]

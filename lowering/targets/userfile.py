@@ -21,7 +21,7 @@ from lowering.targets.target import Ban, Limits, Preferences, Target
 
 BOOKKEEPING = ON_NUMBERS | families.aten("sym_size sym_numel")  # arithmetic on sizes, which needs no kernel
 _LIMITS = ("dtypes", "max_rank", "refuses")
-_CHOICES = {"weight_kernel": ("", "dynamic", "blocks"), "transforms": ("factored", "convolution", "product")}
+_CHOICES = {"weight_kernel": ("", "dynamic", "blocks"), "stft": ("factored", "convolution", "product")}
 _KEYS = ("version", "extends", *reading.SETTINGS, "ops", "without", "bans", "speed", *_LIMITS)
 
 
@@ -72,7 +72,8 @@ class TargetFile:
 
     def _read_preferences(self, base: Preferences) -> Preferences:
         """Each key takes the place of the base's."""
-        table, known = self._table.get("speed", {}), vars(base)
+        table: dict[str, Any] = self._table.get("speed", {})
+        known = vars(base)
         if type(table) is not dict:
             with self._at("speed"):
                 raise BadInput(f"speed is a table with the keys {', '.join(known)}, not {table!r}")
@@ -83,7 +84,8 @@ class TargetFile:
                 if key != "avoids" and _expect(key, value, type(known[key])) not in _CHOICES.get(key, [value]):
                     raise BadInput(f"{key} is one of {', '.join(map(repr, _CHOICES[key]))}, not {value!r}")
         avoids = tuple(self._read_bans("avoids", table)) if "avoids" in table else base.avoids
-        return replace(base, **(table | {"avoids": avoids}))
+        changes: dict[str, Any] = table | {"avoids": avoids}
+        return replace(base, **changes)
 
     def _read_settings(self) -> dict[str, Any]:
         settings = {key: self._table[key] for key in reading.SETTINGS if key in self._table}

@@ -1,9 +1,10 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, cast
 
 from lowering.errors import CannotLower, Problem
+from lowering.ir.graph import Node
 from lowering.ir.ops import effects
 from lowering.ir.program import Program
 from lowering.ir.types import DType
@@ -14,6 +15,7 @@ from lowering.support.sections import Table, plural
 if TYPE_CHECKING:
     from lowering.targets.fit import Fit
 
+Form = Literal["factored", "convolution", "product"]
 _SINGLE_PRECISION = 1e-4  # the relative error that `verify` allows an output that was computed in double
 
 
@@ -35,6 +37,8 @@ class RemoveComplex(Pass):
     unsupported: Literal["error", "keep"] = option("error", "keep: lower around the ops that have no real form.")
     only: tuple[str, ...] = option((), "Lower only these modules: path globs, or kinds such as @attention.")
     skip: tuple[str, ...] = option((), "Leave these modules complex.")
+    fft: Literal["lower", "keep"] = option("lower", "keep: leave Fourier transforms native, and lower all around them.")
+    stft: Form = option("factored", "The form of an STFT with frames of up to 512 samples.")
 
     def is_idle(self, program: Program) -> bool:
         return not self.obstacles(program)
@@ -42,7 +46,11 @@ class RemoveComplex(Pass):
     def apply(self, program: Program) -> Changes:
         from lowering.analysis.structure.selection import select
 
-        chosen = select(program, self.only, self.skip)
+        is_selected = select(program, self.only, self.skip)
+
+        def chosen(node: Node) -> bool:
+            return is_selected(node) and not (self.fft == "keep" and effects.is_transform(node))
+
         found, before = regions.regions(program), _count_nodes(program)
         if not found and not before:
             counts = {"lowered": 0, "regions": 0, "left": 0}
@@ -52,7 +60,7 @@ class RemoveComplex(Pass):
         from lowering.passes.complex.steps import lower
 
         broken = load_installed()
-        outcome = lower(program, chosen, keep_signature=self.io == "keep", truncate=self.truncate_double)
+        outcome = lower(program, chosen, self.stft, keep_signature=self.io == "keep", truncate=self.truncate_double)
         if outcome.refused and self.unsupported == "error":
             these = "this op" if len(outcome.refused) == 1 else "these ops"
             raise CannotLower(
@@ -100,7 +108,7 @@ class RemoveComplex(Pass):
         cleared = {node for node in known if node.packet not in regions.FACTORISATIONS}
         # What it cannot lower is then refused together with all else that the target lacks.
         step = cls(truncate_double=truncate, unsupported="keep" if len(cleared) < len(nodes) else "error")
-        return Choice(step, reason, cleared)
+        return Choice(replace(step, stft=cast(Form, fit.target.preferences.stft)), reason, cleared)
 
 
 def _find_complex_dtypes(program: Program) -> set[DType]:

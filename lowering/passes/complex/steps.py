@@ -13,7 +13,7 @@ from lowering.ir import samples, signature
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, InputKind, Program
 from lowering.ir.types import DType, TensorType
-from lowering.passes.complex import autocast, expansion, regions, rules, singularity, table
+from lowering.passes.complex import autocast, expansion, regions, rules, shortcuts, singularity, table
 from lowering.passes.complex.rewriter import Rewriter
 from lowering.passes.complex.spectral import framing
 from lowering.rewrite import narrowing, vmaps
@@ -34,11 +34,15 @@ def needs_lowering(node: Node) -> bool:
     return regions.is_complex(node) or bool((found := table.find(node.op)) and found.always)
 
 
-def lower(program: Program, chosen: Callable[[Node], bool], *, keep_signature: bool, truncate: bool) -> Lowered:
+def lower(
+    program: Program, chosen: Callable[[Node], bool], stft: str = "factored", *, keep_signature: bool, truncate: bool
+) -> Lowered:
     with Editor(program) as editor:  # an editor of its own, so that the later steps take its nodes for the program's
         editor.may_go = None
         copy_where_resolved(program.graph, editor.sharing.sources)
         vmaps.remove(editor, lambda node: regions.is_complex(node) and chosen(node))
+        editor.forget_memory()
+        shortcuts.apply(editor, chosen, stft)
     dead_before = set(liveness.dead_nodes(program))
     with Editor(program) as editor:
         editor.may_go = lambda node: node not in dead_before

@@ -88,6 +88,7 @@ class Legalizer:
         editor.forget_memory()
         if is_functional := self._needs_functional():
             outcome.writes, outcome.regions = make_functional(editor)
+            _detach_state(program)
             editor.forget_memory()
         for node in reversed([node for node in program.graph.walk() if node.op in _CONTROL]):  # the innermost first
             if not self._legality.is_legal(node):
@@ -179,6 +180,16 @@ class Legalizer:
                 )
         if problems:
             raise CannotLower(f"{plural(len(problems), 'node')} cannot be made legal", problems=problems)
+
+
+def _detach_state(program: Program) -> None:
+    """Export marks a buffer that was given a layer's output as needing a gradient. Converters then cannot write it."""
+    written = {spec.target for spec in program.outputs if spec.kind == "buffer_mutation"}
+    for value in program.weight_inputs:
+        if (target := program.inputs[value].target) in written:
+            value.type = replace(value.tensor, requires_grad=False)
+            if (weight := program.weights[target]).type:
+                program.weights[target] = replace(weight, type=replace(weight.type, requires_grad=False))
 
 
 def _is_under_autocast(node: Node) -> bool:

@@ -15,7 +15,8 @@ def find_nodes(program: Program) -> list[Node]:
     tables = (InputKind.BUFFER, InputKind.CONSTANT)
     from_integers: set[Value] = {value for value in program.weight_inputs if program.inputs[value].kind in tables}
     for node in program.graph:
-        if node.packet not in families.EMBEDDINGS and from_integers.issuperset(filter(is_float, node.operands)):
+        floats = [value for value in node.operands if is_float(value)]
+        if node.packet not in families.EMBEDDINGS and from_integers.issuperset(floats):
             from_integers.update(node.results)
     found: dict[Node, None] = {}
     for node in reversed(program.graph.nodes()):

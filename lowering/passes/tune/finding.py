@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Hashable, Iterator
+from itertools import groupby
 from math import prod
 
 from lowering.analysis.dependence import Dependence
@@ -13,11 +14,13 @@ from lowering.ir.leaves import strict_key
 from lowering.ir.ops import effects, families
 from lowering.ir.program import Program
 from lowering.ir.types import DType
+from lowering.rewrite.folding.dependence import foldable_nodes
 from lowering.support.sections import plural
 from lowering.targets.fit import Fit
 
 _BATCH_NORMS = ("aten.batch_norm.default", "aten._native_batch_norm_legit_no_training.default")
 _FREE = effects.VIEWS | effects.MAYBE_VIEWS | families.SIZE_QUERIES  # of which a second costs nothing
+_REPEATING = families.RESHAPES | families.CLONES | families.aten("unsqueeze expand slice")
 _WEIGHT_FORMS = (
     "quantized_decomposed.dequantize_per_channel.default",
     "quantized_decomposed.dequantize_per_channel_group.default",
@@ -27,17 +30,31 @@ _WEIGHT_FORMS = (
 def describe_work(fit: Fit) -> Iterator[str]:
     program, target = fit.program, fit.target
     if target.preferences.weight_kernel and (weights := fit.analyse(find_integer_weights)):
-        lossy = (
-            "; lossy: their inputs are split into two 8-bit parts"
-            if target.preferences.weight_kernel == "dynamic"
-            else ""
-        )
+        is_lossy = target.preferences.weight_kernel == "dynamic"
+        lossy = "; lossy: their inputs are split into two 8-bit parts" if is_lossy else ""
         yield f"{plural(len(weights), 'layer')} with integer weights can have a kernel of {target.name}{lossy}"
     is_computed, avoided = fit.analyse(Dependence).is_computed, {ban.op for ban in target.preferences.avoids}
     nodes = (node for node in program.graph.walk() if node.op in avoided or node.packet in avoided)
     if slow := [node for node in nodes if target.preferences.is_slow(node, is_computed)]:
         yield f"{target.name} is slow at {plural(len(slow), 'node')}, such as {slow[0].site.op}"
+    refused = [node for node in fit.objections if node.packet in families.ATTENTION]
+    if refused and any(find_grouped_keys(node, fit.analyse(Memory.of)) for node in refused):
+        yield "its attention copies grouped keys"
+    if target.preferences.folds and (constant := fit.analyse(_count_constant_work)):
+        yield f"{target.name} would compute {plural(constant, 'constant node')} on every call"
     yield from fit.analyse(_describe_waste)
+
+
+def _count_constant_work(program: Program) -> int:
+    """Weights that are kept narrow are meant to be widened on every call."""
+    foldable = foldable_nodes(program)
+
+    def is_widening(node: Node) -> bool:
+        return node.packet in families.CASTS or node.op.startswith(families.QUANTIZING_PREFIXES)
+
+    if any(is_widening(node) and node.operands[0] in program.inputs for node in foldable if node.operands):
+        return sum(not node.operands for node in foldable)
+    return sum(node.packet not in _FREE and bool(node.results) for node in foldable)
 
 
 def _describe_waste(program: Program) -> list[str]:
@@ -63,7 +80,7 @@ def can_change(node: Node, memory: Memory) -> bool:
 
 
 def find_repeats(program: Program, memory: Memory) -> Iterator[tuple[Node, Node]]:
-    """Each node that computes what an earlier one has, with that one. Back ends want a dequantize op for each reader."""
+    """Each node that computes what an earlier one has, with that one. A dequantize op stays with each reader."""
     same: dict[Value, Value] = {}
     for graph in program.graph.graphs():
         first: dict[Hashable, Node] = {}
@@ -122,6 +139,31 @@ def find_normed_layer(program: Program, memory: Memory, node: Node) -> Node | No
         return None
     is_plain = all(_is_fixed(program, memory, value) and value.tensor.dtype is DType.float32 for value in stored)
     return layer if is_plain else None
+
+
+def find_grouped_keys(node: Node, memory: Memory) -> list[Value]:
+    """The keys and values of an attention, before each head was repeated for its group of queries."""
+    if node.op != "aten.scaled_dot_product_attention.default" or node.annotations or node.arg("enable_gqa"):
+        return []
+    found = [value for name in ("key", "value") if (value := _before_repeating(node.arg(name), memory))]
+    return found if len(found) == 2 and found[0].tensor.shape[1] == found[1].tensor.shape[1] else []
+
+
+def _before_repeating(heads: Value, memory: Memory) -> Value | None:
+    """Each step must do no more than its part of (b, h, ...) to (b, h, 1, ...), (b, h, n, ...) and (b, h · n, ...)."""
+    steps = [heads]
+    while (node := steps[-1].producer) and node.packet in _REPEATING and can_change(node, memory):
+        steps.append(node.operands[0])
+        if node.packet == "aten.unsqueeze":
+            break
+    shapes = [shape for shape, _ in groupby(value.tensor.shape for value in reversed(steps))]
+    if len(shapes) != 4 or len(shapes[0]) != 4 or len(shapes[2]) != 5:
+        return None
+    (batch, count, *rest), repeats = shapes[0], shapes[2][2]
+    if type(count) is not int or type(repeats) is not int:
+        return None
+    expected = [(batch, count, 1, *rest), (batch, count, repeats, *rest), (batch, count * repeats, *rest)]
+    return steps[-1] if shapes[1:] == expected else None
 
 
 def squares_a_root(node: Node) -> bool:

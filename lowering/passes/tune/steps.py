@@ -8,7 +8,7 @@ from collections.abc import Callable
 from lowering.analysis import liveness
 from lowering.ir.graph import Node
 from lowering.ir.program import Program
-from lowering.passes.tune import kernels, tidying
+from lowering.passes.tune import finding, kernels, tidying
 from lowering.rewrite import catalogue
 from lowering.rewrite.driver import Driver
 from lowering.rewrite.editor import Editor
@@ -35,6 +35,7 @@ def run(program: Program, target: Target) -> Counter[str]:
         edit("squared without a root", tidying.square_without_roots)
         if preferences.weight_kernel:
             edit("gave a layer its integer kernel", lambda editor: kernels.rewrite(editor, preferences.weight_kernel))
+        edit("shared keys without copies", lambda editor: _share_keys(editor, target))
         if preferences.avoids:
             edit("took a quicker form", lambda editor: _avoid_slow_forms(editor, target))
     if preferences.folds:
@@ -50,6 +51,18 @@ def run(program: Program, target: Target) -> Counter[str]:
         edit("shared equal work", tidying.share_repeats)
     program.remove_weights(value for value in liveness.unused_weights(program) if value not in idle)
     return done
+
+
+def _share_keys(editor: Editor, target: Target) -> int:
+    """Only where the attention is to be spelt out, since a converter would make the copies again."""
+    legality, count = Legality(editor.program, target), 0
+    for node in editor.program.graph:
+        if found := finding.find_grouped_keys(node, editor.memory):
+            if not legality.is_legal(node) or target.preferences.is_slow(node, legality.dependence.is_computed):
+                for name, arg in zip(("key", "value", "enable_gqa"), (*found, True), strict=True):
+                    node.set_arg(name, arg)
+                count += 1
+    return count
 
 
 def _avoid_slow_forms(editor: Editor, target: Target) -> int:

@@ -112,6 +112,9 @@ def drop_copies(editor: Editor) -> int:
     count = 0
     for node in editor.program.graph:
         is_idle = node.packet in families.DROPOUTS and not effects.is_random(node)
+        if node.packet in families.CASTS or node.packet in _RELABELLING:
+            was, now = node.operands[0].tensor, node.result.tensor
+            is_idle = (was.dtype, was.shape, was.device, was.layout) == (now.dtype, now.shape, now.device, now.layout)
         if (is_idle or node.packet in families.CLONES | families.ALIASES) and finding.can_change(node, editor.memory):
             if not editor.memory.is_leaving(node.result):
                 editor.replace(node, node.operands[0], heir=None)

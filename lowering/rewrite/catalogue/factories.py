@@ -67,7 +67,7 @@ def store_the_table(node: Node, memory: Memory) -> Match | None:
     if node.packet not in _TABLES or values_in((*node.args, *node.kwargs.values())):
         return None
     result = node.result.tensor
-    if not result.is_static or math.prod(map(int, result.shape)) > _MOST_STORED:
+    if not result.is_static or result.numel > _MOST_STORED:
         return None
     return match_of(as_constant, node, (node.op, node.args, node.kwargs), {"dtype": result.dtype})
 

@@ -64,8 +64,10 @@ def _multiply_along(x: Tensor, dims: list[int]) -> Tensor:
 
 for _name, _function in _ELEMENTWISE.items():
     _declare_elementwise(_name, _function)
-for _name, _function in {"sum": torch.sum, "amax": torch.amax, "amin": torch.amin, "prod": _multiply_along}.items():
-    _declare_reduction(_name, _function)
+_declare_reduction("sum", torch.sum)
+_declare_reduction("amax", torch.amax)
+_declare_reduction("amin", torch.amin)
+_declare_reduction("prod", _multiply_along)
 
 
 @rule("prims.pow")
@@ -106,12 +108,12 @@ def as_reshape(x: Tensor, *_: Any, result_shape: Sequence[int]) -> Tensor:
 
 @rule("prims.transpose")
 def as_permute(x: Tensor, order: Sequence[int]) -> Tensor:
-    return x.permute(order)
+    return x.permute([*order])
 
 
 @rule("prims.rev")
 def as_flip(x: Tensor, dims: Sequence[int]) -> Tensor:
-    return x.flip(dims)
+    return x.flip([*dims])
 
 
 @rule("prims.cat")

@@ -48,7 +48,7 @@ def as_batch_of_one(a: Tensor, b: Tensor) -> Tensor:
 def multiply_bytes_as_floats(a: Tensor, b: Tensor) -> Tensor:
     """Sums of 512 products of bytes stay below 2 ** 24, so float32 holds them exactly."""
     require(isinstance(a.shape[1], int), "its rule needs a static inner size")
-    parts = [(x @ y).int() for x, y in zip(a.float().split(512, 1), b.float().split(512, 0), strict=True)]
+    parts: list[Tensor] = [(x @ y).int() for x, y in zip(a.float().split(512, 1), b.float().split(512, 0), strict=True)]
     return sum(parts[1:], parts[0])
 
 

@@ -160,7 +160,7 @@ def dequantize_groups(
 
 
 def _span_with_zero(x: Tensor, dims: Shape, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return x.amin(dims, keepdim).clamp(max=0), x.amax(dims, keepdim).clamp(min=0)
+    return x.amin([*dims], keepdim).clamp(max=0), x.amax([*dims], keepdim).clamp(min=0)
 
 
 @rule(_decomposed("choose_qparams.tensor"))

@@ -16,8 +16,8 @@ from lowering.rewrite.catalogue.logic import truth_of
 from lowering.rewrite.catalogue.numerics import choose, widen
 from lowering.rewrite.rules import require
 
-Dims = int | Sequence[int] | None
-Shape = Sequence[int]
+Dims = int | list[int] | tuple[int, ...] | None
+Shape = list[int] | tuple[int, ...]
 _EXACT_IN_FLOAT32 = 2**24
 _MOST_DIFFERENCES = 2**26  # elements in the tensor of all pairs that a distance is summed from
 
@@ -25,8 +25,8 @@ _MOST_DIFFERENCES = 2**26  # elements in the tensor of all pairs that a distance
 def _name_axes(x: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:
     """No dims means all. A 0-d tensor is given an axis."""
     x = x if x.dim() else x.reshape(1)
-    dims = [dims] if isinstance(dims, int) else dims or range(x.dim())
-    return x, sorted(dim % x.dim() for dim in dims)
+    named = [dims] if isinstance(dims, int) else dims or range(x.dim())
+    return x, sorted(dim % x.dim() for dim in named)
 
 
 def _as_rows(x: Tensor, dims: Dims) -> Tensor:

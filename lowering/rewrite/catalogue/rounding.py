@@ -90,7 +90,7 @@ def round_the_quotient(a: Any, b: Any, *, rounding_mode: str | None, result_dtyp
         require(rounding_mode == "trunc", "")  # PyTorch's decomposition floors exactly, by way of `fmod`
         return torch.div(a, b).trunc()
     other = torch.div(a, b, rounding_mode="floor" if rounding_mode == "trunc" else "trunc")
-    do_differ = (other * b != a).logical_and((a < 0).logical_xor(b < 0)).to(a.dtype)
+    do_differ: Tensor = (other * b != a).logical_and((a < 0).logical_xor(b < 0)).to(a.dtype)
     return other + do_differ if rounding_mode == "trunc" else other - do_differ
 
 
@@ -101,7 +101,7 @@ def divide_integers_by_floats(a: Tensor, b: Any, *, rounding_mode: str | None) -
         rounding_mode == "trunc" and isinstance(a, Tensor) and is_integer(a) and are_alike(a, b := scalar(b, a)), ""
     )
     if a.itemsize <= 2:
-        return (a.float() / b.float()).trunc()
+        return torch.div(a.float(), b.float()).trunc()
     divisor, quotient, rest = b.float() * (1 + 2**-21), scalar(0, a), a
     for _ in range(a.itemsize // 2):
         quotient = quotient + (rest.float() / divisor).to(a.dtype)

@@ -20,8 +20,8 @@ def explain(error: BaseException) -> Refusal:
         chain.append(cause)
     line = _choose_line(chain[-1])
     if node := _find_node(chain):
-        *_, (module, _) = ("", ""), *node.meta.get("nn_module_stack", {}).values()
-        return Refusal(line, node.name, module, node.meta["stack_trace"])
+        modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        return Refusal(line, node.name, modules[-1] if modules else "", node.meta["stack_trace"])
     return Refusal(line)
 
 
