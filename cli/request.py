@@ -24,6 +24,7 @@ class Request(NamedTuple):
     passes: list[str] | None
     target: str | None
     format: str | None
+    encodings: Path | None
     recipes: list[Path] | None
     verify: bool | None
     inputs: Path | None
@@ -87,6 +88,8 @@ def check_usage(request: Request) -> None:
     if request.output and request.output.lower().endswith(".safetensors"):
         hint = "`lower-model weights` writes a program's weights"
         raise BadInput(f"{request.output} is named like another format, which run does not write", hint=hint)
+    if request.encodings and not (request.output or "").lower().endswith(".onnx"):
+        raise BadInput("--encodings goes with one ONNX model", hint="give -p qdq:mode=fold -o MODEL.onnx")
     if len(request.recipes or ()) > 1:
         raise BadInput("--recipe is given twice")
     if request.dry_run and request.dump_after:

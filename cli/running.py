@@ -72,6 +72,7 @@ def _make_template(request: Request) -> Job:
         format=backend,
         dry_run=request.dry_run,
         diff=request.diff,
+        encodings=request.encodings,
         dump_after=tuple(spelt.get(name.lower(), name) for name in dumps),
         **vars(chosen),
     )
@@ -83,7 +84,9 @@ def _plan(request: Request, reads: list[Path]) -> list[Job]:
         raise BadInput(f"cannot write {request.output}: it names a folder", hint="--out-dir takes a folder")
     if request.is_batch:
         jobs = planning.into_folder(jobs[0], planning.expand(request.sources), request.out_dir)
-    planning.check(jobs, reads, [*(request.reports or ()), *filter(None, [request.depfile])])
+    planning.check(jobs, reads, [*(request.reports or ()), *filter(None, [request.depfile, request.encodings])])
+    if request.output and request.output.lower().endswith(JSON) and not jobs[0].writes_folder:
+        print_warning(f"{request.output} will be a .pt2 archive, whatever its name; --report FILE.json writes JSON")
     return jobs
 
 

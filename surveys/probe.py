@@ -30,16 +30,19 @@ from surveys.probes import Probe
 
 
 class Settings(NamedTuple):
-    """What is not measured. One call cannot show whether a write lasts, so `state` is from the back end's docs."""
+    """What no call of one op shows, and so is taken from the back end's docs."""
 
     description: str
     packages: tuple[str, ...]
     state: bool
+    moves_codes: bool = False
 
 
 SETTINGS = {
     "onnx": Settings("ONNX Runtime", ("onnxruntime", "onnxscript"), state=False),
-    "executorch": Settings("ExecuTorch: XNNPACK, with portable kernels for the rest", ("executorch",), state=True),
+    "executorch": Settings(
+        "ExecuTorch: XNNPACK, with portable kernels for the rest", ("executorch",), True, moves_codes=True
+    ),
     "litert": Settings("LiteRT", ("litert-torch", "ai-edge-litert"), state=False),
     "openvino": Settings("OpenVINO on a CPU", ("openvino",), state=False),
     "coreml": Settings("Core ML for iOS 18; measured by converting alone", ("coremltools",), state=True),
@@ -110,6 +113,7 @@ def write_table(target: str, cases: Sequence[Probe]) -> None:
         dynamic=sum(dynamic) > len(dynamic) / 2,
         data_dependent=any(works for probe, works in tried if probe.case.name in data_dependent),
         state=SETTINGS[target].state,
+        moves_codes=SETTINGS[target].moves_codes,
     )
     (reading.DATA / f"{target}.toml").write_text(learning.as_toml(table, settings))
     kinds = Counter(verdicts[probe.case.name].kind for probe, _ in tried)

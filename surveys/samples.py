@@ -77,6 +77,10 @@ m.any(1, True); m.sum(-1, dtype=T); m.cumsum(-1, dtype=torch.int32); x.cumprod(1
 aten.slice_scatter(aten.slice_scatter(x, y2_3_2, 2, 0, 2), z2_3_2, 2, 2, 2**63 - 1); aten.select_scatter(w, y2_4, 1, 1)
 aten.slice_scatter(x.new_empty(2, 3, 4), y, 2, 0, 4) + 0; aten.slice_scatter(x, y2_3_2.expand(2, 3, 2), 2, 2, 2**63 - 1)
 attend(*x1_4_3_2_8.permute(2, 0, 3, 1, 4), l1_2_4_4 * 2).view(1, 2, 2, 2, 8).permute(0, 2, 3, 1, 4).reshape(1, 2, 2, 16)
+F.group_norm(x2_4_2_3_3, 2, w4, v4); torch.einsum('...qhd,...khd->...hqk', x2_2_3_2_4, y2_2_5_2_4)
+F.layer_norm(x2_2_2_3_4, (4,), w4, v4); F.instance_norm(x2_3_2_4_4); F.embedding(k2_2_2_3, w5_4); x2_2_2_3_4[:, k5]
+x2_2_2_3_4.repeat_interleave(2, 2); x2_2_2_3_4.roll(1, 2); x2_2_2_3_4.unbind(2); F.pixel_shuffle(x2_2_4_3_3, 2)
+x.unfold(-2, 2, 1); x.unfold(-1, 2, 2); x.narrow(-2, 1, 2); x.unflatten(-1, (2, 2)); x.diagonal(0, -2, -1)
 x.cumsum(-2); x.cumsum(-3); x.cumprod(-2); x.softmax(-2); x.flip(-2); x.sort(-2); x.topk(2, -2); x.argmax(-2)
 x3_4.sum(-1); x3_4.sum(1, True); x5.sum(0); m3_4.sum(-1); m3_4.sum(0); x3_4.topk(2)
 x.topk(2, 1, False); x.topk(2, sorted=False)[0].sum(-1); x.topk(4); x.sort(1, True); x.sort(stable=True); x.norm(dim=-1)

@@ -42,6 +42,9 @@ def command(
             autocompletion=completion.targets,
         ),
     ] = None,
+    encodings: Annotated[
+        Path | None, Option(metavar="FILE", help="With qdq:mode=fold and an .onnx output: write AIMET encodings.")
+    ] = None,
     recipes: Annotated[
         Paths, Option("--recipe", metavar="FILE", help="A TOML file of passes; any -p follow them.")
     ] = None,
@@ -59,7 +62,7 @@ def command(
         Texts,
         _check(
             metavar="NAMES",
-            help="Fail unless the output is all of these: any of real,static,core-aten.",
+            help="Fail unless the output is all of these: any of real,static,core-aten,clean-qdq.",
             autocompletion=completion.requirements,
         ),
     ] = None,

@@ -41,6 +41,7 @@ def _print_body(diff: Diff, limit: int | None) -> None:
         rows = [(count.op, count.before, count.after, f"{count.after - count.before:+,}") for count in ordered]
         print_table(Table("", ["op", "before", "after", "change"], rows, limit))
     _print_entries(_weights_title(diff.weights), _weight_entries(diff.weights, fold=limit is not None), limit)
+    _print_entries(f"Scales: {len(diff.scales):,} changed", map(_format_change, diff.scales), limit)
     _print_entries("Annotations", map(_format_change, diff.annotations), limit)
     _print_entries("Archive", map(_format_change, diff.archive), limit)
     _print_entries("Not counted as differences", map(_format_change, diff.notes), limit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -75,6 +76,10 @@ def document(title: str, sections: Iterable[Section]) -> str:
             lines += [_choose_fence(code, 3), code, _choose_fence(code, 3), ""]
         lines += (line for table in section.tables if table.rows for line in _render_table(table))
     return "\n".join(lines).rstrip() + "\n"
+
+
+def folded(summary: str, page: str) -> str:
+    return f"<details><summary><code>{html.escape(plain(summary))}</code></summary>\n\n{page}\n</details>\n"
 
 
 def diff(title: str, hunks: Iterable[Hunk]) -> str:

@@ -241,4 +241,6 @@ def as_markdown(outcome: Outcome) -> str:
 def batch_as_markdown(outcomes: Sequence[Outcome], seconds: float, *, dry_run: bool) -> str:
     table, closing = batch_sections(outcomes, seconds, dry_run=dry_run)
     head = markdown.document(f"lower-model: {table.title}", [closing._replace(tables=table.tables)])
-    return "\n".join([head, *(as_markdown(outcome) for outcome in outcomes if outcome.status is not None)])
+    started = [outcome for outcome in outcomes if outcome.status is not None]
+    pages = (markdown.folded(f"{one.input}: {_result_word(one)}", as_markdown(one)) for one in started)
+    return "\n".join([head, *pages])

@@ -6,6 +6,7 @@ Nothing is registered with PyTorch, so the library may still be imported later, 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,21 @@ def _grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
     return output
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {"transformers.grouped_mm_fallback.default": _grouped_mm}
+def _call_torchao(name: str, count: int, *args: Any, **kwargs: Any) -> Any:
+    """Earlier releases of PyTorch had the op too. torchao's takes its first `count` arguments."""
+    options = {"output_dtype": kwargs.pop("output_dtype")} if "output_dtype" in kwargs else {}
+    if any(extra not in ("INT", True, None) for extra in (*args[count:], *kwargs.values())):
+        raise RuntimeError(f"pt2e_quant.{name} can be run only with integer zero points")
+    return operators.call(f"torchao.{name}.default", args[:count], options)
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "transformers.grouped_mm_fallback.default": _grouped_mm,
+    **{
+        f"pt2e_quant.{name}.default": partial(_call_torchao, name, count)
+        for name, count in (("quantize_affine", 7), ("dequantize_affine", 7), ("choose_qparams_affine", 9))
+    },
+}
 
 
 def resolve(op: str) -> Any:

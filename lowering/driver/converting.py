@@ -66,12 +66,15 @@ class Converter:
             like.name if like else f"model{self._session.backend.suffix}"
         )
 
-    def write(self, program: Program, path: Path) -> None:
-        """Convert the output, and load it, since a runtime may refuse what its converter wrote."""
+    def write(self, program: Program, path: Path, marked: Program | None = None) -> list[tuple[str, int]]:
+        """Convert the output, and load it, since a runtime may refuse what its converter wrote.
+
+        `marked` is converted in its place: the same with marks of encodings. Return the tensors that had them.
+        """
         from lowering.targets.backends import shortfalls
 
         self.latest = program
-        self._session.convert(program, path)
+        marks = self._session.convert(marked or program, path, has_marks=marked is not None)
         self._written = program, path
         for model in program.models:
             prefix = f"{model.name}: " if program.others else ""
@@ -85,6 +88,7 @@ class Converter:
             else:
                 self._report.notes += (prefix + note for note in shortfalls.find_notes(model, interface))
                 self._report.warnings += (prefix + text for text in shortfalls.find_warnings(model, interface))
+        return marks
 
     def verify(self, original: Program, output: Program | Path, interpreted: Verification) -> Verification:
         """`interpreted` has shown that the passes are right. Return what the runtime shows."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from lowering.driver.converting import Converter, Sessions
 from lowering.driver.outcomes import Outcome
 from lowering.driver.recipe import Recipe
 from lowering.driver.report import Lesson, Report, TargetReport
-from lowering.errors import BadInput, CannotLower, Mismatch, Problem
+from lowering.errors import BadInput, CannotLower, Mismatch, Problem, by_reason
 from lowering.ir import bundle, storage
 from lowering.ir.program import Program
 from lowering.passes.applying import Checkpoint
@@ -28,6 +29,7 @@ from lowering.targets.backends.formats import BACKENDS, Backend
 
 Announce = Callable[[str], None]
 MOST_ROUNDS = 8  # of mending
+_SPARED = ("fold", "tune", "legalize", "qdq")  # they would rewrite the Q/DQ nodes that encodings are read from
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Job(Recipe):
     dry_run: bool = False
     dump_after: tuple[str, ...] = ()  # names of passes
     diff: bool = False
+    encodings: Path | None = None  # where the quantization parameters of an .onnx output go
 
     @property
     def writes_folder(self) -> bool:
@@ -108,7 +111,7 @@ def run(job: Job, announce: Announce = lambda stage: None) -> Report:
             try:
                 return _run_round(job, announce, sessions, lessons, start)
             except (Failed, Unverified):
-                if not rounds_left or not job.target or not (learnt := sessions.learn(job, announce)):
+                if not rounds_left or not job.target or job.encodings or not (learnt := sessions.learn(job, announce)):
                     raise
                 lessons += learnt
                 job = replace(job, target=replace(job.target, learnt=tuple(lesson.ban for lesson in lessons)))
@@ -128,7 +131,7 @@ def _run_round(job: Job, announce: Announce, sessions: Sessions, lessons: list[L
     passes = pipeline.Run(program, job.passes)
     applied: list[str] = []
     dumps: list[str] = []
-    for step, model, reason in targeting.steps(program, job.passes, job.target):
+    for step, model, reason in targeting.steps(program, job.passes, job.target, _SPARED if job.encodings else ()):
         announce(step.name)
         starts_anew = Trait.STARTS_ANEW in type(step).traits
         if original and starts_anew and (steps := passes.pop_checkpoints()):
@@ -158,7 +161,7 @@ def _run_round(job: Job, announce: Announce, sessions: Sessions, lessons: list[L
     report.group_by_block(program)
     if not parts:
         requirements.check(program, job.require)
-        if job.target:
+        if job.target and not job.encodings:
             targeting.check(program, job.target, job.passes)
     announce("converting" if job.format else "writing")
     with contextlib.ExitStack() as stack:
@@ -208,12 +211,35 @@ def _stage_converted(
         draft = contextlib.nullcontext(converter.scratch_path(job.destination))
     else:
         draft = staged_files(job.destination, partial(backend.check_replaceable, job.destination))
-    with draft as path:
-        converter.write(program, path)
+    with contextlib.ExitStack() as stack:
+        encodings = stack.enter_context(staged_file(job.encodings)) if job.encodings and not job.dry_run else None
+        path = stack.enter_context(draft)
+        if job.encodings:
+            text = _write_with_encodings(job, program, path, converter, report)
+            if encodings:
+                encodings.write_text(text, encoding="utf-8")
+        else:
+            converter.write(program, path)
         report.format = backend.suffix[1:]
         report.companions = sorted(other.name for other in path.parent.iterdir() if other != path)
         report.output_bytes = sum(file.stat().st_size for file in path.parent.rglob("*") if file.is_file())
         yield lambda: program
+
+
+def _write_with_encodings(job: Job, program: Program, path: Path, converter: Converter, report: Report) -> str:
+    """Return the text of the encodings."""
+    from lowering.passes.qdq.encodings import mark
+
+    assert job.target and report.target
+    marked = mark(program)
+    targeting.legalize_part("the float model", marked.program, job.target)
+    document = marked.to_json(converter.write(program, path, marked.program))
+    report.target.notes.append(f"{job.encodings} has the encodings of {plural(len(document['encodings']), 'tensor')}")
+    for first, *rest in by_reason(marked.unsaid):
+        report.target.warnings.append(
+            f"encodings: {first.reason} ({plural(1 + len(rest), 'node')}, such as {first.site})"
+        )
+    return json.dumps(document) + "\n"
 
 
 @contextlib.contextmanager
@@ -239,7 +265,11 @@ def _stage_folder(
 
     def check_parts() -> Iterator[tuple[str, Program]]:
         for name, part in parts.programs():
-            if job.target and report.target and (count := targeting.legalize_part(name, part, job.target)):
+            if (
+                job.target
+                and report.target
+                and (count := targeting.legalize_part(f"{name} of the folder", part, job.target))
+            ):
                 report.target.notes.append(f"legalized {plural(count, 'more node')} in {name}")
             requirements.check(part, job.require)
             report.files.append(name)

@@ -9,6 +9,13 @@ from lowering.errors import BadInput, CannotLower, Problem, suggestion
 from lowering.ir.program import Program
 from lowering.support.sections import plural
 
+
+def _find_qdq_faults(program: Program) -> Iterator[Problem]:
+    from lowering.passes.qdq import findings
+
+    return iter(findings.list_problems(program))
+
+
 _CHECKS: dict[str, tuple[Callable[[Program], Iterator[Problem]], str]] = {
     "real": (find_complex, "-p complex removes complex values"),
     "static": (
@@ -19,6 +26,7 @@ _CHECKS: dict[str, tuple[Callable[[Program], Iterator[Problem]], str]] = {
         find_non_core_ops,
         "-p decompose:to=core, as the last pass, lowers each op that has a Core ATen form",
     ),
+    "clean-qdq": (_find_qdq_faults, "-p qdq:mode=repair mends findings"),
 }
 NAMES = tuple(_CHECKS)
 

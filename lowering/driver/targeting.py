@@ -23,15 +23,18 @@ class Step(NamedTuple):
     reason: str = ""  # why it was chosen; empty for a pass that the user gave
 
 
-def steps(program: Program, given: Sequence[Pass], target: Target | None) -> Iterator[Step]:
-    """The passes of a run. Each is to be applied before the next is asked for, since a choice depends on its result."""
+def steps(program: Program, given: Sequence[Pass], target: Target | None, spared: Sequence[str] = ()) -> Iterator[Step]:
+    """The passes of a run. Each is to be applied before the next is asked for, since a choice depends on its result.
+
+    Those that `spared` names are not chosen.
+    """
     split = _count_early(given, target) if target else len(given)
     yield from map(Step, given[:split])
     if target:
         if _share_state(program.models):  # a back end would give each its own
             target = replace(target, state=False)
         for model in program.models:
-            yield from _choose(model, target, is_one_of_several=bool(program.others))
+            yield from _choose(model, target, list(spared), is_one_of_several=bool(program.others))
     yield from map(Step, given[split:])
 
 
@@ -58,10 +61,9 @@ def _legalizer(target: Target) -> Pass:
     return pass_class(**options)
 
 
-def _choose(model: Program, target: Target, *, is_one_of_several: bool) -> Iterator[Step]:
+def _choose(model: Program, target: Target, done: list[str], *, is_one_of_several: bool) -> Iterator[Step]:
     from lowering.tools.choosing import next_pass
 
-    done: list[str] = []
     try:
         while choice := next_pass(model, target, done):
             yield Step(choice.step, model, choice.reason)
@@ -87,7 +89,7 @@ def check(program: Program, target: Target, given: Sequence[Pass]) -> None:
 def legalize_part(name: str, part: Program, target: Target) -> int:
     """Splitting a program adds nodes of its own. Return how many of this part's had to be rewritten."""
     if lent := find_lent_state(part):
-        message = f"{name} of the folder holds {', '.join(lent)}, which a later stage writes, and so would never change"
+        message = f"{name} holds {', '.join(lent)}, which a later stage writes, and so would never change"
         raise CannotLower(message, hint="-p stateless makes such state an input and an output; or cut fewer stages")
     count = len(Legality(part, target).problems())
     if count:
@@ -95,6 +97,6 @@ def legalize_part(name: str, part: Program, target: Target) -> int:
             apply_pass(part, _legalizer(target))
             check(part, target, ())
         except CannotLower as error:
-            error.message = f"{name} of the folder: {error.message}"
+            error.message = f"{name}: {error.message}"
             raise
     return count

@@ -21,16 +21,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from lowering.analysis.layouts import has_strides_of_a_kernel, is_element_wise
 from lowering.ir import ops
 from lowering.ir.graph import Arg, Node, Value, values_in
-from lowering.ir.ops import effects, families
+from lowering.ir.ops import families
 
 Form = frozenset[str]
 
 _RESHAPING = ("aten.view.default", "aten._unsafe_view.default", "aten.reshape.default", "aten.flatten.using_ints")
 _RESIZES = ("aten.upsample_", "aten._upsample_", "aten.adaptive_", "aten._adaptive_")
-_KEEP_LAYOUT = families.PERMUTATIONS | families.ALIASES | families.DROPOUTS | families.CASTS
-_MOST_STEPS = 32  # back from a view, so that a long residual stream costs no more than a short one
 
 
 def facts_of(node: Node, is_computed: Callable[[Value], bool]) -> Form:
@@ -106,7 +105,7 @@ def _of_call(node: Node) -> Iterator[str]:
         yield "mixed"
     if result.dtype not in dtypes:
         yield "converts"
-    pairs_elements = _is_element_wise(node) or node.packet == "aten.copy"
+    pairs_elements = is_element_wise(node) or node.packet == "aten.copy"
     if pairs_elements and any(operand.shape != result.shape for operand in operands):
         yield "broadcast"
     if node.packet == "aten.squeeze" and result.rank == operands[0].rank:
@@ -126,7 +125,7 @@ def _of_call(node: Node) -> Iterator[str]:
 
 
 def _of_neighbours(node: Node) -> Iterator[str]:
-    if node.op in _RESHAPING and _has_strides_of_a_kernel(node.operands[0]):
+    if node.op in _RESHAPING and has_strides_of_a_kernel(node.operands[0]):
         yield "fragile"
     if node.packet == "aten.slice_scatter" and (earlier := node.operands[0].producer) and earlier.op == node.op:
         yield "chained"
@@ -143,26 +142,6 @@ def _serves_products(node: Node) -> bool:
 
 def _is_weighted(node: Node) -> bool:
     return node.packet in families.LINEARS or node.packet in families.ALL_CONVOLUTIONS
-
-
-def _has_strides_of_a_kernel(value: Value) -> bool:
-    """Attention and channels-last convolutions choose strides, which a converter's decompositions do not keep."""
-    reached = [value]
-    for earlier in reached:
-        if (node := earlier.producer) is None:
-            continue
-        is_view = node.packet in _KEEP_LAYOUT or node.packet in effects.VIEWS
-        if is_view or (_is_element_wise(node) and not node.arg("memory_format", None)):
-            if len(reached) < _MOST_STEPS:
-                reached += (operand for operand in node.operands if operand.is_tensor and operand not in reached)
-        elif node.packet in families.ATTENTION or not earlier.tensor.is_contiguous:
-            return True
-    return False
-
-
-def _is_element_wise(node: Node) -> bool:
-    schema = ops.schema(node.op)
-    return schema is not None and "pointwise" in schema.tags
 
 
 def _dequantizes(node: Node | None) -> bool:

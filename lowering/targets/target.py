@@ -72,6 +72,8 @@ class Target:
     dynamic: bool = True  # whether an input's sizes may change from call to call
     data_dependent: bool = True  # whether a size may depend on a tensor's contents
     state: bool = True  # whether a call may write to buffers and inputs
+    moves_codes: bool = False  # whether it moves and pools quantized values as codes, and so cannot rescale them there
+    requantizes: bool = True  # whether a Q may read a DQ
     preferences: Preferences = Preferences()
     bans: tuple[Ban, ...] = ()  # from its files
     learnt: tuple[Ban, ...] = ()  # from its back end, in this run

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from lowering.analysis.structure.frozen import name_frozen
 from lowering.analysis.structure.selection import Selection
 from lowering.analysis.structure.stacks import Structure
 from lowering.archive.staging import staged_file
@@ -14,7 +15,7 @@ from lowering.errors import CannotLower
 from lowering.ir import elements
 from lowering.ir.program import Data, Program
 from lowering.ir.types import DType, Layout
-from lowering.support.sections import Section, plural, size_text
+from lowering.support.sections import Section, Table, plural, size_text
 
 _NAMES = {
     DType.bool: "BOOL", DType.bfloat16: "BF16", DType.complex64: "C64", DType.float8_e4m3fn: "F8_E4M3",
@@ -55,8 +56,10 @@ def export(
     lines += (f"{name} is tied to {to}, and is {'left out' if tied_once else 'a copy'}" for name, to in tied.items())
     lines += (f"{name} is written as real pairs: safetensors lacks its dtype" for name in pairs)
     lines += (f"{name} is left out: it is an object, not a tensor" for name in objects)
-    facts = {"output": os.fspath(path), "tensors": list(written), "bytes": size}
-    return Section(f"Wrote {path}", lines, (), facts | {"tied": tied, "as_pairs": pairs, "objects": objects})
+    frozen = {name: layer for name, layer in name_frozen(program).items() if name in written}
+    table = Table("Frozen weights", ["key", "is"], list(frozen.items()))
+    facts = {"frozen": frozen, "output": os.fspath(path), "tensors": list(written), "bytes": size}
+    return Section(f"Wrote {path}", lines, [table], facts | {"tied": tied, "as_pairs": pairs, "objects": objects})
 
 
 def _select_weights(program: Program, only: Sequence[str], skip: Sequence[str]) -> list[str]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lowering.analysis.memory import Memory
 from lowering.errors import Problem
 from lowering.ir import subgraphs
-from lowering.ir.graph import Arg, Graph, Node, Value
+from lowering.ir.graph import Arg, Graph, Node, Value, map_values
 from lowering.ir.ops import effects, families
 from lowering.ir.program import Program
 from lowering.passes.qdq import flow, ops, stored
@@ -81,6 +81,7 @@ class Analysis:
         self.program = program
         self.memory = Memory.declared(program)
         self.calls: dict[Node, Params] = {}  # of each Q and DQ
+        self.fakes: dict[Node, Params] = {}  # of each op that simulates both
         self.tensors: dict[Value, Quantized] = {}
         self.edges: dict[Node, dict[str, Edge]] = {}
         self.trees: list[Tree] = []
@@ -89,6 +90,7 @@ class Analysis:
         self.constants: set[Value] = set()  # all that depends on no input
         self.unread: list[Problem] = []
         self._outer: dict[Value, Value] = {}
+        self._firsts: dict[Hashable, Value] = {}
         self._first_quantize: dict[Value, Params] = {}
         self._exact: dict[Value, Params] = {}  # codes, and floats that a round trip leaves as they are
         self._reached: dict[Value, Edge] = {}  # how the result of each node of a tree comes from the source
@@ -98,6 +100,10 @@ class Analysis:
 
     def agree(self, a: Params, b: Params) -> bool:
         return not stored.differences(self.program, a, b)
+
+    def repeats_operand(self, value: Value) -> bool:
+        """Whether it is the result of a Q, a DQ or their simulation, which is no tensor of its own."""
+        return value.producer in self.calls or value.producer in self.fakes
 
     def is_paired(self, node: Node) -> bool:
         """Whether the node is a DQ of a tree, or a Q that only such DQs read."""
@@ -127,18 +133,32 @@ class Analysis:
                 origin = origin.producer.operands[0]
             else:
                 break
-        return Held(value)
+        return Held(value, twin=self._find_twin(value))
+
+    def _find_twin(self, value: Value) -> Value:
+        """Projections of one input each choose their own scale, in the same way."""
+        node = value.producer
+        if node is None or not effects.is_pure(node) or any(map(self.memory.is_changed, (value, *node.operands))):
+            return value
+        is_relabelled = bool(flow.carried_by(node)) or node.packet in _CASTS
+        operands = [self._find_twin(operand) if is_relabelled else operand for operand in node.operands]
+        literals = repr([map_values(argument.value, lambda _: "%") for argument in node.arguments])
+        key = node.op, node.results.index(value), literals, *operands
+        return self._firsts.setdefault(key, value)
 
     def _visit(self, graph: Graph, given: dict[Value, Params]) -> None:
         nodes = graph.nodes()
         for node in nodes:
             self._find_constants(node)
-            if node.op in families.QDQ:
+            if node.op in families.QDQ or ops.is_fake_quantize(node):
                 self._read(node)
         for value in graph.inputs:
             self._define(value, given.get(value))
         for node in nodes:
-            if node not in self.calls:
+            if node in self.fakes:
+                self._exact[node.result] = self.fakes[node]
+                self.tensors[node.result] = Quantized(self.fakes[node], "dequantize")
+            elif node not in self.calls:
                 self._consume(node)
                 self._propagate(node)
             elif node.op in families.QUANTIZE:
@@ -163,12 +183,15 @@ class Analysis:
 
     def _read(self, node: Node) -> None:
         try:
-            self.calls[node] = ops.read(node, self._hold)
+            if node.op in families.QDQ:
+                params = self.calls[node] = ops.read(node, self._hold)
+            else:
+                params = self.fakes[node] = ops.read_fake(node, self._hold)
         except ValueError as error:
             self.unread.append(Problem(f"{node.site.op} has no record: {error}", node.site))
         else:
-            if node.op in families.QUANTIZE:
-                self._first_quantize.setdefault(node.arg(0), self.calls[node])
+            if node.op not in families.DEQUANTIZE:
+                self._first_quantize.setdefault(node.arg(0), params)
 
     def _define(self, value: Value, inherited: Params | None) -> None:
         own = self._first_quantize.get(value)

@@ -38,6 +38,7 @@ def measure(analysis: Analysis, nodes: list[Node]) -> Coverage:
     for node in nodes:
         if (
             node.op in families.QDQ
+            or node in analysis.fakes
             or not reads_elements(node)
             or all(value in analysis.constants for value in node.results)
         ):

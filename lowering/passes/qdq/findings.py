@@ -6,8 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lowering.errors import Problem
 from lowering.ir.graph import Node
 from lowering.ir.ops import families
+from lowering.ir.program import Program
 from lowering.passes.qdq import flow, ops, stored
 from lowering.passes.qdq.analysis import Analysis
 from lowering.passes.qdq.params import Params
@@ -25,10 +27,14 @@ def find(analysis: Analysis) -> list[Finding]:
         if node in analysis.calls:
             findings += _check_call(analysis, node)
         elif ops.is_fake_quantize(node):
-            findings.append(Finding("not_converted", "it only simulates quantization: convert the model first", node))
-        elif node in analysis.edges and flow.carried_by(node):
+            findings.append(Finding("not_converted", "it only simulates quantization", node))
+        elif node in analysis.edges and flow.chosen_from(node):
             findings += _check_move(analysis, node)
     return findings
+
+
+def list_problems(program: Program) -> list[Problem]:
+    return [Problem(finding.text, finding.node.site) for finding in find(Analysis(program))]
 
 
 def _check_call(analysis: Analysis, node: Node) -> Iterator[Finding]:
@@ -71,7 +77,7 @@ def _name_bad(noun: str, bad: list[int], count: int) -> str:
 def _check_move(analysis: Analysis, node: Node) -> Iterator[Finding]:
     """Back ends run these ops on the codes, and so cannot change the parameters there."""
     flowing, name = analysis.flowing(node), node.packet.rpartition(".")[2]
-    given = [flowing[value] for value in flow.carried_by(node) if value in flowing]
+    given = [flowing[value] for value in flow.chosen_from(node) if value in flowing]
     if not given:
         return
     program = analysis.program
@@ -82,7 +88,7 @@ def _check_move(analysis: Analysis, node: Node) -> Iterator[Finding]:
             continue
         if own.inherited:
             differences = stored.differences(program, own.inherited, own.params)
-        elif flow.is_join(node):
+        elif flow.is_join(node) or node.packet in flow.MAX_POOLS:
             differences = _merge_names(
                 stored.differences(program, other, own.params) for other in given if not other.axes
             )

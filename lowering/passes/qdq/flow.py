@@ -19,6 +19,9 @@ Shape = Sequence[Dim]
 # Given the parameters and the shape of the operand, a rule yields the parameters of each result.
 Rule = Callable[[Node, Params, Shape], Iterator[Params | None]]
 _EDGE_COPIES = {"dim_order_ops._clone_dim_order", "dim_order_ops._to_dim_order_copy"}
+MAX_POOLS = families.aten("""
+    max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
+""")
 _RULES: RuleTable[Rule] = RuleTable("qdq")
 
 
@@ -40,6 +43,11 @@ def carried_by(node: Node) -> list[Value]:
     if len({value.tensor.dtype for value in (*operands, *node.results)}) != 1:
         return []
     return [value for value in operands if value.tensor.shape != (0,)] if is_join(node) else operands
+
+
+def chosen_from(node: Node) -> list[Value]:
+    """Like `carried_by`, and for pooling by maximum too, which back ends also run on the codes."""
+    return list(node.operands[:1]) if node.packet in MAX_POOLS else carried_by(node)
 
 
 def is_join(node: Node) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from lowering.analysis.structure.frozen import name_frozen
 from lowering.ir import subgraphs
 from lowering.ir.codec.text import encode_float
 from lowering.ir.graph import Node, Value, map_values
@@ -52,12 +54,14 @@ def kind_text(params: Params) -> str:
     return text
 
 
-def numbers_text(program: Program, params: Params, which: Numbers) -> str:
+def numbers_text(program: Program, params: Params, which: Numbers, digits: int = 4) -> str:
     found = stored.numbers(program, params, which)
     if not found:
-        return "" if not isinstance(which, Held) else which.weight or f"computed ({which.value.name})"
+        return "" if not isinstance(which, Held) else which.weight or "computed"
     low, high = min(found), max(found)
-    return f"{low:.4g}" if len(found) == 1 or low == high else f"{low:.4g} to {high:.4g}"
+    return " to ".join(
+        f"{end:.{digits}g}" if isinstance(end, float) else str(end) for end in dict.fromkeys((low, high))
+    )
 
 
 def params_text(program: Program, params: Params) -> str:
@@ -92,7 +96,7 @@ def _list_tensors(analysis: Analysis) -> Iterator[Value]:
     seen = set()
     for node in analysis.program.graph.walk():
         for value in (*node.operands, *node.results):
-            if value in analysis.tensors and value not in seen and value.producer not in analysis.calls:
+            if value in analysis.tensors and value not in seen and not analysis.repeats_operand(value):
                 seen.add(value)
                 yield value
 
@@ -105,19 +109,30 @@ def _weight_names(program: Program) -> dict[Value, str]:
     return names
 
 
-def tensors(analysis: Analysis) -> tuple[Table, list[Record]]:
-    program, weights = analysis.program, _weight_names(analysis.program)
+def _shorten(kind: str) -> str:
+    for long, short in ((" per channel,", ","), (" per group of", ", group"), (" per block of", ", block")):
+        kind = kind.replace(long, short)
+    return re.sub(r"\[-(\d+)\.\.\1\]", r" ±\1", kind)
+
+
+def tensors(analysis: Analysis) -> tuple[list[Table], list[Record]]:
+    """A table for each module that holds layers, so that the names in it are short."""
+    program, weights, frozen = analysis.program, _weight_names(analysis.program), name_frozen(analysis.program)
     modules: dict[str, list[Value]] = {}
     for value in _list_tensors(analysis):
         modules.setdefault(_find_module(value), []).append(value)
-    rows: list[tuple[str, ...]] = []
+    rows: dict[str, list[tuple[str, ...]]] = {}
     entries: list[dict[str, Any]] = []
+    parents = {module.path for node in program.graph.walk() for module in node.modules[:-1]}
     for module, values in modules.items():
         for value in values:
             params, origin, inherited = analysis.tensors[value]
-            scale, zero = (numbers_text(program, params, which) for which in (params.scale, params.zero_point))
-            kind = kind_text(params) + (" (inherited)" if origin == "flow" else "")
-            rows.append((module or "(top level)", weights.get(value, value.name), kind, scale, zero))
+            scale, zero = (numbers_text(program, params, which, 3) for which in (params.scale, params.zero_point))
+            kind = _shorten(kind_text(params)) + (", inherited" if origin == "flow" else "")
+            parent = module if module in parents else module.rpartition(".")[0]
+            name = frozen.get(weights[value], weights[value]) if value in weights else f"{module}: {value.name}"
+            name = name.removeprefix(f"{parent}.").removeprefix(f"{parent}: ")
+            rows.setdefault(parent, []).append((name, kind, scale.replace(" to ", ".."), zero.replace(" to ", "..")))
             entries.append(
                 {
                     "name": value.name,
@@ -130,4 +145,5 @@ def tensors(analysis: Analysis) -> tuple[Table, list[Record]]:
                     "inherited": inherited and params_json(program, inherited, value),
                 }
             )
-    return Table("Parameters", ["module", "tensor", "quantized as", "scale", "zero point"], rows, None), entries
+    titles = {parent: f"Parameters in {parent}" if parent else "Parameters" for parent in rows}
+    return [Table(titles[key], ["tensor", "quantized as", "scale", "zero"], rows[key], None) for key in rows], entries

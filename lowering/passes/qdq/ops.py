@@ -9,6 +9,7 @@ from typing import Any
 from lowering.ir.expressions import Dim, Sym
 from lowering.ir.graph import Arg, Node, Value
 from lowering.ir.ops import families
+from lowering.ir.program import Program
 from lowering.ir.types import DType, ScalarType, generic_size
 from lowering.passes.qdq.params import Granularity, Held, Numbers, Params
 
@@ -18,6 +19,32 @@ RANGES: dict[DType, tuple[float, float]] = {
     **{DType[f"uint{bits}"]: (0, (1 << bits) - 1) for bits in (8, 16, 32)},
     **{DType[f"float8_{name}"]: (-largest, largest) for name, largest in _FLOAT8.items()},
 }
+
+
+_CODES = (DType.int8, DType.uint8, DType.int16, DType.int32)
+OBSERVING = "aten.fused_moving_avg_obs_fake_quant"
+# Earlier releases of PyTorch had torchao's affine ops under another name, with more arguments.
+_OLD_AFFINE, _OLD_DEFAULTS = (
+    "pt2e_quant.",
+    {"zero_point_domain": "INT", "preserve_zero": True, "min_val": None, "max_val": None},
+)
+
+
+def has_old_names(program: Program) -> bool:
+    return any(node.op.startswith(_OLD_AFFINE) for node in program.graph.walk())
+
+
+def rename_old_ops(program: Program) -> int:
+    """Those with a zero point in the float domain, or a given range, stay as they are."""
+    count = 0
+    for node in program.graph.walk():
+        if node.op.startswith(_OLD_AFFINE) and all(
+            node.arg(key, usual) == usual for key, usual in _OLD_DEFAULTS.items()
+        ):
+            kept = [argument for argument in node.arguments if argument.name not in _OLD_DEFAULTS]
+            node.retarget(node.op.replace(_OLD_AFFINE, "torchao."), kept)
+            count += 1
+    return count
 
 
 def chooses_params(node: Node) -> bool:
@@ -65,6 +92,25 @@ def read(node: Node, hold: Callable[[Value], Held]) -> Params:
         blocks, granularity = _blocks(node, given.shape, scale.tensor.shape)
         params = params.over(blocks, given.shape, granularity)
     if params.entries != count:
+        raise ValueError("its scales do not fit the tensor")
+    return params
+
+
+def read_fake(node: Node, hold: Callable[[Value], Held]) -> Params:
+    """Like `read`, for an op that simulates a Q and a DQ. Its codes get the narrowest dtype that holds them."""
+    low, high = node.arg("quant_min", None), node.arg("quant_max", None)
+    scale, zero_point = (node.arg(name, node.arg(f"{name}s", None)) for name in ("scale", "zero_point"))
+    if len(node.results) != 1 or type(low) is not int or type(high) is not int or None in (scale, zero_point):
+        raise ValueError("it is a form of fake quantization that is not known")
+    holding = [dtype for dtype in _CODES if RANGES[dtype][0] <= low and high <= RANGES[dtype][1]]
+    if not holding:
+        raise ValueError("its range needs more than 32 bits")
+    numbers = [hold(part) if type(part) is Value else part for part in (scale, zero_point)]
+    params = Params(node.op, holding[0], node.result.tensor.dtype, low, high, numbers[0], numbers[1])
+    axis = node.arg("ch_axis") if node.arg("per_row_fake_quant", False) else node.arg("axis", None)
+    if axis is not None and (shape := node.result.tensor.shape):
+        params = params.over([1 if at == axis % len(shape) else None for at in range(len(shape))], shape, "channel")
+    if params.entries != _count(scale):
         raise ValueError("its scales do not fit the tensor")
     return params
 

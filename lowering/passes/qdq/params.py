@@ -19,6 +19,7 @@ class Held(NamedTuple):
 
     value: Value
     weight: str = ""
+    twin: Value | None = None  # the first value that is computed in the same way
 
 
 Numbers = int | float | Held

@@ -43,7 +43,7 @@ class Survey:
             line += f"; {len(found.weight_only):,} more with only a weight quantized"
         self.lines.append(line)
         self.counts |= {
-            "tensors": sum(value.producer not in analysis.calls for value in analysis.tensors),
+            "tensors": sum(not analysis.repeats_operand(value) for value in analysis.tensors),
             "compute_ops": total,
             "quantized_ops": done,
             "weight_only_ops": len(found.weight_only),

@@ -53,7 +53,7 @@ def _flat(program: Program, target: str) -> Sequence[float] | None:
 
 
 def differences(program: Program, a: Params, b: Params) -> list[str]:
-    """What two sets of parameters for one tensor disagree in. Numbers computed at run time agree by identity."""
+    """What two sets of parameters for one tensor disagree in. Numbers computed at run time agree by origin."""
     if a is b:
         return []
     cuts_a, cuts_b = ({at: axis[:2] for at, axis in enumerate(p.axes) if axis.blocks != 1} for p in (a, b))
@@ -61,7 +61,7 @@ def differences(program: Program, a: Params, b: Params) -> list[str]:
 
     def agree(x: Numbers, y: Numbers) -> bool:
         if isinstance(x, Held) and isinstance(y, Held):
-            if (x.weight or x.value) == (y.weight or y.value) and places_a == places_b:
+            if (x.weight or x.twin or x.value) == (y.weight or y.twin or y.value) and places_a == places_b:
                 return True
         elif x is y or x == y:
             return True

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from lowering.archive.blobs import Bytes, ComputedBlob
 from lowering.bridge import operators, tensors
-from lowering.bridge.interpreter import Interpreter, Values
 from lowering.bridge.recorder import constant
-from lowering.ir.graph import Graph, Node, Value
-from lowering.ir.program import Data, InputKind, Program
-from lowering.ir.types import DType, TensorType
+from lowering.ir.graph import Node, Value
+from lowering.ir.program import Program
+from lowering.ir.types import DType
 from lowering.passes.tune import finding
 from lowering.rewrite.editor import Editor
+from lowering.rewrite.precomputing import find_sources, store
 
 _INT4, _INT8 = (-8, 7), (-128, 127)
 _GROUP_MULTIPLE = 32  # of XNNPACK's 4-bit kernels
@@ -41,8 +39,9 @@ def rewrite(editor: Editor, kernel: str) -> int:
             or editor.memory.is_pinned(layer.operands[0])
         ):
             continue
-        if codes not in stored:
-            stored[codes] = _store(program, codes) if codes.producer else codes
+        if codes not in stored:  # a kernel wants its codes as a weight, and packs them itself
+            name = f"{program.inputs[find_sources(codes)[0]].target}_codes"
+            stored[codes] = store(program, codes, name) if codes.producer else codes
         rule = _multiply_in_two_parts if kernel == "dynamic" else _multiply_by_blocks
         editor.expand(layer, rule, layer.operands[0], stored[codes], scales, layer.arg("bias"), bounds, group)
         count += 1
@@ -52,33 +51,6 @@ def rewrite(editor: Editor, kernel: str) -> int:
 def _is_symmetric(program: Program, weight: Node) -> bool:
     zeros = weight.arg("zero_points")
     return zeros is None or (bool(program.weight_of(zeros)) and not tensors.to_tensor(program.data_of(zeros)).any())
-
-
-def _store(program: Program, codes: Value) -> Value:
-    """A kernel wants its codes as a weight, and packs them itself. They are unpacked as the file is written."""
-    nodes, weights, pending = dict[Node, None](), dict[Value, Data](), [codes]
-    for value in pending:
-        if value.producer is None:
-            weights[value] = program.data_of(value)
-        elif value.producer not in nodes:
-            nodes[value.producer] = None
-            pending += value.producer.operands
-    graph = Graph()
-    mapping: dict[Value, Any] = {value: Value(graph, value.name, value.type) for value in weights}
-    contents = {mapping[value]: data for value, data in weights.items()}
-    order = {node: at for at, node in enumerate(program.graph.nodes())}
-    for node in sorted(nodes, key=order.__getitem__):
-        graph.copy_node(node, mapping)
-    graph.outputs = [mapping[codes]]
-
-    def produce() -> Iterator[Bytes]:
-        values = Values()
-        values.update({value: tensors.to_tensor(data) for value, data in contents.items()})
-        yield tensors.bytes_of(Interpreter().run_graph(graph, values)[0])
-
-    dense = TensorType.dense(codes.tensor.dtype, codes.tensor.shape, codes.tensor.device)
-    name = f"{program.inputs[next(iter(weights))].target}_codes"
-    return program.add_weight(name, Data(dense, ComputedBlob(dense.nbytes, produce)), InputKind.BUFFER)
 
 
 def _call(name: str, *args: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowering.analysis.layouts import has_strides_of_a_kernel
 from lowering.analysis.memory import Memory
 from lowering.bridge import operators
 from lowering.bridge.recorder import is_certain
@@ -90,6 +91,14 @@ def as_view(x: Tensor, *_: Any, result_shape: Shape) -> Tensor:
 @rule(_RESHAPES)
 def as_view_of_a_copy(x: Tensor, *_: Any, result_shape: Shape) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(list(result_shape))
+
+
+@general(order=-1)
+def _copy_before_fragile_reshapes(node: Node, memory: Memory) -> Match | None:
+    """A converter may take a reshape for a view, and then change the strides under it."""
+    if node.op != "aten.reshape.default" or not has_strides_of_a_kernel(node.operands[0]):
+        return None
+    return match_of(as_view_of_a_copy, node, node.operands[:1], {"result_shape": node.result.tensor.shape})
 
 
 @rule(aten.reshape.default)

@@ -29,10 +29,10 @@ class Server:
         plugins.import_modules(imports)
         self._backend = importlib.import_module(f"{__package__}.{name}")
 
-    def convert(self, conversion: Conversion) -> None:
+    def convert(self, conversion: Conversion) -> Any:
         for op in conversion.ops:
             operators.find_overload(op)
-        self._backend.convert(torch.export.load(conversion.source), conversion)
+        return self._backend.convert(torch.export.load(conversion.source), conversion)
 
     def load(self, path: Path, method: str) -> Interface:
         self._model = self._backend.Model(path, method) if method else self._backend.Model(path)

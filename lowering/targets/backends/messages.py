@@ -15,6 +15,7 @@ class Conversion(NamedTuple):
     outputs: list[str]
     methods: dict[str, Path]  # for a file with several methods: the copy of each model, the first included
     ops: list[str]  # which must be registered before the copy is loaded
+    has_marks: bool = False  # of encodings, which are to be taken out and told
 
 
 class Port(NamedTuple):

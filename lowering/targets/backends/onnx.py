@@ -7,21 +7,27 @@ from typing import Any
 
 import onnxruntime
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch.export import ExportedProgram
 
 from lowering.ir.types import DType
+from lowering.targets.backends import marks
 from lowering.targets.backends.arrays import to_array, to_tensor
 from lowering.targets.backends.messages import Conversion, Interface, Port
 
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
-def convert(program: ExportedProgram, conversion: Conversion) -> None:
+def convert(program: ExportedProgram, conversion: Conversion) -> list[tuple[str, int]]:
     """Weights that are too large for one protobuf go to MODEL.onnx.data."""
     names = {"input_names": conversion.inputs, "output_names": conversion.outputs}
     exported = torch.onnx.export(program, dynamo=True, verbose=False, **names)  # type: ignore[arg-type]
     assert exported is not None
+    found = marks.take_out(exported.model.graph) if conversion.has_marks else []
+    if found:
+        RemoveUnusedNodesPass()(exported.model)
     exported.save(conversion.destination)
+    return found
 
 
 class Model:

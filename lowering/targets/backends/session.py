@@ -72,8 +72,11 @@ class Session:
             self._spawn()
             self.start()
 
-    def convert(self, program: Program, destination: Path) -> None:
-        """Write the back end's file, with any companions beside it. It has a method for each of several models."""
+    def convert(self, program: Program, destination: Path, *, has_marks: bool = False) -> list[tuple[str, int]]:
+        """Write the back end's file, with any companions beside it. It has a method for each of several models.
+
+        Return the tensors that had marks of encodings, each with its mark.
+        """
         copies = {model.name: handover.clean(model, self.backend) for model in program.models}
         sources = {name: self.scratch / f"program_{at}.pt2" for at, name in enumerate(copies)}
         for name, copy in copies.items():
@@ -85,10 +88,11 @@ class Session:
         )
         ops = sorted({node.op for copy in copies.values() for node in copy.graph.walk()})
         methods = sources if program.others else {}
-        conversion = Conversion(sources[program.name], destination.absolute(), inputs, outputs, methods, ops)
-        self._ask(f"the converter of {self.backend.name} refuses the program", ("convert", conversion), program)
+        conversion = Conversion(sources[program.name], destination.absolute(), inputs, outputs, methods, ops, has_marks)
+        marks = self._ask(f"the converter of {self.backend.name} refuses the program", ("convert", conversion), program)
         for source in sources.values():
             source.unlink()
+        return marks or []
 
     def load(self, path: Path, method: str = "") -> Interface:
         request = "load", path.absolute(), method if self.backend.holds_several else ""

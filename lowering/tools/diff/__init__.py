@@ -13,7 +13,7 @@ from lowering.errors import BadInput
 from lowering.ir.codec.text import without_collection
 from lowering.ir.graph import Node
 from lowering.ir.program import Program, stored_bytes
-from lowering.tools.diff import outline, weights
+from lowering.tools.diff import outline, scales, weights
 from lowering.tools.diff.alignment import Alignment
 from lowering.tools.diff.edits import KEPT, REMOVED, Edits, Row, module_of
 from lowering.tools.diff.hunks import Hunks
@@ -77,6 +77,7 @@ def _compare(
     if edited:
         before, after = (Counter(node.op for node in side.graph.walk() if is_shown(node)) for side in (old, new))
         diff.ops = [OpCount(op, before[op], after[op]) for op in sorted(before | after) if before[op] != after[op]]
+        diff.scales, rows = scales.sum_up(alignment, rows, is_shown) if fold else ([], rows)
         diff.hunks = [] if context is None else Hunks(alignment, rows, context, is_shown).build(fold=fold)
     return diff
 

@@ -57,6 +57,7 @@ class Diff:
     nodes: dict[str, int] = field(default_factory=dict)  # how many were added, removed, changed, moved, annotated
     hunks: list[Hunk] = field(default_factory=list)
     notes: list[Change] = field(default_factory=list)
+    scales: list[Change] = field(default_factory=list)  # of the Q and DQ nodes that differ in nothing else
     models: dict[str, Diff] = field(default_factory=dict)  # further models of an archive, or the files of a folder
 
     @property
@@ -66,7 +67,7 @@ class Diff:
 
     def to_json(self) -> dict[str, Any]:
         hunks = [hunk._asdict() | {"lines": [line._asdict() for line in hunk.lines]} for hunk in self.hunks]
-        lists = ("signature", "ops", "weights", "annotations", "archive", "notes")
+        lists = ("signature", "ops", "weights", "annotations", "archive", "notes", "scales")
         return {
             "version": VERSION,
             "differs": self.differs,

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from lowering.analysis.obstacles import find_written
+from lowering.analysis.structure.frozen import name_frozen
 from lowering.ir import allowed_sizes, history
 from lowering.ir.call_text import call_text, input_names, output_names, path_text, range_text, tree_text
 from lowering.ir.expressions import depends_on_data, parse, symbols_of
@@ -88,7 +89,7 @@ def weights(program: Program) -> Section:
     described = {key: _type_json(value_type, spell) for key, value_type in types.items()}
     sizes = {key: value_type.nbytes if value_type else 0 for key, value_type in types.items()}
     owners: dict[Any, str] = {}
-    items, rows = [], []
+    items, rows, frozen = [], [], name_frozen(program)
     for name, weight in program.weights.items():
         owner = owners.setdefault(weight.blob, name) if weight.nbytes else name
         size = weight.blob.size if weight.is_pickled else sizes[id(weight.type)]
@@ -99,7 +100,7 @@ def weights(program: Program) -> Section:
         text = spell.type(weight.type) if weight.type else "object"
         if weight.is_pickled:
             text += " pickled"
-        rows.append((name, (f"{text}, shares memory with {owner}" if shared else text, size)))
+        rows.append((frozen.get(name, name), (f"{text}, shares memory with {owner}" if shared else text, size)))
     stored = stored_bytes(program.weights.values())
     by_dtype = Counter(item["dtype"] or "object" for item in items).most_common()
     line = f"{plural(len(items), 'weight')}, {size_text(stored)}"
@@ -107,7 +108,7 @@ def weights(program: Program) -> Section:
         line += f" ({', '.join(f'{count:,} {dtype}' for dtype, count in by_dtype)})"
     if absent := stored_bytes(weight for weight in program.weights.values() if weight.lacks_data):
         line += f"; the file holds no data for {'them' if absent == stored else size_text(absent)}"
-    folded = sorted(fold_paths(rows, program.weights), key=lambda row: -row[1][1])
+    folded = sorted(fold_paths(rows, [name for name, _ in rows]), key=lambda row: -row[1][1])
     largest = [(name, text, size_text(size)) for name, (text, size) in folded]
     table = Table("", ["name", "type", "size"], largest, _LARGEST)
     return Section("Weights", [line], [table], {"bytes": stored, "items": items})

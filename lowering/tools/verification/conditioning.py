@@ -12,15 +12,17 @@ from lowering.tools.verification.pairing import Pair
 from lowering.tools.verification.trial import Trial
 
 _RUNS = 3
+_INTEGER_KERNELS = 2**-11  # they round biases and multipliers, and so move numbers this far before a Q
 _SINGLE_PRECISION = 1e-6  # a pass with a bound above this may compute doubles as singles
 
 
 def measure_noise(trial: Trial, case: Case, pairs: list[Pair], errors: list[float]) -> dict[str, Noise]:
     """For each of the results that are off, by these relative errors."""
     bound = trial.tolerance.error_bound
+    loss = max(bound, _INTEGER_KERNELS) if trial.candidate.is_converted else bound
 
     def run(seed: int, gain: float = 1) -> dict[str, Any]:
-        jitter = Jitter(seed, gain=gain, as_single=bound > _SINGLE_PRECISION, loss=bound)
+        jitter = Jitter(seed, gain=gain, as_single=bound > _SINGLE_PRECISION, loss=loss)
         try:
             return trial.pairing.named(trial.run_original(case, jitter=jitter))
         except RunError:
