@@ -85,6 +85,12 @@ def _words(hint: Any) -> dict[str, Any]:
     return {str(word): word for word in typing.get_args(hint)} if typing.get_origin(hint) is Literal else {}
 
 
+def _pair_of(hint: Any) -> tuple[Any, ...]:
+    """The two members of a pair such as `auto+FILE`."""
+    members = typing.get_args(hint) if typing.get_origin(hint) is tuple else ()
+    return members if len(members) == 2 and _words(members[0]) and members[1] is Path else ()
+
+
 def _item_of(hint: Any) -> Any:
     return typing.get_args(hint)[0] if typing.get_origin(hint) in (tuple, list) and typing.get_args(hint) else None
 
@@ -98,7 +104,9 @@ def can_read(hint: Any) -> bool:
 
 def _describe(hint: Any) -> str:
     return " | ".join(
-        f"{_describe(_item_of(member))}+..."
+        "+".join(map(_describe, _pair_of(member)))
+        if _pair_of(member)
+        else f"{_describe(_item_of(member))}+..."
         if _item_of(member)
         else " | ".join(_words(member)) or _SCALARS.get(member, "TEXT")
         for member in _alternatives(hint)
@@ -137,6 +145,9 @@ def _convert(raw: Any, hint: Any, folder: Path) -> Any:
     for other in others:
         with contextlib.suppress(ValueError):
             return _convert(raw, other, folder)
+    if pair := _pair_of(last):
+        parts = raw if isinstance(raw, list) else str(raw).split("+", 1)
+        return tuple(_convert(part, member, folder) for part, member in zip(parts, pair, strict=True))
     if item := _item_of(last):
         items = raw if isinstance(raw, list) else str(raw).split("+") if isinstance(raw, str) else [raw]
         return typing.get_origin(last)(_convert(entry, item, folder) for entry in items)

@@ -23,7 +23,7 @@ class Collectives(ABC):
 
     def overrides(self) -> dict[str, Callable[..., Any]]:
         def on(name: str, reduce_op: str = "sum", src: int = 0) -> int:
-            if name not in self._axes or reduce_op != "sum" or src != 0:
+            if name not in self._axes or reduce_op != "sum" or not 0 <= src < self.mesh.sizes[self._axes[name]]:
                 raise BadInput(f"a collective on the group {name!r} is not one that partition writes for {self.mesh}")
             return self._axes[name]
 
@@ -32,7 +32,7 @@ class Collectives(ABC):
             "all_gather_into_tensor": lambda x, size, name: self.all_gather(x, on(name)),
             "reduce_scatter_tensor": lambda x, op, size, name: self.reduce_scatter(x, on(name, op)),
             "all_to_all_single": lambda x, received, sent, name: self.all_to_all(x, on(name)),
-            "broadcast": lambda x, src, name: self.broadcast(x, on(name, src=src)),
+            "broadcast": lambda x, src, name: self.broadcast(x, on(name, src=src), src),
             "wait_tensor": lambda x: x,
         }
         return {f"_c10d_functional.{name}.default": function for name, function in functions.items()}
@@ -50,8 +50,8 @@ class Collectives(ABC):
     def all_to_all(self, x: Tensor, axis: int) -> Tensor: ...
 
     @abstractmethod
-    def broadcast(self, x: Tensor, axis: int) -> Tensor:
-        """From the first rank along the axis."""
+    def broadcast(self, x: Tensor, axis: int, source: int) -> Tensor:
+        """`source` counts along the axis."""
 
 
 def backend_for(device: torch.device) -> str:
@@ -100,7 +100,44 @@ class ProcessGroups(Collectives):
         dist.all_to_all_single(result, x, group=self._groups[axis])
         return result
 
-    def broadcast(self, x: Tensor, axis: int) -> Tensor:
+    def broadcast(self, x: Tensor, axis: int, source: int) -> Tensor:
         result = x.clone(memory_format=torch.contiguous_format)
-        dist.broadcast(result, self.mesh.peers(self.rank, axis)[0], group=self._groups[axis])
+        dist.broadcast(result, self.mesh.peers(self.rank, axis)[source], group=self._groups[axis])
         return result
+
+    def finish(self) -> None:
+        """After some calls: complete what they have left pending."""
+
+
+class StageGroups(ProcessGroups):
+    """For a pipeline. A stage sends to those that read a value, and goes on to its next call without waiting.
+
+    `sends` describes the program's broadcasts along `axis`, in order. Outputs are filled in by `finish`.
+    """
+
+    def __init__(self, mesh: Mesh, rank: int, device: torch.device, axis: int, sends: list[dict[str, Any]]) -> None:
+        super().__init__(mesh, rank, device)
+        self._axis, self._sends, self._count = axis, sends, 0
+        self._sending: list[tuple[Any, Tensor]] = []
+        self._outputs: list[tuple[Tensor, int]] = []
+
+    def broadcast(self, x: Tensor, axis: int, source: int) -> Tensor:
+        if axis != self._axis:
+            return super().broadcast(x, axis, source)
+        readers, tag = self._sends[self._count % len(self._sends)].get("to"), self._count
+        peers, group, self._count = self.mesh.peers(self.rank, axis), self._groups[axis], self._count + 1
+        x = x.clone() if peers[source] == self.rank else x  # it may be a view of state that the next call writes
+        if readers is None:
+            self._outputs.append((x, peers[source]))
+        elif peers[source] == self.rank:
+            self._sending += ((dist.isend(x, peers[reader], group, tag), x) for reader in readers)
+        elif peers.index(self.rank) in readers:
+            dist.recv(x, peers[source], group, tag)
+        return x
+
+    def finish(self) -> None:
+        for work, _ in self._sending:
+            work.wait()
+        for output, source in self._outputs:
+            dist.broadcast(output, source, group=self._groups[self._axis])
+        self._sending, self._outputs, self._count = [], [], 0

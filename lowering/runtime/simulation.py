@@ -17,27 +17,29 @@ from lowering.runtime.collectives import Collectives
 
 
 class _Meeting:
-    """Where all ranks come at each collective, and at their end."""
+    """Where the ranks of a group come at each collective. Only the one that has the `turn` runs."""
 
     def __init__(self, ranks: int) -> None:
-        self.turn = threading.Lock()
-        self._brought: list[Any] = [None] * ranks
-        self._shared: list[Any] = []
-        self.barrier = threading.Barrier(ranks, self._share)
+        self.turn, self.is_over = threading.Condition(), False
+        self._active = ranks
+        self._rooms: dict[tuple[int, ...], dict[int, Any]] = {}
+        self._handed: dict[int, list[Any]] = {}
 
-    def _share(self) -> None:
-        self._shared = list(self._brought)
-
-    def exchange(self, rank: int, item: Any) -> list[Any]:
-        """Give up the turn until every rank has brought its item."""
-        self._brought[rank], stream = item, torch.get_rng_state()
-        self.turn.release()
-        try:
-            self.barrier.wait()
-        finally:
-            self.turn.acquire()
+    def exchange(self, rank: int, peers: tuple[int, ...], item: Any) -> list[Any] | None:
+        """Give up the turn until every peer has brought its item. None if that will never be."""
+        room, stream = self._rooms.setdefault(peers, {}), torch.get_rng_state()
+        room[rank] = item
+        if len(room) == len(peers):
+            self._handed |= dict.fromkeys(self._rooms.pop(peers), [room[peer] for peer in peers])
+            self.turn.notify_all()
+        while rank not in self._handed and not self.is_over and sum(map(len, self._rooms.values())) < self._active:
+            self.turn.wait()
         torch.set_rng_state(stream)
-        return self._shared
+        return None if self.is_over else self._handed.pop(rank, None)
+
+    def leave(self) -> None:
+        self._active -= 1
+        self.turn.notify_all()
 
 
 class _Simulated(Collectives):
@@ -46,9 +48,9 @@ class _Simulated(Collectives):
         self._meeting = meeting
 
     def _of_peers(self, op: str, x: Tensor, axis: int) -> list[Tensor]:
-        items = self._meeting.exchange(self.rank, ((op, axis, x.shape, x.dtype), x.clone()))
-        peers = [items[peer] for peer in self.mesh.peers(self.rank, axis)]
-        if None in items or any(call != items[self.rank][0] for call, _ in peers):
+        call = op, x.shape, x.dtype
+        peers = self._meeting.exchange(self.rank, tuple(self.mesh.peers(self.rank, axis)), (call, x.clone()))
+        if peers is None or any(theirs != call for theirs, _ in peers):
             raise RunError(f"the ranks are out of step at an {op}")
         return [tensor for _, tensor in peers]
 
@@ -67,8 +69,8 @@ class _Simulated(Collectives):
     def all_to_all(self, x: Tensor, axis: int) -> Tensor:
         return torch.cat([self._own(peer, axis) for peer in self._of_peers("all_to_all", x, axis)]).contiguous()
 
-    def broadcast(self, x: Tensor, axis: int) -> Tensor:
-        return self._of_peers("broadcast", x, axis)[0].clone()
+    def broadcast(self, x: Tensor, axis: int, source: int) -> Tensor:
+        return self._of_peers(f"broadcast from {source}", x, axis)[source].clone()
 
 
 def run(mesh: Mesh, programs: Sequence[Program], inputs: Sequence[Any]) -> list[RunResult]:
@@ -84,10 +86,10 @@ def run(mesh: Mesh, programs: Sequence[Program], inputs: Sequence[Any]) -> list[
                 copies = [item.clone() if isinstance(item, Tensor) else item for item in inputs]
                 interpreter = Interpreter(_Simulated(mesh, rank, meeting).overrides())
                 outcomes[rank] = interpreter.run(programs[rank], copies)
-                meeting.exchange(rank, None)
             except Exception as error:
                 errors.append(error)
-                meeting.barrier.abort()
+                meeting.is_over = True
+            meeting.leave()
 
     threads = [threading.Thread(target=run_rank, args=(rank,), daemon=True) for rank in range(mesh.ranks)]
     try:
@@ -96,7 +98,7 @@ def run(mesh: Mesh, programs: Sequence[Program], inputs: Sequence[Any]) -> list[
         for thread in threads:
             thread.join()
     finally:
-        meeting.barrier.abort()  # if the caller is interrupted, the ranks stop at their next collective
+        meeting.is_over = True  # if the caller is interrupted, the ranks stop at their next collective
     if errors:
         raise errors[0]
     return [outcomes[rank] for rank in range(mesh.ranks)]

@@ -13,18 +13,10 @@ from lowering.analysis.structure.stacks import Structure
 from lowering.archive.staging import staged_file
 from lowering.errors import CannotLower
 from lowering.ir import elements
+from lowering.ir.codec.safetensors import DTYPE_NAMES, METADATA
 from lowering.ir.program import Data, Program
-from lowering.ir.types import DType, Layout
+from lowering.ir.types import Layout
 from lowering.support.sections import Section, Table, plural, size_text
-
-_NAMES = {
-    DType.bool: "BOOL", DType.bfloat16: "BF16", DType.complex64: "C64", DType.float8_e4m3fn: "F8_E4M3",
-    DType.float8_e5m2: "F8_E5M2", DType.float8_e4m3fnuz: "F8_E4M3FNUZ", DType.float8_e5m2fnuz: "F8_E5M2FNUZ",
-    DType.float8_e8m0fnu: "F8_E8M0",
-    **{DType[f"float{bits}"]: f"F{bits}" for bits in (16, 32, 64)},
-    **{DType[f"{kind}{bits}"]: f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-}  # fmt: skip
-_METADATA = "__metadata__"
 
 
 def export(
@@ -46,7 +38,7 @@ def export(
                 objects += [] if state_dict else [name]
             elif not (state_dict and weight.is_constant):
                 tensors[name] = _read_weight(model, target)
-    pairs = [name for name, data in tensors.items() if data.type.is_complex and data.type.dtype not in _NAMES]
+    pairs = [name for name, data in tensors.items() if data.type.is_complex and data.type.dtype not in DTYPE_NAMES]
     tensors |= {name: tensors[name].as_pairs() for name in pairs}
     first = {data.identity: name for name, data in reversed(tensors.items())}
     tied = {name: to for name, data in tensors.items() if (to := first[data.identity]) != name and data.type.numel}
@@ -82,9 +74,9 @@ def _read_weight(program: Program, target: str) -> Data:
         why = "it is a pickled tensor subclass, which is never opened"
     elif weight.lacks_data:
         why = f"{weight.absence}, and has no data"
-    elif weight.type.layout is not Layout.strided or not (weight.type.dtype in _NAMES or weight.type.is_complex):
+    elif weight.type.layout is not Layout.strided or not (weight.type.dtype in DTYPE_NAMES or weight.type.is_complex):
         why = f"safetensors has no form for {weight.type.layout} {weight.type.dtype}"
-    elif target != _METADATA:
+    elif target != METADATA:
         return Data(weight.type, weight.blob)
     raise CannotLower(
         f"cannot write the weight {target}: {why or 'safetensors reserves that name'}",
@@ -95,11 +87,11 @@ def _read_weight(program: Program, target: str) -> Data:
 def _write(tensors: dict[str, Data], path: str | os.PathLike[str], metadata: dict[str, str]) -> int:
     """The widest dtypes come first, so that every tensor is aligned with no gap before it."""
     ordered = sorted(tensors.items(), key=lambda entry: -entry[1].type.dtype.itemsize)
-    header: dict[str, Any] = {_METADATA: metadata}
+    header: dict[str, Any] = {METADATA: metadata}
     end = 0
     for name, (tensor, _) in ordered:
         start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.sizes, "data_offsets": [start, end]}
+        header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.sizes, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with staged_file(path) as draft, draft.open("wb") as file:

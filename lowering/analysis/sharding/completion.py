@@ -24,8 +24,8 @@ class Seeds:
 
     fixed: Strategies = field(default_factory=dict)
     replicated: list[Step] = field(default_factory=list)  # marks that flow back to their producers
-    # Adds to `fixed`, through the propagation that it is given, once the earlier axes are complete.
-    extend: Callable[[Propagation], None] | None = None
+    # Each adds to `fixed`, through the propagation that it is given, once the earlier axes are complete.
+    extend: list[Callable[[Propagation], None]] = field(default_factory=list)
 
 
 def add_alias(value: Value) -> Node:
@@ -50,17 +50,19 @@ class Completion:
             self.flow = Flow(program)
             self.memory = FragileMemory(self.flow)
         self._optional = [*optional, *self._gates]
-        self.axes: list[Strategies] = []
-        self.stops: list[list[Stop]] = []
+        self.axes: list[Strategies] = [{} for _ in mesh.sizes]
+        self.stops: list[list[Stop]] = [[] for _ in mesh.sizes]
+        self.pipeline: int | None = None  # the axis whose ranks are stages
         self.overruled: dict[Step, None] = {}  # fixed steps that had to be replicated
         self.restrided: set[Value] = set()  # values that must lie in memory as they do on one device
 
-    def solve(self, seeds: Sequence[Seeds]) -> None:
-        for axis, seed in enumerate(seeds):
-            others = [*self.axes, *(later.fixed for later in seeds[axis + 1 :])]
-            done = self._solve_axis(seed, others) if self.mesh.sizes[axis] > 1 else Propagation(self.flow, {})
-            self.axes.append(done.chosen)
-            self.stops.append(done.stops)
+    def solve(self, seeds: Sequence[Seeds], last: Sequence[int] = ()) -> None:
+        """The axes are completed in their order, but for those that are to come `last`."""
+        order = [*(axis for axis in range(len(seeds)) if axis not in last), *last]
+        for position, axis in enumerate(order):
+            if self.mesh.sizes[axis] > 1:
+                done = self._solve_axis(seeds[axis], [*self.axes, *(seeds[at].fixed for at in order[position + 1 :])])
+                self.axes[axis], self.stops[axis] = done.chosen, done.stops
         rigid = [gate for gate in self._gates if self.memory.group(gate.result) in self.memory.rigid]
         self.restrided = {gate.result for gate in rigid}
         self._drop_idle_aliases()
@@ -72,8 +74,8 @@ class Completion:
                 start.chosen[step] = strategy
             else:
                 self.overruled[step] = None
-        if seed.extend:
-            seed.extend(Propagation(self.flow, start.chosen, others))
+        for extend in seed.extend:
+            extend(Propagation(self.flow, start.chosen, others))
         whole, attempt = set(memory.rigid), 0
         while True:
             forced = {step: step.replicated for group in whole for step in memory.members(group)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from lowering.analysis.sharding import experts
 from lowering.analysis.sharding.census import KEY
 from lowering.analysis.sharding.completion import Completion, Seeds
 from lowering.analysis.sharding.extents import follows_from_inputs, product
@@ -107,7 +108,15 @@ def write(completion: Completion) -> None:
         results = [spell(completion.of(value)) for value in tensors_in(node.results)]
         node.annotate(KEY, {"operands": operands, "results": results} if operands or results else None)
     inputs = {value.name: spell(completion.of(value)) for value in tensors_in(program.graph.inputs)}
-    program.annotate(KEY, {"version": VERSION, "mesh": completion.mesh.to_json(), "inputs": inputs})
+    stages = {} if completion.pipeline is None else {"pipeline": completion.mesh.names[completion.pipeline]}
+    program.annotate(KEY, {"version": VERSION, "mesh": completion.mesh.to_json(), "inputs": inputs, **stages})
+
+
+def pipeline_of(program: Program, mesh: Mesh) -> int | None:
+    """The axis whose ranks are stages."""
+    if (name := program.annotations[KEY].get("pipeline")) not in (None, *mesh.names):
+        raise BadInput(f"{program.label}: the recorded pipeline is on no axis of the mesh {mesh}")
+    return None if name is None else mesh.names.index(name)
 
 
 def unplaced(program: Program) -> list[str]:
@@ -133,6 +142,7 @@ def input_placements(program: Program, mesh: Mesh) -> dict[Value, Placements]:
 
 def complete_again(program: Program, mesh: Mesh) -> Completion:
     completion = Completion(program, mesh)
+    completion.pipeline = pipeline_of(program, mesh)
     completion.solve(seeds_of(completion.flow, mesh))
     return completion
 
@@ -189,4 +199,4 @@ def _check_strategy(step: Step, strategy: Strategy) -> Strategy | None:
         return None
     splits = ((port, shard) for port, shard in enumerate(strategy) if isinstance(shard, Shard))
     follows = (step.rule.follow(port, shard) for port, shard in splits if shard.fits(ports[port].tensor.shape))
-    return strategy if strategy in follows else None
+    return strategy if strategy in follows or experts.is_valid(step, strategy) else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from lowering.analysis.sharding import experts
 from lowering.analysis.sharding.completion import Completion
 from lowering.analysis.sharding.flow import Role, Step
 from lowering.analysis.sharding.placements import PARTIAL, REPLICATED, Placement, Placements, Shard
@@ -14,8 +15,8 @@ from lowering.ir.ops import effects
 from lowering.ir.types import DType
 
 HALVES = (DType.float16, DType.bfloat16)
-# All terms of an embedding but one are zero, so its sum is exact. `_grouped_mm` can be traced only in bfloat16.
-_NEVER_WIDENED = ("aten.embedding", "aten._grouped_mm")
+# All terms of a lookup but one are zero, so its sum is exact. `_grouped_mm` can be traced only in bfloat16.
+_NEVER_WIDENED = ("aten.embedding", "aten._grouped_mm", *experts.PICKING)
 
 
 class Move(StrEnum):
@@ -87,17 +88,19 @@ def traffic_of(completion: Completion) -> Traffic:
     return traffic
 
 
+def find_direct_move(old: Placement, new: Placement, ranks: int) -> Move | None:
+    """The one collective that leads to a split, with no rank holding the whole on the way."""
+    if old is PARTIAL and isinstance(new, Shard) and new.units == ranks:
+        return Move.REDUCE_SCATTER
+    return Move.ALL_TO_ALL if isinstance(old, Shard) and isinstance(new, Shard) and old.dim != new.dim else None
+
+
 def _route(have: Placements, want: Placements, completion: Completion, is_alone: bool) -> _Route:
     axes = [axis for axis in range(len(have)) if have[axis] != want[axis]]
     if is_alone and len(axes) == 1:
         (axis,) = axes
-        old, new = have[axis], want[axis]
-        ranks = completion.mesh.sizes[axis]
-        if isinstance(new, Shard) and new.units == ranks:
-            if old is PARTIAL:
-                return [(Move.REDUCE_SCATTER, axis, new)]
-            if isinstance(old, Shard) and old.units == ranks and old.dim != new.dim:
-                return [(Move.ALL_TO_ALL, axis, new)]
+        if move := find_direct_move(have[axis], want[axis], completion.mesh.sizes[axis]):
+            return [(move, axis, want[axis])]
     # Sums come first, while the tensor is smallest.
     route: _Route = [(Move.ALL_REDUCE, axis, REPLICATED) for axis in axes if have[axis] is PARTIAL]
     route += [(Move.ALL_GATHER, axis, REPLICATED) for axis in axes if isinstance(have[axis], Shard)]
@@ -109,12 +112,14 @@ def is_summed_in_float32(completion: Completion, value: Value) -> bool:
     """Whether a value is a 16-bit partial sum whose terms are made and sent in float32."""
     if value.tensor.dtype not in HALVES or value.producer is None or value.producer.packet in _NEVER_WIDENED:
         return False
-    return PARTIAL in completion.of(value)
+    step = completion.flow.producer(value)
+    strategies = (chosen[step] for chosen in completion.axes if step in chosen)
+    return any(strategy[-1] is PARTIAL and not experts.is_valid(step, strategy) for strategy in strategies)
 
 
 def draws_of(completion: Completion) -> list[tuple[Step, Value, list[int]]]:
     """Each random tensor, with the axes along which it is broadcast: ranks need not have the same seed."""
-    axes = [axis for axis, size in enumerate(completion.mesh.sizes) if size > 1]
+    axes = [axis for axis, size in enumerate(completion.mesh.sizes) if size > 1 and axis != completion.pipeline]
     return [
         (step, value, [axis for axis in axes if completion.of(value)[axis] is REPLICATED])
         for step in completion.flow.steps

@@ -131,3 +131,11 @@ def plain_path(path: str) -> str:
         return str(start + step * int(match[3]))
 
     return _SLICE.sub(index, path) if "slice(" in path else path
+
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_module", "base_layer")
+
+
+def split_path(path: str) -> tuple[str, ...]:
+    """Its names, without those of wrappers."""
+    return tuple(word for word in plain_path(path).split(".") if word and word not in _WRAPPERS)

@@ -14,6 +14,7 @@ from lowering.ir.program import Program
 from lowering.passes.base import Changes, Fidelity, Pass, Phase, Trait, option
 from lowering.passes.partition.devices import drop_ordinals
 from lowering.passes.partition.ranks import RankBuilder
+from lowering.rewrite.cutting import pipelines
 from lowering.support.sections import Section, plural
 
 
@@ -39,6 +40,8 @@ class Partition(Pass):
         if (mesh := record.mesh_of(program)) is None:
             raise BadInput(f"{program.label} has no placements", hint="put -p shard:mesh=tp2,plan=auto before it")
         drop_ordinals(program)
+        axis = record.pipeline_of(program, mesh)
+        stages = {} if axis is None else pipelines.cut(program, mesh.sizes[axis])
         completion = record.complete_again(program, mesh)
         record.erase(program)
         traffic = traffic_of(completion)
@@ -47,23 +50,29 @@ class Partition(Pass):
         collectives = dict(sorted(moves.items()))
         weights = [value for value in program.weight_inputs if value.is_tensor and is_split(completion.of(value))]
         readers = Counter(program.inputs[value].target for value in program.weight_inputs)
-        if shared := [name for value in weights if readers[name := program.inputs[value].target] > 1]:
-            raise CannotLower(f"several inputs read the weight {shared[0]}, and a rank stores one slice under a name")
+        if twice := [name for value in weights if readers[name := program.inputs[value].target] > 1]:
+            raise CannotLower(f"several inputs read the weight {twice[0]}, and a rank stores one slice under a name")
+
+        piped = {} if axis is None else {"pipeline": mesh.names[axis]}
 
         def programs() -> Iterator[tuple[str, Program]]:
             for rank in range(mesh.ranks):
-                yield f"rank{rank}.pt2", RankBuilder(completion, traffic, rank, wide_sums=self.wide_sums).build()
+                yield (
+                    f"rank{rank}.pt2",
+                    RankBuilder(completion, traffic, rank, stages, wide_sums=self.wide_sums).build(),
+                )
 
         def manifest() -> dict[str, Any]:
             split = {}
             for value in weights:
                 placements = record.to_json(completion.of(value))
                 split[program.inputs[value].target] = {"shape": value.tensor.shape, "placements": placements}
-            return {"mesh": mesh.to_json(), "collectives": collectives, "split_weights": split}
+            return {"mesh": mesh.to_json(), "collectives": collectives, "split_weights": split} | piped
 
         listed = ", ".join(f"{count:,} {op}" for op, count in collectives.items()) or "no collective"
+        shared = "each with" if axis is None else f"in {mesh.sizes[axis]} stages, which between them have"
         return Changes(
-            f"{plural(mesh.ranks, 'program')} on the mesh {mesh}, each with {listed}",
+            f"{plural(mesh.ranks, 'program')} on the mesh {mesh}, {shared} {listed}",
             counts={"ranks": mesh.ranks, "collectives": moves.total(), "split_weights": len(weights)},
             data={"mesh": mesh.to_json(), "collectives": collectives},
             bundle=Bundle(self.name, programs, manifest),

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from math import prod
 from typing import cast
 
-from lowering.analysis.sharding.extents import quotient
+from lowering.analysis.sharding.extents import predecessor, quotient
 from lowering.analysis.sharding.placements import PARTIAL, Placements, Rank, Shard, splits_on
 from lowering.analysis.sharding.rules.table import dim_of, dims_of
 from lowering.analysis.sharding.rules.views import span_of
 from lowering.ir.expressions import Sym
-from lowering.ir.graph import Arg, Argument, Node
+from lowering.ir.graph import Arg, Argument, Node, Value
 from lowering.ir.ops.lookup import RuleTable
 from lowering.ir.types import DType, ScalarType, TensorType
 from lowering.passes.partition.nodes import Cursor, redirect_users
@@ -127,17 +127,73 @@ def embedding(call: Call) -> None:
     """A rank looks up the tokens that it has, and gives zeros for the others. One that no rank has still fails."""
     if not call.splits(0, 0):
         return
-    node, at, ids = call.node, call.before, call.node.arg(1)
+    call.node.arguments = [Argument("weight", call.node.arg(0)), Argument("indices", _look_up(call, call.node.arg(1)))]
+
+
+@localizes("index index_select")
+def pick_experts(call: Call) -> None:
+    node = call.node
+    if call.splits(0, 0) and PARTIAL in call.placements[-1]:
+        ids = node.operands[1]
+        if node.packet == "aten.index":  # which counts from the end too
+            count = call.original.arg(0).tensor.sizes[0]
+            is_negative = call.before.add(
+                "aten.lt.Scalar", {"self": ids, "other": 0}, call.before.type_like(ids, dtype=DType.bool)
+            )
+            ids = call.before.add(
+                "aten.add.Tensor", {"self": ids, "other": is_negative}, call.before.type_like(ids), alpha=count
+            )
+        node.replace_operand(node.operands[1], _look_up(call, ids))
+
+
+@localizes("_grouped_mm")
+@localizes("grouped_mm_fallback", "transformers")
+def multiply_own_experts(call: Call) -> None:
+    """The rows of this rank's experts are moved to the front, and their products back among zeros."""
+    if not call.splits(1, 0):
+        return
+    node, at, (x, _, ends) = call.node, call.before, call.node.operands
+    (own,) = call.rank.runs(ends.tensor.sizes[0], 0, call.placements[1])
+    local_ends, rows = at.narrow(ends, 0, own.start, len(own)), at.arange(x, 0, x.tensor.shape[0])
+    flags = at.type_like(rows, dtype=DType.bool)
+    foreign = at.add("aten.ge.Tensor", {"self": rows, "other": at.narrow(ends, 0, own.stop - 1, 1)}, flags)
+    back = None
+    if own.start:
+        first, last = at.narrow(ends, 0, own.start - 1, 1), at.size(predecessor(x.tensor.shape[0]), x)
+        local_ends = at.add("aten.sub.Tensor", {"self": local_ends, "other": first}, local_ends.tensor)
+        ahead, behind = (
+            at.add(f"aten.{op}.Tensor", {"self": rows, "other": first}, rows.tensor) for op in ("add", "sub")
+        )
+        ahead, back = (
+            at.add("aten.clamp.default", {"self": one, "min": 0, "max": last}, rows.tensor) for one in (ahead, behind)
+        )
+        early = at.add("aten.lt.Tensor", {"self": rows, "other": first}, flags)
+        foreign = at.add("aten.logical_or.default", {"self": foreign, "other": early}, flags)
+        node.replace_operand(x, at.index_select(x, 0, ahead))
+    node.replace_operand(ends, local_ends)
+    fill: dict[str, Arg] = {"mask": at.unsqueeze(foreign, 1), "value": 0}
+
+    def put_back(result: Value) -> Value:
+        result = call.after.index_select(result, 0, back) if back else result
+        return call.after.add("aten.masked_fill.Scalar", {"self": result, **fill}, result.tensor)
+
+    redirect_users(node.result, put_back)
+
+
+def _look_up(call: Call, ids: Value) -> Value:
+    """Return the indices into this rank's rows of the first operand, and zero what the others select."""
+    node, at = call.node, call.before
     words = call.original.arg(0).tensor.sizes[0]
     (own,) = call.rank.runs(words, 0, call.placements[0])
     shifted = at.add("aten.sub.Tensor", {"self": ids, "other": own.start}, at.type_like(ids))
     bounds = {"min": 0 if own.start else None, "max": len(own) - 1 if own.stop < words else None}
     clamped = at.add("aten.clamp.default", {"self": shifted, **bounds}, shifted.tensor)
     foreign = at.add("aten.ne.Tensor", {"self": shifted, "other": clamped}, at.type_like(ids, dtype=DType.bool))
-    mask = at.unsqueeze(foreign, ids.tensor.rank)
-    node.arguments = [Argument("weight", node.arg(0)), Argument("indices", clamped)]
-    fill: dict[str, Arg] = {"mask": mask, "value": 0}
+    for dim in range(ids.tensor.rank, node.result.tensor.rank):
+        foreign = at.unsqueeze(foreign, dim)
+    fill: dict[str, Arg] = {"mask": foreign, "value": 0}
     redirect_users(node.result, lambda x: call.after.add("aten.masked_fill.Scalar", {"self": x, **fill}, x.tensor))
+    return clamped
 
 
 def _shrink_count(call: Call, name: str, dim: int) -> None:

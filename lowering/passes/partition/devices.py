@@ -4,24 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lowering.ir import samples
+from lowering.ir import devices, samples
 from lowering.ir.program import Data, Program
 from lowering.ir.types import Device, TensorType
 
 
 def drop_ordinals(program: Program) -> None:
     is_sample_numbered = any(value.is_tensor and _is_numbered(value.tensor.device) for value in program.user_inputs)
-    for graph in program.graph.graphs():
-        for value in graph.values():
-            if value.is_tensor and _is_numbered(value.tensor.device):
-                value.type = _without_ordinal(value.tensor)
-        for node in graph.nodes():
-            for position, argument in enumerate(node.arguments):
-                if isinstance(argument.value, Device) and _is_numbered(argument.value):
-                    node.set_arg(position, Device(argument.value.kind))
-    for target, weight in program.weights.items():
-        if weight.type and _is_numbered(weight.type.device):
-            program.weights[target] = replace(weight, type=_without_ordinal(weight.type))
+    devices.move(program, lambda device: Device(device.kind))
     if is_sample_numbered:  # or else every rank that loads them would take memory on the first accelerator
         leaves = samples.read(program)
         changed = {

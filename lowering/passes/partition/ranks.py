@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -23,10 +24,14 @@ from lowering.passes.partition.calls import LOCALIZERS, Call
 from lowering.passes.partition.nodes import Cursor, Shapes, redirect_users
 from lowering.passes.partition.resharding import Resharder
 from lowering.passes.partition.slices import part_of
+from lowering.passes.partition.stages import keep_own
 
 
 class RankBuilder:
-    def __init__(self, completion: Completion, traffic: Traffic, number: int, *, wide_sums: bool) -> None:
+    def __init__(
+        self, completion: Completion, traffic: Traffic, number: int, stages: Mapping[Node, int], *, wide_sums: bool
+    ) -> None:
+        """`stages` has the stage of each node, if the mesh has a pipeline."""
         whole = completion.flow.program
         self._completion, self._traffic = completion, traffic
         self._number, self._rank = number, Rank.of(completion.mesh, number)
@@ -36,9 +41,10 @@ class RankBuilder:
         for graph, copy in zip(whole.graph.graphs(), program.graph.graphs(), strict=True):
             self._nodes.update(zip((*graph.nodes(), graph.sink), (*copy.nodes(), copy.sink), strict=True))
             self._values.update(zip(graph.values(), copy.values(), strict=True))
+        self._stages = {self._nodes[node]: stage for node, stage in stages.items() if node in self._nodes}
         self._shapes, self._sizes = Shapes(whole), Sizes()
         sources = completion.flow.sources if wide_sums else {}
-        self._wide = [value for value in sources if is_summed_in_float32(completion, value)]
+        self._wide = dict.fromkeys(value for value in sources if is_summed_in_float32(completion, value))
 
     def build(self) -> Program:
         completion = self._completion
@@ -56,7 +62,10 @@ class RankBuilder:
                 self._restride(value)
         for value in self._wide:
             sums.exempt_from_autocast(self._nodes[completion.flow.producer(value).node])
-        identity = {"version": record.VERSION, "mesh": completion.mesh.to_json(), "rank": self._number}
+        identity: dict[str, Any] = {"version": record.VERSION, "mesh": completion.mesh.to_json(), "rank": self._number}
+        if (axis := completion.pipeline) is not None:
+            sends = keep_own(self._program, self._stages, self._rank, axis, self._cursor)
+            identity["pipeline"] = {"axis": completion.mesh.names[axis], "sends": sends}
         self._program.annotate(record.RANK_KEY, identity)
         return self._program
 
@@ -113,7 +122,7 @@ class RankBuilder:
         terms = [
             node.operands[position]
             for port, (_, position) in enumerate(step.slots)
-            if PARTIAL in (completion.at(step, port) or ()) and PARTIAL in completion.of(step.operands[port])
+            if PARTIAL in (completion.at(step, port) or ()) and step.operands[port] in self._wide
         ]
         sums.widen(node, self._cursor(node, node), dtype, terms)
         for user, port in completion.flow.users[value]:

@@ -43,12 +43,43 @@ class Resharder:
                 summed = self._call("reduce_scatter_tensor", pieces, piece, reduce_op="sum", group_size=self._ranks)
                 return self._at.squeeze(summed, 0)
             case Move.ALL_TO_ALL, Shard() as shard, Shard() as target:
-                pieces = self._stack_pieces(x, target)
-                pieces = self._at.contiguous(self._to_units(pieces, shard, shard.dim + 1, 1))
-                ones = (1,) * self._ranks
-                got = self._as_bytes("all_to_all_single", pieces, None, output_split_sizes=ones, input_split_sizes=ones)
-                return self._join_units(got, shard)
+                return self._exchange(x, shard, target)
         raise AssertionError(f"{move} does not lead from {old} to {new}")
+
+    def _exchange(self, x: Value, shard: Shard, target: Shard) -> Value:
+        at, ones = self._at, (1,) * self._ranks
+        pieces = self._stack_pieces(x, target) if target.units == self._ranks else self._stack_padded(x, target)
+        pieces = at.contiguous(self._pad_units(pieces, shard, shard.dim + 1))
+        got = self._as_bytes("all_to_all_single", pieces, None, output_split_sizes=ones, input_split_sizes=ones)
+        joined = self._join_units(got, shard)
+        most, own = target.share(self._ranks, 0), self._rank.share(self._axis, target)
+        if own == most:
+            return joined
+        units = at.narrow(self._to_units(joined, target, target.dim, most), target.dim + 1, 0, own)
+        return self._from_units(units, target)
+
+    def _stack_padded(self, x: Value, shard: Shard) -> Value:
+        """Like `_stack_pieces`, where units do not divide: each piece is as long as the first rank's."""
+        at, dim, most = self._at, shard.dim + 1, shard.share(self._ranks, 0)
+        x, pieces = self._to_units(x, shard, shard.dim, shard.units), []
+        for index in range(self._ranks):
+            start = (product((most, index)) if index else 0) if shard.is_padded else shard.start(self._ranks, index)
+            piece = at.index_select(x, dim, self._list_units(x, shard, start, most))
+            pieces.append(at.unsqueeze(self._from_units(piece, shard), 0))
+        return at.cat(pieces, 0)
+
+    def _list_units(self, like: Value, shard: Shard, start: Dim, count: Dim) -> Value:
+        """The last unit stands in for those beyond it."""
+        numbers, last = self._at.arange(like, start, count), self._at.size(predecessor(shard.units), like)
+        return self._at.add("aten.clamp.default", {"self": numbers, "min": None, "max": last}, numbers.tensor)
+
+    def _pad_units(self, x: Value, shard: Shard, dim: int) -> Value:
+        """As units. All ranks must send as many as the first."""
+        count = self._rank.share(self._axis, shard)
+        x = self._to_units(x, shard, dim, count)
+        return (
+            x if count == shard.share(self._ranks, 0) else self._at.cat([x, self._at.narrow(x, dim + 1, 0, 1)], dim + 1)
+        )
 
     def _call(self, op: str, x: Value, tensor_type: TensorType, **arguments: Arg) -> Value:
         given = {"input": x, **arguments, "group_name": self._rank.mesh.group_name(self._axis)}
@@ -99,20 +130,14 @@ class Resharder:
         at, count = self._at, self._rank.share(self._axis, shard)
         x = self._to_units(x, shard, shard.dim, shard.units)
         if shard.is_padded:
-            own = at.arange(x, product((count, self._index)) if self._index else 0, count)
-            last = at.size(predecessor(shard.units), x)
-            index = at.add("aten.clamp.default", {"self": own, "min": None, "max": last}, own.tensor)
+            index = self._list_units(x, shard, product((count, self._index)) if self._index else 0, count)
             x = at.index_select(x, shard.dim + 1, index)
         else:
             x = at.narrow(x, shard.dim + 1, self._rank.start(self._axis, shard), count)
         return at.contiguous(self._from_units(x, shard))
 
     def _gather(self, x: Value, shard: Shard) -> Value:
-        at, count, dim = self._at, self._rank.share(self._axis, shard), shard.dim + 1
-        x = self._to_units(x, shard, shard.dim, count)
-        if count != shard.share(self._ranks, 0):  # all ranks must send as much as the first
-            x = at.cat([x, at.narrow(x, dim, 0, 1)], dim)
-        x = at.contiguous(at.unsqueeze(x, 0))
+        x = self._at.contiguous(self._at.unsqueeze(self._pad_units(x, shard, shard.dim), 0))
         return self._join_units(self._as_bytes("all_gather_into_tensor", x, self._ranks, group_size=self._ranks), shard)
 
     def _join_units(self, stacked: Value, shard: Shard) -> Value:

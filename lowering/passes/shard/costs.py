@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from lowering.analysis.sharding.completion import Completion
 from lowering.analysis.sharding.flow import Role, Step
-from lowering.analysis.sharding.placements import REPLICATED, Shard
+from lowering.analysis.sharding.placements import REPLICATED, Shard, is_split
 from lowering.analysis.sharding.propagation import Stop
 from lowering.analysis.sharding.rules.products import Attention
 from lowering.analysis.sharding.transfers import Move, Traffic
@@ -26,19 +26,6 @@ def warnings_of(completion: Completion, traffic: Traffic, axis: int, stops: Sequ
     ]
 
 
-def of_whole_attention(completion: Completion, axis: int, projections: Sequence[Step]) -> list[str]:
-    """For attention that `plan=auto` found and could not split, given its output projections."""
-    if not (steps := [step for step in projections if step not in completion.axes[axis]]):
-        return []
-    values = [value for step in steps for value in step.ports]
-    whole = size_text(_whole_weights(completion, axis, values))
-    return [
-        f"attention is not split over the {completion.mesh.sizes[axis]} ranks of {completion.mesh.names[axis]}"
-        f"{_where(steps)}: its heads do not lead back to separate columns of weights, as when a fused qkv has one "
-        f"key head, so every rank holds and applies all {whole} of its weights"
-    ]
-
-
 def _where(steps: list[Step]) -> str:
     ordered = sorted(steps, key=lambda step: step.index)
     modules = list(dict.fromkeys(step.node.module or step.node.name for step in ordered))
@@ -55,7 +42,7 @@ def _of_stops(
     blocked: dict[str, dict[Step, list[Value]]] = {}
     chosen = completion.axes[axis]
     for step, port, shard in stops:
-        if step.rule and step not in chosen and (count := step.rule.obstacle(port, shard)):
+        if step.rule and not is_split(chosen.get(step, ())) and (count := step.rule.obstacle(port, shard)):
             blocked.setdefault(plural(count, _noun(step, shard.dim)), {})[step] = step.operands
     for step, strategy in chosen.items():
         if isinstance(step.rule, Attention) and isinstance(query := strategy[0], Shard) and strategy[1] is REPLICATED:

@@ -30,7 +30,7 @@ class Layer(NamedTuple):
 class Layers:
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self._stored: dict[Value, Value] = {}  # for a value computed from weights alone: the largest of them
+        self.stored: dict[Value, Value] = {}  # for a value computed from weights alone: the largest of them
         self.from_inputs: set[Value] = set()  # values that depend on the elements of the caller's inputs
         self.by_step: dict[Step, Layer] = {}
         for step in flow.steps:
@@ -39,20 +39,20 @@ class Layers:
     def _visit(self, step: Step) -> None:
         read = [value for port, value in enumerate(step.operands) if not step.rule or port not in step.rule.unread]
         if step.role is Role.WEIGHT:
-            self._stored[step.results[0]] = step.results[0]
+            self.stored[step.results[0]] = step.results[0]
         elif step.role is Role.INPUT or not self.from_inputs.isdisjoint(read):
             self.from_inputs.update(step.results)
-        if read and all(value in self._stored for value in read):
+        if read and all(value in self.stored for value in read):
             if not effects.is_random(step.node):
-                largest = max((self._stored[value] for value in read), key=lambda value: value.tensor.numel)
-                self._stored.update(dict.fromkeys(step.results, largest))
+                largest = max((self.stored[value] for value in read), key=lambda value: value.tensor.numel)
+                self.stored.update(dict.fromkeys(step.results, largest))
         elif isinstance(step.rule, Einsum) and step.rule.summed and (layer := self._layer(step, step.rule)):
             self.by_step[step] = layer
 
     def _layer(self, step: Step, rule: Einsum) -> Layer | None:
         labelled = (port for port in range(len(step.operands)) if any(label is not None for label in rule.labels[port]))
         factors = [port for port in labelled if port not in rule.added]
-        stored = [port for port in factors if step.operands[port] in self._stored]
+        stored = [port for port in factors if step.operands[port] in self.stored]
         if len(factors) != 2 or len(stored) != 1:
             return None
         (port,) = stored
@@ -60,7 +60,7 @@ class Layers:
         free = [label for label in rule.labels[-1] if label not in other]
         rows = [dim for dim, label in enumerate(labels) if label is not None and label in rule.summed]
         columns = [dim for dim, label in enumerate(labels) if label is not None and label in free]
-        return Layer(step, port, self._stored[step.operands[port]], rows[0], columns[0]) if rows and columns else None
+        return Layer(step, port, self.stored[step.operands[port]], rows[0], columns[0]) if rows and columns else None
 
     def as_stored(self, layer: Layer, shard: Shard) -> Shard | None:
         """The split of the stored weight that gives the layer this split."""
@@ -68,7 +68,7 @@ class Layers:
         while value is not layer.weight:
             step, port = self._flow.sources[value]
             strategy = step.rule and step.rule.follow(port, shard)
-            at = next(at for at, operand in enumerate(step.operands) if self._stored.get(operand) is layer.weight)
+            at = next(at for at, operand in enumerate(step.operands) if self.stored.get(operand) is layer.weight)
             if not strategy or not isinstance(found := strategy[at], Shard):
                 return None
             value, shard = step.operands[at], found

@@ -1,4 +1,4 @@
-"""`plan=auto`: the Megatron plan and the split of the batch, read off the graph's structure.
+"""How the layers that a plan's styles name must be split, and the split of the batch, read off the graph.
 
 A layer is split by rows if the split of its input can be carried upstream, at no cost, into layers that then
 split by columns. That finds MLPs and attention alike, whatever lies between their layers.
@@ -6,10 +6,10 @@ split by columns. That finds MLPs and attention alike, whatever lies between the
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lowering.analysis.sharding import experts
 from lowering.analysis.sharding.extents import same
 from lowering.analysis.sharding.flow import Flow, Role, Step
 from lowering.analysis.sharding.placements import REPLICATED, Shard, split_of
@@ -19,7 +19,6 @@ from lowering.ir.graph import Value
 from lowering.passes.shard.layers import Layer, Layers
 
 _MAX_TRIALS = 6  # for one layer
-_ATTENDS = re.compile("scaled_dot_product|softmax")
 
 
 class _Trial(NamedTuple):
@@ -34,8 +33,6 @@ class Megatron:
     def __init__(self, run: Propagation, layers: Layers, ranks: int) -> None:
         self._run, self._layers, self._ranks = run, layers, ranks
         self._marked = {step for step, layer in layers.by_step.items() if run.flow.producer(layer.weight) in run.chosen}
-        self.stops: list[Stop] = []
-        self.whole_attention: list[Step] = []  # output projections that stay whole, for a reason that no stop tells
 
     def split_blocks(self) -> None:
         for layer in self._layers.by_step.values():
@@ -54,11 +51,7 @@ class Megatron:
             shards += [other for other in dict.fromkeys(others) if other not in shards and other.fits(layer.shape)]
         if trials:
             best = max(reversed(trials), key=lambda trial: trial.saved)
-            self.stops += best.stops if best.saved else trials[0].stops
             self._run.chosen.update(best.chosen if best.saved else {})
-            if not best.saved and any(_ATTENDS.search(step.node.op) for step in trials[0].chosen):
-                if not any(step.rule and step.rule.obstacle(port, shard) for step, port, shard in trials[0].stops):
-                    self.whole_attention.append(layer.step)
 
     def _try(self, layer: Layer, shard: Shard) -> _Trial:
         run, chosen = self._run.trial()
@@ -85,33 +78,6 @@ class Megatron:
                 if sum(lengths) == layer.shape[layer.row] and all(lengths):
                     yield shard.with_lengths(lengths)
 
-    def split_vocabulary(self) -> None:
-        """Token embeddings are the longest tables that the inputs index. A head is a last layer that is as wide."""
-        layers = [layer for layer in self._layers.by_step.values() if self._is_free(layer.step)]
-        tables = [layer for layer in layers if layer.is_embedding and layer.step.results[0] in self._layers.from_inputs]
-        words = max((layer.shape[layer.row] for layer in tables), default=0)
-        feeding = self._feeding_layers()
-        for layer in layers:
-            rows, columns = layer.shape[layer.row], layer.shape[layer.column]
-            if layer.is_embedding:
-                if rows == words and layer.step.results[0] in self._layers.from_inputs:
-                    self._split(layer, layer.row)
-            elif layer.step not in feeding and (columns == words or columns > rows):
-                self._split(layer, layer.column)
-
-    def _feeding_layers(self) -> set[Step]:
-        """The steps whose results reach some layer."""
-        flow, feeding = self._run.flow, set[Step]()
-        for step in reversed(flow.steps):
-            if step in feeding or step in self._layers.by_step:
-                feeding.update(flow.producer(value) for value in step.operands)
-        return feeding
-
-    def _split(self, layer: Layer, dim: int) -> None:
-        shard = split_of(layer.shape, dim, self._ranks)
-        if shard and (strategy := self._run.follow(layer.step, layer.port, shard)):
-            self._run.chosen[layer.step] = strategy
-
 
 def batch_inputs(flow: Flow) -> list[Value]:
     """The inputs whose first dim is as long as that of the first input with several dims."""
@@ -125,3 +91,16 @@ def split_batch(run: Propagation, ranks: int) -> None:
         step, shard = run.flow.producer(value), split_of(value.tensor.shape, 0, ranks)
         if shard and run.placement(value) is REPLICATED and (strategy := run.follow(step, 0, shard)):
             run.chosen.setdefault(step, strategy)
+
+
+def split_experts(run: Propagation, ranks: int, *, is_all: bool) -> None:
+    """Apply each stack of experts where it lies: all of them, or those that marks have split by expert."""
+    layers = Layers(run.flow)
+    for step in run.flow.steps:
+        if (port := experts.find_stack(step)) is None or not (weight := layers.stored.get(step.operands[port])):
+            continue
+        marked = run.placement(weight)
+        if is_all or (isinstance(marked, Shard) and marked.dim == 0):
+            chosen = experts.split(run.flow, step, ranks)
+            if all(one not in run.chosen and run.allows(one, strategy) for one, strategy in chosen.items()):
+                run.chosen.update(chosen)

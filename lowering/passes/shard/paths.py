@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from lowering.analysis.structure.scopes import plain_path
+from lowering.analysis.structure.scopes import split_path
 from lowering.errors import suggestion
 from lowering.ir import signature
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Data, Program
 from lowering.passes.shard.layers import Layers
 
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_module", "base_layer")
 _WILD = re.compile(r"[*?\[]")
 Words = tuple[str, ...]
 
@@ -40,14 +39,14 @@ class Paths:
         for value in weights:
             self._twins.setdefault(self._identity(value), []).append(value)
         for value in weights:
-            self._add_weight(_words(program.inputs[value].target), value)
+            self._add_weight(split_path(program.inputs[value].target), value)
         for value, path in zip(program.user_inputs, signature.input_paths(program), strict=True):
             if value.is_tensor:
                 self._at((value.name,)).tensors[value] = self._at(tuple(map(str, path))).tensors[value] = None
         for called in dict.fromkeys(module.path for node in program.graph.walk() for module in node.modules):
-            self._at(_words(called))
+            self._at(split_path(called))
         for layer in layers.by_step.values():
-            module = _words(layer.step.node.module)
+            module = split_path(layer.step.node.module)
             self._at(module).layers.append(layer.step.node)
             # A frozen quantized weight has lost its name to an unused float one, and a tied one may go by another's.
             if module and len(self._at(module).layers) == 1:
@@ -76,7 +75,7 @@ class Paths:
 
     def matching(self, pattern: str) -> list[Named]:
         """A pattern matches the end of a path. `*` stands for one name, or for a part of one."""
-        words = _words(pattern.removeprefix("**."))
+        words = split_path(pattern.removeprefix("**."))
         if not words:
             return []
         found = self._named.values() if _WILD.search(words[-1]) else self._by_end.get(words[-1], [])
@@ -89,12 +88,8 @@ class Paths:
 
     def near(self, pattern: str) -> str:
         """A hint with the nearest patterns that do match."""
-        words = _words(pattern)
+        words = split_path(pattern)
         is_general = "*" in words
         paths = {tuple("*" if is_general and word.isdecimal() else word for word in path): None for path in self._named}
         ends = (".".join(path[-len(words) :]) for path in paths if path)
         return suggestion(pattern, ends) or suggestion("".join(words[-1:]), self._by_end)
-
-
-def _words(path: str) -> Words:
-    return tuple(word for word in plain_path(path).split(".") if word and word not in _WRAPPERS)

@@ -14,6 +14,7 @@ from lowering.support import userfiles
 
 VERSION = 1
 _SECTIONS = ("plan", "placements", "modules", "weights", "inputs")  # tables that only tidy a file
+_EDGE = re.compile(r"\s*:\s*(input|output)(\d{0,4})$", re.IGNORECASE | re.ASCII)
 _IN_CONFIGS = ("base_model_tp_plan", "_tp_plan", "tp_plan")
 
 
@@ -46,6 +47,16 @@ class Entry(NamedTuple):
     pattern: str
     raw: Any
     setting: Style | list[Any]
+
+    @property
+    def path(self) -> str:
+        return _EDGE.sub("", self.pattern)
+
+    @property
+    def edge(self) -> tuple[str, int] | None:
+        """For a pattern that ends in `:input` or `:output`: that word, and the position that follows it."""
+        found = _EDGE.search(self.pattern)
+        return (found[1].lower(), int(found[2] or 0)) if found else None
 
     def __str__(self) -> str:
         return " = ".join(json.dumps(side, ensure_ascii=False, default=str) for side in (self.pattern, self.raw))
@@ -97,6 +108,8 @@ def _entry(path: Path, pattern: str, raw: Any) -> Entry:
     entry = Entry(path, pattern, raw, [])
     if isinstance(raw, list):
         return entry._replace(setting=raw)
+    if entry.edge:
+        raise entry.error("an input or output takes a list with an entry for each dim", 'as in ["", "tp", ""]')
     if not isinstance(raw, str):
         raise entry.error("expected a style, or a list with an entry for each dim", 'as in "colwise" or ["tp", ""]')
     if _word(raw) not in STYLES:

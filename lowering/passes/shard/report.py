@@ -8,19 +8,36 @@ from itertools import groupby
 from math import prod
 from typing import Any, NamedTuple
 
-from lowering.analysis.sharding import record
+from lowering.analysis.sharding import footprint, record
 from lowering.analysis.sharding.completion import Completion
 from lowering.analysis.sharding.flow import Role, Step
 from lowering.analysis.sharding.mesh import Mesh
-from lowering.analysis.sharding.placements import PARTIAL, REPLICATED, Placements, Rank, Shard, describe, describe_all
+from lowering.analysis.sharding.placements import (
+    PARTIAL,
+    REPLICATED,
+    Placements,
+    Rank,
+    Shard,
+    describe,
+    describe_all,
+    is_split,
+)
 from lowering.analysis.sharding.rules.table import tensors_in
 from lowering.analysis.sharding.transfers import Move, Traffic, Transfer, draws_of, is_summed_in_float32
+from lowering.analysis.structure.frozen import name_frozen
 from lowering.analysis.structure.grouping import by_block
 from lowering.errors import Problem
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
 from lowering.passes.base import Changes
+from lowering.passes.shard.layers import Layers
+from lowering.passes.shard.weights import Weights
+from lowering.rewrite.cutting.pipelines import Pipeline
 from lowering.support.sections import Table, plural, size_text
+
+KINDS = ("weights", "state", "activations")
+_WHOLE_SHOWN = 6
+Held = Mapping[Value, Placements]
 
 
 class Collective(NamedTuple):
@@ -32,12 +49,22 @@ class Collective(NamedTuple):
     value: str
 
 
-def changes_of(completion: Completion, traffic: Traffic) -> Changes:
+def changes_of(
+    completion: Completion, traffic: Traffic, pipeline: Pipeline | None, marked: set[Step], *, was_searched: bool
+) -> Changes:
     program, mesh = completion.flow.program, completion.mesh
     placements = {value: completion.of(value) for value in tensors_in(program.graph.inputs)}
     weights = {value: held for value, held in placements.items() if program.inputs[value].target}
     collectives = list(collectives_of(completion, traffic))
-    per_rank, whole = _weight_bytes(program, mesh, weights)
+    stages = _deal_weights(completion, pipeline, weights)
+    per_rank, whole = _weight_bytes(completion, stages), _weight_bytes_on_one(program, weights)
+    state, busiest = set(footprint.find_state(program)), per_rank.index(max(per_rank))
+    written = _weight_bytes(completion, [{one: held[one] for one in held if one in state} for held in stages])[busiest]
+    memory = dict(
+        zip(KINDS, (max(per_rank) - written, written, footprint.predict_peak(completion, traffic)), strict=True)
+    )
+    memory["total"] = sum(memory.values())
+    left_whole = _explain_whole(completion, weights, marked, was_searched)
     split = sum(any(isinstance(axis, Shard) for axis in held) for held in weights.values())
     sent = sum(collective.bytes for collective in collectives)
     unruled = _without_rule(completion)
@@ -46,6 +73,10 @@ def changes_of(completion: Completion, traffic: Traffic) -> Changes:
         placements_table(program, mesh, placements),
         Table("Collectives", ("module", "op", "axis", "cause", "bytes"), by_block(program, rows)),
         Table("Weights per rank", ("ranks", "bytes", "share"), list(_rank_rows(per_rank, whole))),
+        Table(
+            "Memory of the busiest rank", ("kind", "size"), [(kind, size_text(size)) for kind, size in memory.items()]
+        ),
+        Table("Largest weights left whole", ("weight", "size", "why"), by_block(program, left_whole), _WHOLE_SHOWN),
     ]
     return Changes(
         f"mesh {mesh}: split {split:,} of {plural(len(weights), 'weight')}, at most {size_text(max(per_rank))} a rank; "
@@ -55,6 +86,8 @@ def changes_of(completion: Completion, traffic: Traffic) -> Changes:
         data=placements_data(program, mesh, placements)
         | {
             "collectives": [collective._asdict() for collective in collectives],
+            "memory": memory,
+            "left_whole": [{"weight": name, "reason": reason} for name, _, reason in left_whole],
             "weight_bytes": whole,
             "weight_bytes_per_rank": per_rank,
             "without_rule": {op: len(nodes) for op, nodes in unruled.items()},
@@ -69,7 +102,10 @@ def _describe_missing_rule(op: str, nodes: list[Node]) -> Problem:
 
 
 def placements_table(program: Program, mesh: Mesh, placements: Mapping[Value, Placements]) -> Table:
-    rows = [(_path(program, value), str(value.type), describe_all(held, mesh)) for value, held in placements.items()]
+    """Whole weights have a table of their own."""
+    shown = {value: held for value, held in placements.items() if is_split(held) or not program.inputs[value].target}
+    names = _name_all(program)
+    rows = [(names[value], str(value.type), describe_all(held, mesh)) for value, held in shown.items()]
     rows.sort(key=lambda row: row[2] == REPLICATED.value)
     return Table("Placements", ("weight or input", "type", "placement"), by_block(program, rows))
 
@@ -83,14 +119,23 @@ def placements_data(program: Program, mesh: Mesh, placements: Mapping[Value, Pla
     }
 
 
-def _path(program: Program, value: Value) -> str:
-    """A frozen quantized weight has no path, so it goes by that of the layer that it feeds."""
-    target = program.inputs[value].target
-    if target.startswith(("_frozen_param", "_scale_", "_zero_point_")):
-        users = [last for user in value.uses for result in user.results for last in result.uses]
-        if len(users) == 1 and users[0].module:
-            return f"{users[0].module}.{target.rstrip('0123456789').strip('_')}"
-    return target or value.name
+def _name_all(program: Program) -> dict[Value, str]:
+    frozen = name_frozen(program)
+    return {value: frozen.get(spec.target, spec.target) or value.name for value, spec in program.inputs.items()}
+
+
+def _explain_whole(
+    completion: Completion, held: Held, marked: set[Step], was_searched: bool
+) -> list[tuple[str, str, str]]:
+    """The largest come first. Vectors, such as biases and the gains of norms, are left out."""
+    flow, names = completion.flow, _name_all(completion.flow.program)
+    whole = [value for value in held if not is_split(held[value]) and sum(size > 1 for size in value.tensor.sizes) > 1]
+    weights = Weights(flow, Layers(flow), completion.memory, max(completion.mesh.sizes))
+    rows = []
+    for value in sorted(whole, key=lambda value: -value.tensor.nbytes):
+        why = weights.explain(value, was_searched=was_searched, is_marked=flow.producer(value) in marked)
+        rows.append((names[value], size_text(value.tensor.nbytes), why))
+    return rows
 
 
 def collectives_of(completion: Completion, traffic: Traffic) -> Iterator[Collective]:
@@ -134,18 +179,39 @@ def _cause(transfer: Transfer, mesh: Mesh) -> str:
     return f"{needs} needs {describe(before, ranks)} {wanted}"
 
 
-def _weight_bytes(program: Program, mesh: Mesh, weights: Mapping[Value, Placements]) -> tuple[list[int], int]:
-    """For each rank, and for one device. Tied weights count once."""
-    blobs = {value: program.weights[program.inputs[value].target].blob for value in weights}
-    stored = {(blobs[value], value.tensor, held) for value, held in weights.items()}
-    counts = Counter((tensor_type.sizes, tensor_type.dtype.itemsize, held) for _, tensor_type, held in stored)
+def _deal_weights(completion: Completion, pipeline: Pipeline | None, weights: Held) -> list[Held]:
+    """Those of each stage."""
+    if pipeline is None or completion.pipeline is None:
+        return [weights]
+    stages = range(completion.mesh.sizes[completion.pipeline])
+    for stage in stages:
+        pipeline.find_crossings(stage)  # what `partition` would refuse is refused now
+    return [{value: weights[value] for value in pipeline.find_weights(stage) if value in weights} for stage in stages]
+
+
+def _count_stored(program: Program, weights: Held) -> Counter[tuple[tuple[int, ...], int, Placements]]:
+    """Tied weights count once."""
+    stored = {
+        (program.weights[program.inputs[value].target].blob, value.tensor, held) for value, held in weights.items()
+    }
+    return Counter((tensor_type.sizes, tensor_type.dtype.itemsize, held) for _, tensor_type, held in stored)
+
+
+def _weight_bytes_on_one(program: Program, weights: Held) -> int:
+    counts = _count_stored(program, dict.fromkeys(weights, ()))
+    return sum(prod(shape) * size * count for (shape, size, _), count in counts.items())
+
+
+def _weight_bytes(completion: Completion, stages: list[Held]) -> list[int]:
+    """For each rank."""
+    counts = [_count_stored(completion.flow.program, weights) for weights in stages]
 
     def on(rank: Rank) -> int:
-        shapes = ((rank.shape(shape, held), size * count) for (shape, size, held), count in counts.items())
+        own = counts[0 if completion.pipeline is None else rank.coordinates[completion.pipeline]]
+        shapes = ((rank.shape(shape, held), size * count) for (shape, size, held), count in own.items())
         return sum(prod(length for length in shape if isinstance(length, int)) * size for shape, size in shapes)
 
-    whole = sum(tensor_type.nbytes for _, tensor_type in {entry[:2] for entry in stored})
-    return [on(Rank.of(mesh, number)) for number in range(mesh.ranks)], whole
+    return [on(Rank.of(completion.mesh, number)) for number in range(completion.mesh.ranks)]
 
 
 def _rank_rows(per_rank: list[int], whole: int) -> Iterator[tuple[str, int, str]]:

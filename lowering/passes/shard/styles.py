@@ -13,6 +13,7 @@ from lowering.analysis.sharding.rules.kinds import Shape
 from lowering.errors import BadInput, Problem
 from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
+from lowering.passes.shard import edges
 from lowering.passes.shard.layers import Layer, Layers
 from lowering.passes.shard.marks import Marks
 from lowering.passes.shard.megatron import Megatron
@@ -33,18 +34,22 @@ class Matches:
         self._paths = Paths(program, Layers(Flow(program)))
         self._layers: list[_Styled] = []
         self._tensors: list[tuple[Entry, Value]] = []
-        matched = [(entry, self._paths.matching(entry.pattern)) for entry in entries]
+        self._edges: list[tuple[Entry, Node]] = []
+        matched = [(entry, self._paths.matching(entry.path)) for entry in entries]
         self._unmatched = [entry for entry, found in matched if not found]
         may_skip = len(self._unmatched) < len(entries)
         if self._unmatched and not (skip_unmatched and may_skip):
             entry = self._unmatched[0]
-            hints = [self._paths.near(entry.pattern), "unmatched=skip passes over such patterns" if may_skip else ""]
+            hints = [self._paths.near(entry.path), "unmatched=skip passes over such patterns" if may_skip else ""]
             raise entry.error("no module, weight or input has such a path", " Or ".join(filter(None, hints)))
         for entry, found in matched:
-            if found and not [named for named in found if self._add(entry, named)]:
+            if entry.edge:
+                self._edges += ((entry, node) for named in found for node in edges.expose(program, named.path, entry))
+            elif found and not [named for named in found if self._add(entry, named)]:
                 what = "layer or weight to split" if isinstance(entry.setting, Style) else "weight of its own"
                 raise entry.error(f"{'.'.join(found[0].path)} has no {what}", "name a module or a weight inside it")
         self.gathers = [(entry, add_alias(node.results[0])) for entry, style, node in self._layers if style.gathers]
+        self.aliases = [node for _, node in (*self.gathers, *self._edges)]
 
     def _add(self, entry: Entry, named: Named) -> bool:
         style = entry.setting if isinstance(entry.setting, Style) else None
@@ -62,24 +67,31 @@ class Matches:
         self._tensors += [(entry, value) for value in tensors]
         return bool(tensors)
 
-    def mark_tensors(self, marks: Marks, axis: int | None) -> None:
-        """`axis` is the one that styles speak of."""
+    def mark_tensors(self, marks: Marks, axis: int | None, experts: int | None) -> None:
+        """`axis` is the one that styles speak of. Those of experts speak of `experts`, if there is one."""
         marks.ignored += [Problem(f"{_origin(entry).reason} names nothing") for entry in self._unmatched]
         styled = [layer.entry for layer in self._layers]
-        styled += [entry for entry, _ in self._tensors if isinstance(entry.setting, Style)]
+        styled += [
+            entry
+            for entry, _ in self._tensors
+            if isinstance(entry.setting, Style) and not (experts is not None and entry.setting.splits == "experts")
+        ]
         if styled and axis is None:
             raise styled[0].error(f"a style needs an axis for the model, and {marks.mesh} has none", "add tp2, say")
         name, ranks = marks.mesh.names[axis or 0], marks.mesh.sizes[axis or 0]
         for entry, node in self.gathers:
             if node.graph:
                 marks.place(node.result, {name: REPLICATED}, _origin(entry))
-        for entry, value in self._tensors:
+        for entry, value in (*self._tensors, *((entry, node.result) for entry, node in self._edges if node.graph)):
             shape, setting = value.tensor.shape, entry.setting
             if not isinstance(setting, Style):
                 try:
                     placements = placements_of(setting, shape, marks.mesh)
                 except BadInput as error:
                     raise entry.error(f"{value.type}: {error.message}", error.hint) from error
+            elif setting.splits == "experts" and experts is not None:
+                count = marks.mesh.sizes[experts]
+                placements = {marks.mesh.names[experts]: _split(entry, shape, 0, count, 1) if count > 1 else REPLICATED}
             elif setting.splits == "nothing" or ranks == 1:
                 placements = {name: REPLICATED}
             else:  # a bare weight is split as Hugging Face splits it, as if it were a linear layer's

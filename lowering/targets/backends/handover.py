@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from lowering.analysis.obstacles import find_written
 from lowering.archive.blobs import MemoryBlob
 from lowering.errors import CannotLower, Problem
-from lowering.ir import hazards, storage, threaded
+from lowering.ir import devices, hazards, storage, threaded
 from lowering.ir.call_text import output_names
 from lowering.ir.graph import Argument, Node, Value, target_of
 from lowering.ir.program import USER_OUTPUT, ModuleCall, OutputSpec, Program
 from lowering.ir.trees import Tree
-from lowering.ir.types import CPU, Device, LiteralType, TensorType
+from lowering.ir.types import CPU, LiteralType
 from lowering.targets.backends.formats import Backend
 
 
@@ -56,7 +55,7 @@ def clean(program: Program, backend: Backend) -> Program:
     copy.calls = [ModuleCall({**call.fields, "signature": None}) for call in copy.calls]
     _flatten_inputs(copy)
     _flatten_outputs(copy)
-    _move_to_cpu(copy)
+    devices.move(copy, lambda device: CPU)
     _copy_shared_outputs(copy)
     if found := hazards.find(copy):
         raise CannotLower(f"{program.label} is not given to a converter", problems=list(map(Problem, found)))
@@ -93,18 +92,3 @@ def _copy_shared_outputs(program: Program) -> None:
                 outputs[position] = copy
             named.add(output)
     graph.outputs = outputs
-
-
-def _move_to_cpu(program: Program) -> None:
-    def move(value_type: Any) -> Any:
-        is_elsewhere = isinstance(value_type, TensorType) and value_type.device != CPU
-        return replace(value_type, device=CPU, unknown=b"") if is_elsewhere else value_type
-
-    for graph in program.graph.graphs():
-        for value in graph.values():
-            value.type = move(value.type)
-    for node in program.graph.walk():
-        for position, argument in enumerate(node.arguments):
-            if isinstance(argument.value, Device):
-                node.set_arg(position, CPU)
-    program.weights = {name: replace(weight, type=move(weight.type)) for name, weight in program.weights.items()}

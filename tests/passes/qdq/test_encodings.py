@@ -1,4 +1,4 @@
-"""Q and DQ nodes are put back from the encodings file alone, and ONNX Runtime is held against the quantized original."""
+"""Q and DQ nodes are put back from the file alone, and ONNX Runtime is held against the quantized original."""
 
 import json
 from pathlib import Path

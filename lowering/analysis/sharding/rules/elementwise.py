@@ -33,10 +33,11 @@ def elementwise(node: Node) -> Rule | None:
     if not node.results or not node.results[0].is_tensor:  # an overload that gives a Python number
         return None
     result = node.results[0].tensor.shape
-    for shape in shapes_of(node):
-        if not all(a == 1 or same(a, b) for a, b in zip(reversed(shape), reversed(result), strict=False)):
-            return None
-    labels = all_but(len(result))
+    ends = (zip(reversed(range(len(result))), reversed(shape), strict=False) for shape in shapes_of(node))
+    unlike = {dim: size for pairs in ends for dim, size in pairs if size != 1 and not same(size, result[dim])}
+    if not all(isinstance(size, Sym) and isinstance(result[dim], Sym) for dim, size in unlike.items()):
+        return None
+    labels = all_but(len(result), unlike)  # sizes that only a guard makes equal
     return labelled(node, [aligned(labels, value) for value in (*node.operands, *node.results) if value.is_tensor])
 
 

@@ -65,6 +65,13 @@ def split(node: Node) -> Rule | None:
     return _pieces(shapes_of(node), 0, node.arg("dim"))
 
 
+@rule("tensor_split.indices")
+def split_at(node: Node) -> Rule | None:
+    places = node.arg("indices")
+    are_in_order = all(type(place) is int and place >= 0 for place in places) and list(places) == sorted(places)
+    return split(node) if are_in_order else None
+
+
 @rule("cat concat concatenate")
 def cat(node: Node) -> Rule | None:
     return _pieces(shapes_of(node), len(node.arg(0)), node.arg("dim"))

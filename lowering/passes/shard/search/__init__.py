@@ -1,0 +1,1 @@
+"""Choose a strategy for every step along one axis, with an integer program."""
