@@ -18,7 +18,10 @@ _COMMON_DTYPES = ("float32", "int64", "int32", "bool")
 _DTYPE = "|".join(dtype.name for dtype in DType)
 # How unlikely a fact is to be the cause of a failure. The first match counts.
 _COSTS = (
-    (r"fragile|chained|weight_only|unfused|idle|partial|empty|dynamic|mixed|uneven|rank>4", 1.0),
+    (
+        r"fragile|chained|unread|grouped|multi_query|square|weight_only|unfused|idle|partial|empty|dynamic|mixed|uneven|rank>4",
+        1.0,
+    ),
     (r"(\w+:)?float32|\w+=none", 6.0),
     (rf"rank>\d|\w+:(rank0|huge|symbolic|gaps|several|none)|(?!result)\w+:({_DTYPE})", 1.2),
     (rf"(result:)?({_DTYPE})|\w+=[a-z].*", 1.4),

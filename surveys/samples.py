@@ -81,6 +81,13 @@ F.group_norm(x2_4_2_3_3, 2, w4, v4); torch.einsum('...qhd,...khd->...hqk', x2_2_
 F.layer_norm(x2_2_2_3_4, (4,), w4, v4); F.instance_norm(x2_3_2_4_4); F.embedding(k2_2_2_3, w5_4); x2_2_2_3_4[:, k5]
 x2_2_2_3_4.repeat_interleave(2, 2); x2_2_2_3_4.roll(1, 2); x2_2_2_3_4.unbind(2); F.pixel_shuffle(x2_2_4_3_3, 2)
 x.unfold(-2, 2, 1); x.unfold(-1, 2, 2); x.narrow(-2, 1, 2); x.unflatten(-1, (2, 2)); x.diagonal(0, -2, -1)
+x.max(1)[0]; x2_3_4_5.max(-1, True)[0]; x2_3_4_5.amax(-1, True); x2_3_4_5.amax(1); x2_3_4_5.amax(2, True); x.min(1)[0]
+attend(x2_4_8_8, *(t.expand(2, 1, 4, 8, 8).reshape(2, 4, 8, 8) for t in (y2_1_1_8_8, z2_1_1_8_8)), m2_1_8_8, scale=0.3)
+attend(x2_4_8_8, y2_1_8_8, z2_1_8_8, enable_gqa=True); attend(x2_4_8_8, y2_1_8_8, z2_1_8_8)
+((x3_6_4_4_8[0] @ y6_4_8_4 * 0.3).softmax(-1) @ z6_4_4_8).transpose(1, 2); x.split([3], 1); x.split(3, 1); x1_3.unbind()
+((x3_6_4_4_8[0] @ y6_4_8_4 * 0.3).softmax(-1) @ z6_4_4_8).permute(0, 2, 1, 3); attend(x3_6_4_4_8[0], y6_4_4_8, z6_4_4_8)
+attend(x3_6_4_4_8[0], y6_4_4_8, z6_4_4_8).transpose(1, 2); (x2_3_4_5 @ y2_3_5_4).softmax(-1); x3_6_4_4_8[0]
+(x3_6_4_4_8[0] @ y6_4_8_4 * 0.3).softmax(-1) @ z6_4_4_8; x2_3_4_5.max(1)[0]; x2_2_3_4_5.max(3)[0]
 x.cumsum(-2); x.cumsum(-3); x.cumprod(-2); x.softmax(-2); x.flip(-2); x.sort(-2); x.topk(2, -2); x.argmax(-2)
 x3_4.sum(-1); x3_4.sum(1, True); x5.sum(0); m3_4.sum(-1); m3_4.sum(0); x3_4.topk(2)
 x.topk(2, 1, False); x.topk(2, sorted=False)[0].sum(-1); x.topk(4); x.sort(1, True); x.sort(stable=True); x.norm(dim=-1)

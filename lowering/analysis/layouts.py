@@ -5,6 +5,7 @@ from __future__ import annotations
 from lowering.ir import ops
 from lowering.ir.graph import Node, Value
 from lowering.ir.ops import effects, families
+from lowering.ir.views import permutation_of
 
 _KEEP_LAYOUT = families.PERMUTATIONS | families.ALIASES | families.DROPOUTS | families.CASTS
 _MOST_STEPS = 32  # back from a view, so that a long residual stream costs no more than a short one
@@ -28,3 +29,12 @@ def has_strides_of_a_kernel(value: Value) -> bool:
 def is_element_wise(node: Node) -> bool:
     schema = ops.schema(node.op)
     return schema is not None and "pointwise" in schema.tags
+
+
+def swaps_like_axes_of_a_product(node: Node) -> bool:
+    """A kernel that takes the transpose in may tell by the sizes alone whether it has, and be wrong."""
+    if node.packet not in families.PERMUTATIONS or not (product := node.operands[0].producer):
+        return False
+    is_product = product.packet in families.MATRIX_PRODUCTS
+    shape = node.result.tensor.shape
+    return is_product and tuple(permutation_of(node) or ()) == (0, 2, 1, 3) and shape[1] == shape[2] != 1

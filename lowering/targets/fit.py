@@ -13,7 +13,8 @@ from lowering.targets.target import Target
 
 T = TypeVar("T")
 
-OF_NEIGHBOURS = frozenset(["fragile", "chained", "weight_only", "unfused"])  # in which two equal calls can differ
+# The facts in which two equal calls can differ.
+OF_NEIGHBOURS = frozenset("fragile chained unread multi_query square weight_only unfused".split())
 
 
 class Fit(NamedTuple):

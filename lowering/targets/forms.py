@@ -9,10 +9,14 @@ None), `:several` (tensors), `:unequal`, `:positive` and `:above1`. Of the whole
     rank>4, rank>5  some tensor has more axes          converts   the result's dtype is no operand's
     dynamic         some size is not fixed             broadcast  element-wise, on operands of different shapes
     empty           some tensor has no elements        uneven     it resizes or pools by no whole factor
-    idle            a squeeze that removes no axis     shrinks    it resizes or pools to a smaller size
+    idle            a squeeze or split with no effect  shrinks    it resizes or pools to a smaller size
     partial         a scatter of a part of its source, or a gather whose index is smaller on another axis
     fragile         a view or reshape that relies on the strides that a kernel chose
     chained         a slice_scatter into the result of another
+    unread          a max whose indices or values nothing reads
+    grouped         an attention with several key heads, and more query heads
+    multi_query     an attention whose keys have one head, or are copies of one
+    square          it swaps the heads and the rows of a product, and they are equally many
     weight_only     it dequantizes for a product or convolution of unquantized values
     unfused         it quantizes, dequantizes or chooses a scale for anything but products and convolutions
 """
@@ -21,7 +25,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from lowering.analysis.layouts import has_strides_of_a_kernel, is_element_wise
+from lowering.analysis.layouts import has_strides_of_a_kernel, is_element_wise, swaps_like_axes_of_a_product
 from lowering.ir import ops
 from lowering.ir.graph import Arg, Node, Value, values_in
 from lowering.ir.ops import families
@@ -110,6 +114,14 @@ def _of_call(node: Node) -> Iterator[str]:
         yield "broadcast"
     if node.packet == "aten.squeeze" and result.rank == operands[0].rank:
         yield "idle"
+    if node.packet in families.SPLITS and len(node.results) == 1:
+        yield "idle"
+    if (
+        node.packet in families.ATTENTION
+        and result.rank > 2
+        and operands[1].shape[-3:-2] not in ((), (1,), result.shape[-3:-2])
+    ):
+        yield "grouped"
     if node.op.startswith("aten.scatter") and len(operands) == 3 and operands[1].shape != operands[2].shape:
         yield "partial"
     if node.packet == "aten.gather" and result.rank == operands[0].rank:
@@ -129,10 +141,24 @@ def _of_neighbours(node: Node) -> Iterator[str]:
         yield "fragile"
     if node.packet == "aten.slice_scatter" and (earlier := node.operands[0].producer) and earlier.op == node.op:
         yield "chained"
+    if node.packet == "aten.max" and not all(value.uses for value in node.results):
+        yield "unread"
+    if node.packet in families.ATTENTION and _has_one_key_head(node):
+        yield "multi_query"
+    if swaps_like_axes_of_a_product(node):
+        yield "square"
     if _dequantizes(node) and any(map(_computes_on_floats, node.result.uses)):
         yield "weight_only"
     if node.op.startswith(families.QUANTIZING_PREFIXES) and not _serves_products(node):
         yield "unfused"
+
+
+def _has_one_key_head(node: Node) -> bool:
+    query, key = node.operands[:2]
+    while key.producer and key.producer.packet in families.RESHAPES | families.EXPANSIONS:
+        key = key.producer.operands[0]
+    is_batched = query.tensor.rank == 4 <= key.tensor.rank and query.tensor.shape[1] != 1
+    return is_batched and all(size == 1 for size in key.tensor.shape[1:-2])
 
 
 def _serves_products(node: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowering.analysis.layouts import has_strides_of_a_kernel
+from lowering.analysis.layouts import has_strides_of_a_kernel, swaps_like_axes_of_a_product
 from lowering.analysis.memory import Memory
 from lowering.bridge import operators
 from lowering.bridge.recorder import is_certain
@@ -99,6 +99,17 @@ def _copy_before_fragile_reshapes(node: Node, memory: Memory) -> Match | None:
     if node.op != "aten.reshape.default" or not has_strides_of_a_kernel(node.operands[0]):
         return None
     return match_of(as_view_of_a_copy, node, node.operands[:1], {"result_shape": node.result.tensor.shape})
+
+
+def swap_by_gathering(x: Tensor) -> Tensor:
+    places = torch.arange(x.shape[1], device=x.device)
+    order = (places * x.shape[1] + places.unsqueeze(1)).reshape(-1)
+    return x.reshape(x.shape[0], -1, x.shape[3]).index_select(1, order).reshape(x.shape)
+
+
+@general(order=-1)
+def _hide_square_transposes(node: Node, memory: Memory) -> Match | None:
+    return match_of(swap_by_gathering, node, node.operands[:1], {}) if swaps_like_axes_of_a_product(node) else None
 
 
 @rule(aten.reshape.default)
