@@ -12,6 +12,7 @@ from lowering.driver.outcomes import Outcome
 from lowering.driver.report import Lesson, PassReport, Report, TargetReport, changed_ops
 from lowering.errors import Problem, by_reason
 from lowering.support.sections import Section, Table, plural, size_text
+from lowering.targets import delegation
 
 from . import markdown
 from .terminal import arrow
@@ -53,6 +54,7 @@ def _describe_target(report: Report, target: TargetReport, names_model: bool) ->
         *(f"signature: {change}" for change in signature),
         *(f"lossy: {_describe_loss(entry)}" for entry in report.lossy_passes),
         *([f"converted by {target.converter}"] if target.converter else []),
+        *delegation.describe(list(target.fallen)),
         *(f"note: {note}" for note in target.notes),
         *(f"warning: {warning}" for warning in target.warnings),
     ]

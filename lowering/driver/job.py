@@ -24,6 +24,7 @@ from lowering.passes.applying import Checkpoint
 from lowering.passes.base import Trait
 from lowering.support.failures import BUG, Failure
 from lowering.support.sections import plural
+from lowering.targets import delegation
 from lowering.targets.backends.failures import Failed
 from lowering.targets.backends.formats import BACKENDS, Backend
 
@@ -158,6 +159,7 @@ def _run_round(job: Job, announce: Announce, sessions: Sessions, lessons: list[L
         ]
         report.target = TargetReport(target.name, target.backend, target.probed, notes=idle, lessons=lessons)
         report.target.source = str(target.files[0]) if target.files else target.name
+        report.target.fallen = delegation.find_fallen(program, target)
     report.group_by_block(program)
     if not parts:
         requirements.check(program, job.require)

@@ -16,6 +16,7 @@ from lowering.passes.base import Changes, Fidelity
 from lowering.support.failures import problem_json
 
 if TYPE_CHECKING:
+    from lowering.targets.delegation import Fallen
     from lowering.targets.target import Ban
     from lowering.tools.diff.results import Diff
     from lowering.tools.verification.results import Verification
@@ -89,6 +90,7 @@ class TargetReport:
     warnings: list[str] = field(default_factory=list)  # where the back end's file does less than the program
     source: str = ""  # as a target file would name it to extend it
     lessons: Sequence[Lesson] = ()
+    fallen: Sequence[Fallen] = ()  # off the back end's delegate
 
     @property
     def learnt_lines(self) -> list[str]:
@@ -199,6 +201,7 @@ class Report:
             "lossy": [entry.spelling for entry in self.lossy_passes],
             "learnt": [lesson.to_json() for lesson in target.lessons],
             "learnt_toml": "".join(f"{line}\n" for line in target.learnt_lines) or None,
+            "off_delegate": [entry.to_json() for entry in target.fallen],
             "notes": target.notes,
             "warnings": target.warnings,
         }

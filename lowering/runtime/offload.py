@@ -16,14 +16,20 @@ from lowering.bridge.interpreter import Interpreter, RunResult, Values, check_in
 from lowering.ir.graph import Value
 from lowering.ir.program import USER_OUTPUT, Program
 from lowering.runtime.devices import copy_back, move_to, usable
+from lowering.runtime.feeding import Feeder, Link
 from lowering.runtime.schedule import Schedule
 
 # An open stage holds a file descriptor. Those after these are opened anew on each call.
 _KEPT_OPEN = 192
 
 
-def load(folder: Path, manifest: Mapping[str, Any], *, device: Any = "cpu", prefetch: bool = True) -> Staged:
-    return Staged(Schedule(folder, manifest), usable(device), prefetch)
+def load(
+    folder: Path, manifest: Mapping[str, Any], *, device: Any = "cpu", prefetch: bool = True, pinned_bytes: int = 2**33
+) -> Staged:
+    staged = Staged(Schedule(folder, manifest), device := usable(device), prefetch)
+    if prefetch and device.type in ("cuda", "xpu"):
+        staged._feed_through(Link(device), pinned_bytes)
+    return staged
 
 
 def interpret(
@@ -53,6 +59,7 @@ class Staged:
         self._interpreter = Interpreter(device=device)
         self._state: dict[str, torch.Tensor] = {}
         self._open: dict[int, Program] = {}
+        self._feeder: Feeder | None = None
         for at in range(len(schedule.stages)):
             self._open_stage(at)
 
@@ -60,6 +67,16 @@ class Staged:
         schedule = self._schedule
         outcome = self._run(calls.flatten(schedule.in_tree, schedule.arguments, args, kwargs))
         return calls.unflatten(schedule.out_tree, iter(outcome.outputs), schedule.named_tuples)
+
+    def _feed_through(self, link: Link, pinned_bytes: int) -> None:
+        count = len(self._schedule.stages)
+        self._feeder = Feeder(link, lambda at: self._list_passing(self._open_stage(at)), count, pinned_bytes)
+
+    def _list_passing(self, program: Program) -> list[Blob]:
+        """The blobs that are on the device only while their stage runs."""
+        blobs = {value: program.data_of(value)[1] for value in program.weight_inputs}
+        lasting = {blob for value, blob in blobs.items() if value.name in self._schedule.state}
+        return [blob for blob in dict.fromkeys(blobs.values()) if blob.size and blob not in lasting]
 
     def _open_stage(self, at: int) -> Program:
         program = self._open.get(at) or _scale_in_place(self._schedule.open(at))
@@ -82,7 +99,7 @@ class Staged:
                 if spec.target:
                     state[spec.target].copy_(item)
             outputs = [item for item, spec in results if spec.kind == USER_OUTPUT]
-            live.update(zip(stage.outputs, outputs, strict=True))
+            live.update(zip(stage.outputs, map(self._feeder.rescue, outputs) if self._feeder else outputs, strict=True))
             values.clear()
         self._write_back(live)
         for name in schedule.mutated_inputs:
@@ -102,7 +119,7 @@ class Staged:
     def _read_stages(self) -> Iterator[tuple[Program, Values]]:
         """Each stage with its weights. The one after it is read while the caller works."""
         count = len(self._schedule.stages)
-        if not self._prefetch:
+        if self._feeder or not self._prefetch:
             yield from map(self._read, range(count))
             return
         with ThreadPoolExecutor(1, "offload") as reader:
@@ -115,6 +132,8 @@ class Staged:
     def _read(self, at: int) -> tuple[Program, Values]:
         program = self._open_stage(at)
         values, memory = Values(program), {}
+        if self._feeder:
+            memory.update(zip(self._list_passing(program), self._feeder.take(at), strict=True))
         for value in program.weight_inputs:
             if value.name in self._state:
                 values[value] = self._state[value.name]

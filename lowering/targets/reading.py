@@ -13,7 +13,7 @@ from typing import Any
 
 from lowering.errors import BadInput, suggestion
 from lowering.ir.types import DType
-from lowering.targets.target import Ban, Limits, Preferences, Target
+from lowering.targets.target import FORM_LISTS, Ban, Limits, Preferences, Target
 
 VERSION = 1
 BUILT_IN = ("onnx", "executorch", "litert", "openvino", "coreml")
@@ -71,8 +71,9 @@ def _read_built_in(name: str) -> Target:
 def _read_speeds() -> dict[str, Preferences]:
     found = {}
     for name, table in tomllib.loads((DATA / "speed.toml").read_text(encoding="utf-8")).items():
-        avoids = tuple(Ban(op, frozenset(facts)) for op, *facts in map(str.split, table.get("avoids", ())))
-        found[name] = Preferences(**(table | {"avoids": avoids}))
+        for key in FORM_LISTS:
+            table[key] = tuple(Ban(op, frozenset(facts)) for op, *facts in map(str.split, table.get(key, ())))
+        found[name] = Preferences(**table)
     return found
 
 

@@ -52,10 +52,21 @@ class Preferences:
     folds: bool = False  # whether constants must be folded for it, since it would compute them on every call
     weight_kernel: str = ""  # the form of integer weights that it has kernels for: "dynamic" or "blocks"
     stft: str = "factored"  # or "convolution" or "product", for short frames
+    delegated: tuple[Ban, ...] = ()  # what its quick delegate takes, if it runs the rest on reference kernels
 
     def is_slow(self, node: Node, is_computed: Callable[[Value], bool]) -> bool:
-        forms = [ban.form for ban in self.avoids if ban.op in (node.op, node.packet)]
-        return any(not form or form <= facts_of(node, is_computed) for form in forms)
+        return _is_among(self.avoids, node, is_computed)
+
+    def is_delegated(self, node: Node, is_computed: Callable[[Value], bool]) -> bool:
+        return _is_among(self.delegated, node, is_computed)
+
+
+FORM_LISTS = ("avoids", "delegated")  # among the preferences
+
+
+def _is_among(calls: tuple[Ban, ...], node: Node, is_computed: Callable[[Value], bool]) -> bool:
+    forms = [call.form for call in calls if call.op in (node.op, node.packet)]
+    return any(not form or form <= facts_of(node, is_computed) for form in forms)
 
 
 @dataclass(frozen=True, eq=False)

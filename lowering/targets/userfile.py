@@ -17,7 +17,7 @@ from lowering.ir.types import DType
 from lowering.support import userfiles
 from lowering.targets import reading, spelling
 from lowering.targets.forms import Form
-from lowering.targets.target import Ban, Limits, Preferences, Target
+from lowering.targets.target import FORM_LISTS, Ban, Limits, Preferences, Target
 
 BOOKKEEPING = ON_NUMBERS | families.aten("sym_size sym_numel")  # arithmetic on sizes, which needs no kernel
 _LIMITS = ("dtypes", "max_rank", "refuses")
@@ -81,10 +81,11 @@ class TargetFile:
             with self._at("speed", key):
                 if key not in known:
                     raise BadInput(f"speed has no key {key!r}", hint=_advise_on_key(key, list(known)))
-                if key != "avoids" and _expect(key, value, type(known[key])) not in _CHOICES.get(key, [value]):
+                if key not in FORM_LISTS and _expect(key, value, type(known[key])) not in _CHOICES.get(key, [value]):
                     raise BadInput(f"{key} is one of {', '.join(map(repr, _CHOICES[key]))}, not {value!r}")
-        avoids = tuple(self._read_bans("avoids", table)) if "avoids" in table else base.avoids
-        changes: dict[str, Any] = table | {"avoids": avoids}
+        changes: dict[str, Any] = table | {
+            key: tuple(self._read_bans(key, table)) for key in FORM_LISTS if key in table
+        }
         return replace(base, **changes)
 
     def _read_settings(self) -> dict[str, Any]:

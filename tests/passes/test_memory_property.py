@@ -246,6 +246,8 @@ PIPELINES = {
     "functional fold": (["decompose:to=functional", "fold:bind=grid_thw"], run_without_grid, "real"),
     "vision": (["vision"], run_without_grid, "real"),
     "prune and cast": (["prune", "cast:storage=float16"], run_in_stock, "all"),
+    "tune": (["tune"], run_in_stock, "all"),
+    "tune for a target": (["tune:target=executorch"], run_in_stock, "real"),
     "qdq": (["qdq:mode=fold", "qdq:mode=restore"], run_in_stock, "real"),
     "offload": (["offload:level=leaf"], run_in_runtime, "all"),
     "functional offload": (["decompose:to=functional", "offload:level=leaf"], run_in_runtime, "real"),

@@ -16,8 +16,8 @@ BACKENDS = ["onnx", "executorch", "litert", "openvino", "coreml"]
 MIXTURES = ["granitemoe", "qwen2_moe"]
 OTHERS = ["beit", "bloom", "dinov2", "hiera", "mamba2", "sam_vision_model", "segformer", "wavlm", "xlnet"]
 SLICE = dict(zip(BACKENDS, zip(MIXTURES * 3, random.Random(0).sample(OTHERS, 5), strict=False), strict=True))
-# These need a repair of scales and a range for float16, which no rewrite of an op gives.
-BEYOND_LEGALIZING = {"class_token_cat", "sentinel_mask"}
+# It needs a range for float16, which no rewrite of an op gives: the tests of `precision` have it.
+BEYOND_LEGALIZING = {"sentinel_mask"}
 
 
 def survey(folder, *words):

@@ -58,6 +58,7 @@ class Completion:
 
     def solve(self, seeds: Sequence[Seeds], last: Sequence[int] = ()) -> None:
         """The axes are completed in their order, but for those that are to come `last`."""
+        self.axes, self.overruled = [{} for _ in self.mesh.sizes], {}
         order = [*(axis for axis in range(len(seeds)) if axis not in last), *last]
         for position, axis in enumerate(order):
             if self.mesh.sizes[axis] > 1:

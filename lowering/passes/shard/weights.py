@@ -19,7 +19,7 @@ class Weights:
     def __init__(self, flow: Flow, layers: Layers, memory: FragileMemory, ranks: int) -> None:
         self._flow, self._memory, self._ranks = flow, memory, ranks
         self.all = [value for value in flow.program.weight_inputs if flow.users.get(value)]
-        self.resting = self._find_resting()  # what follows from weights and state alone
+        self.resting = self._find_resting(layers)  # what follows from weights and state alone
         total = sum(value.tensor.nbytes for value in self.all)
         self._applied = {layer.weight: layer for layer in layers.by_step.values()}
         tables = [layer for layer in layers.by_step.values() if layer.is_embedding]
@@ -40,12 +40,18 @@ class Weights:
     def _is_indexed(self, value: Value) -> bool:
         return any(user.node.packet in ("aten.index", "aten.index_select") for user, _ in self._flow.users[value])
 
-    def _find_resting(self) -> dict[Value, None]:
+    def _find_resting(self, layers: Layers) -> dict[Value, None]:
+        """What a layer makes of state is an activation, since the state came from inputs."""
+        from_state = set(footprint.find_state(self._flow.program))
         resting = dict.fromkeys([*self.all, *(step.operands[0] for step in self._flow.stored_in)])
         for step in self._flow.steps:
             read = [value for port, value in enumerate(step.operands) if footprint.reads(step, port)]
             kept = [step.operands[port] for port in step.aliased[:1]] if step.role is Role.CALL else []
-            if (sources := kept or read) and all(value in resting for value in sources):
+            if not from_state.isdisjoint(sources := kept or read):
+                if step in layers.by_step:
+                    continue
+                from_state.update(step.results)
+            if sources and all(value in resting for value in sources):
                 resting.update(dict.fromkeys(step.results))
         return resting
 

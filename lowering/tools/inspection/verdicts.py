@@ -13,6 +13,7 @@ from lowering.ir.paths import joined, pattern_of
 from lowering.passes import options, registry
 from lowering.passes.base import Choice, Obstacle, Phase
 from lowering.support.sections import Section, Table, plural
+from lowering.targets import delegation
 from lowering.targets.backends.formats import BACKENDS
 from lowering.targets.fit import Fit
 from lowering.targets.target import Target
@@ -101,12 +102,15 @@ def details(verdict: Verdict, command: str, *, all_places: bool) -> dict[str, Se
         found += (Obstacle(f"{reason}: {refusal.advice}", "") for reason in reasons)
         lines += [*(f"  {reason}" for reason in reasons), f"    hint: {refusal.advice}"]
     lines += (f"note: -p {fix} binds {what}" for what, fix in _find_unchosen_bindings(verdict))
+    if fallen := delegation.find_fallen(verdict.fit.program, verdict.fit.target):
+        lines += ["", *delegation.describe(fallen, shows_all=all_places)]
     total = verdict.fit.program.graph.node_count
     head = f"{name} refuses {len(verdict.menders):,} of {plural(total, 'node')}"
     head = f"{name} takes the program as it is" if verdict.is_legal else head
     if verdict.menders:
         head += f"; {len(verdict.menders) - verdict.left:,} can be mended" if verdict.left else "; all can be mended"
     data = {"name": name, **verdict.to_json(), "reasons": list(map(_group_json, groups))}
+    data["off_delegate"] = [entry.to_json() for entry in fallen]
     return {
         "target": Section("", data=data),
         "obstacles": Section(f"Obstacles for {name}", [head, *lines], data=summary.obstacles(found, command).data),

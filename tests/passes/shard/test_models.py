@@ -25,15 +25,22 @@ HUB = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-
 OPTIMUM = ["all_reduce"] * 5 + ["all_gather"]  # the embedding, two in each of two blocks, and the head
 
 
-@pytest.mark.parametrize(
-    ("name", "mesh"), [("llama", "tp2"), ("gpt2", "tp2"), ("q_llama_static", "tp2"), ("llama", "tp4")]
-)
-def test_stock_ranks_match_one_device_with_two_collectives_a_block(name, mesh, tmp_path):
+@pytest.mark.parametrize("name", ["llama", "gpt2", "q_llama_static"])
+def test_stock_ranks_match_one_device_with_two_collectives_a_block(name, tmp_path):
     source, imports = fixtures.path(name), QUANTIZED if name.startswith("q_") else ()
-    changes = partition(source, tmp_path / "ranks", mesh, "auto")
+    changes = partition(source, tmp_path / "ranks", "tp2", "auto")
     assert collectives(changes) == OPTIMUM
     assert not changes.left
     judge_ranks(tmp_path / "ranks", *token_calls(source, (2, 8), (2, 8), imports=imports), imports=imports)
+
+
+def test_key_heads_that_are_fewer_than_the_ranks_are_split_and_gathered(tmp_path):
+    changes = partition(fixtures.path("llama"), tmp_path / "ranks", "tp4", "auto")
+    assert Counter(collectives(changes)) == Counter(OPTIMUM + ["all_gather"] * 4)
+    assert max(changes.data["weight_bytes_per_rank"]) < 0.26 * changes.data["weight_bytes"]
+    (warning,) = changes.warnings
+    assert warning.startswith("2 heads cannot be split evenly over the 4 ranks") and "4 more all-gathers" in warning
+    judge_ranks(tmp_path / "ranks", *token_calls(fixtures.path("llama"), (2, 8), (2, 8)))
 
 
 def test_the_runtime_binds_the_axes_of_a_mesh(tmp_path):
@@ -63,7 +70,8 @@ def test_other_passes_may_come_before_or_after_shard(order, tmp_path):
     passes = ["shard:mesh=tp2,plan=auto" if name == "shard" else name for name in order]
     lower(fixtures.path("llama"), tmp_path / "whole.pt2", *passes)
     report = lower(tmp_path / "whole.pt2", tmp_path / "ranks", "partition")
-    assert report.passes[0].changes.data["collectives"] == {"all_gather": 1, "all_reduce": 5}
+    sums = 4 if "cast" in order else 5  # rows of an embedding in float8 cannot be summed, so it stays whole
+    assert report.passes[0].changes.data["collectives"] == {"all_gather": 1, "all_reduce": sums}
     assert report.passes[0].changes.counts["split_weights"] >= 16
     judge_ranks(tmp_path / "ranks", *token_calls(tmp_path / "whole.pt2", (2, 8)))
 
@@ -102,10 +110,11 @@ def test_sizes_that_do_not_divide_and_dynamic_ones_work(odd, mesh, tmp_path):
 
 
 def test_heads_that_do_not_divide_give_a_warning_with_the_cost(odd):
-    (warning,) = (text for text in shard(odd[1], "tp2", "auto").warnings if text.startswith("3 heads"))
+    plan = {"layers.*.self_attn.q_proj": "colwise", "layers.*.self_attn.o_proj": "rowwise"}
+    (warning,) = (text for text in shard(odd[1], "tp2", plan).warnings if text.startswith("3 heads"))
     assert "lm.model.layers.0.self_attn" in warning
     assert "the busiest rank has 2, 33% more work" in warning
-    (warning,) = shard(fixtures.path("llama"), "tp4", "auto").warnings
+    (warning,) = shard(fixtures.path("llama"), "tp4", plan).warnings
     assert warning.startswith("2 heads cannot be split evenly over the 4 ranks")
     assert "every rank holds and applies all 32.8 kB" in warning  # k_proj and v_proj of two blocks
 
@@ -128,18 +137,16 @@ class Fused(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("keys", "gate", "layers", "warning"),
-    [
-        (3, torch.nn.functional.glu, "qkv out up down", "3 heads cannot be split evenly"),
-        (1, lambda x: x[..., ::2].sigmoid() * x[..., 1::2], "up down", "every rank holds and applies all"),
-    ],
+    ("keys", "gate"),
+    [(3, torch.nn.functional.glu), (1, lambda x: x[..., ::2].sigmoid() * x[..., 1::2])],
     ids=["glu", "interleaved"],
 )
-def test_auto_splits_fused_layers_or_tells_the_cost(keys, gate, layers, warning, tmp_path):
+def test_auto_splits_fused_layers_and_tells_where_a_split_ends(keys, gate, tmp_path):
     model, args = Fused(keys, gate), (torch.randn(2, 5, 8),)
     outputs, changes = simulate(export(model, args, tmp_path / "a.pt2"), args, "tp2", "auto")
-    assert {name.partition(".")[0] for name in split_dims(changes)} == set(layers.split())
-    assert any(warning in text for text in changes.warnings)
+    assert {name.partition(".")[0] for name in split_dims(changes)} == {"qkv", "out", "up", "down"}
+    causes = {row["module"]: row["cause"] for row in reversed(changes.data["collectives"])}
+    assert causes[""] == "split_with_sizes needs dim 2 whole" and causes["down"] == "linear leaves a partial sum"
     torch.testing.assert_close(outputs, [model(*args)])
 
 

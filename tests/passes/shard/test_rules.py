@@ -151,7 +151,8 @@ def test_scales_are_split_with_their_weights(name, imports):
     for module in imports:
         __import__(module)
     args = (torch.randn(2, 8, 32),)
-    outputs, changes = simulate(storage.load(fixtures.path(name)), args, "tp2", "auto")
+    plan = {"qkv": "colwise", "out": "rowwise", "up": "colwise", "down": "rowwise"}
+    outputs, changes = simulate(storage.load(fixtures.path(name)), args, "tp2", plan)
     assert len(split_dims(changes)) >= 8
     assert collectives(changes).count("all_reduce") == 2
     torch.testing.assert_close([outputs], run_stock(fixtures.path(name), [(args, {})], imports))

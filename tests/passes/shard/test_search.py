@@ -99,7 +99,7 @@ def test_a_rank_of_two_holds_little_over_half(name, tmp_path):
 
 def test_a_static_cache_is_split_by_heads_though_an_unused_buffer_shares_it(tmp_path):
     changes = partition(fixtures.path("llama_cached"), tmp_path / "ranks", "tp2", "auto")
-    assert [dim for name, dim in split_dims(changes).items() if name.endswith(("keys", "values"))] == [1] * 8
+    assert [dim for name, dim in split_dims(changes).items() if "lifted_tensor" in name] == [1] * 8
     assert collectives(changes) == ["all_reduce"] * 9 + ["all_gather"]
     assert changes.data["memory"]["state"] > 0
     judge_fixture("llama_cached", tmp_path / "ranks")

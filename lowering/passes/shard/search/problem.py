@@ -46,7 +46,11 @@ class Problem:
                 self._require_same(self._wants(step, port), self._holds(step.operands[port]))
 
     def _add_steps(self, choices: Mapping[Step, Iterable[Strategy]]) -> None:
-        """A weight, or a node of no module, stands where its first reader does."""
+        """A weight, or a node of no module, stands where its first reader does.
+
+        A layer with no modules inside is no block: equal ones in a row are best split in turns.
+        """
+        parents = {step.node.module.rpartition(".")[0] for step in self._flow.steps}
         classes: dict[Hashable, int] = {}
         shared: list[dict[Strategy, int]] = []
         found: dict[Step, int] = {}
@@ -58,7 +62,8 @@ class Problem:
                 place: Hashable = found[reader[0]], reader[1]
             else:
                 counts[module, kind] += 1
-                place = pattern_of(module), counts[module, kind]
+                name = "" if module in parents else module.rpartition(".")[2]
+                place = pattern_of(module), name, counts[module, kind]
             found[step] = classes.setdefault((place, kind, frozenset(choices[step])), len(shared))
             if found[step] == len(shared):
                 shared.append({strategy: self.program.add_variable(is_binary=True) for strategy in choices[step]})
