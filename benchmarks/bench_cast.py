@@ -19,6 +19,7 @@ def on_a_large_file(scratch):
         "`run`, with no pass": ("run", source, "-o", out),
         "`run -p cast`": ("run", source, "-o", out, "-p", "cast"),
         "`run -p cast:storage=bfloat16`": ("run", source, "-o", out, "-p", "cast:storage=bfloat16"),
+        "`run -p cast:storage=int4`": ("run", source, "-o", out, "-p", "cast:storage=int4"),
         "`weights`": ("weights", source, "-o", out),
     }
     rows = []

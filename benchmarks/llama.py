@@ -1,21 +1,43 @@
-"""Exports of Llama on the meta device, and checkpoints for them. They are kept in build/."""
+"""Exports of Llama on the meta device, and checkpoints for them. The exports are kept in build/."""
 
 import json
+import math
+import subprocess
 import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).parent.parent / "build" / "large"
+KEYS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads".split()
 SIZES = {
-    "llama-3-70b": dict(
-        vocab_size=128256, hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64,
-        num_key_value_heads=8,
-    ),
-    "llama-8gb": dict(
-        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=14, num_attention_heads=32,
-        num_key_value_heads=8,
-    ),
-}  # fmt: skip
+    "llama-3-70b": ("bfloat16", 128256, 8192, 28672, 80, 64, 8),
+    "llama-8gb": ("bfloat16", 128256, 4096, 14336, 14, 32, 8),
+    "llama-1gb": ("float32", 32000, 2048, 5632, 3, 32, 4),
+}
 LENGTH = 512
+
+
+def path(name):
+    if not (file := FOLDER / f"{name}.pt2").exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.llama", name, file], check=True, capture_output=True)
+    return file
+
+
+def shapes_of(name):
+    return json.loads(path(name).with_suffix(".json").read_text())
+
+
+def attach(name, folder):
+    """Write a checkpoint of zeros, and return the pass that attaches it."""
+    label, width = {"bfloat16": ("BF16", 2), "float32": ("F32", 4)}[SIZES[name][0]]
+    header, end = {}, 0
+    for key, shape in shapes_of(name).items():
+        header[key] = {"dtype": label, "shape": shape, "data_offsets": [end, end := end + width * math.prod(shape)]}
+    text = json.dumps(header).encode()
+    with (checkpoint := Path(folder, "model.safetensors")).open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    return f"attach:weights={checkpoint}+{path(name).with_suffix('.safetensors')}", end
 
 
 def export(name, file):
@@ -26,9 +48,10 @@ def export(name, file):
 
     from fixtures.distributed import Logits
 
-    config = LlamaConfig(**SIZES[name])
+    dtype, *sizes = SIZES[name]
+    config = LlamaConfig(**dict(zip(KEYS, sizes, strict=True)))
     with torch.device("meta"):
-        model = LlamaForCausalLM(config).to(torch.bfloat16).eval()
+        model = LlamaForCausalLM(config).to(getattr(torch, dtype)).eval()
     model.model.rotary_emb.float()
     rotary = type(model.model.rotary_emb)(config)
     save_file({key: x.clone() for key, x in rotary.named_buffers("rotary_emb")}, file.with_suffix(".safetensors"))
