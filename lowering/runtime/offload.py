@@ -131,7 +131,7 @@ class Staged:
 
     def _read(self, at: int) -> tuple[Program, Values]:
         program = self._open_stage(at)
-        values, memory = Values(program), {}
+        values, memory = Values(program), dict[Blob, torch.Tensor]()
         if self._feeder:
             memory.update(zip(self._list_passing(program), self._feeder.take(at), strict=True))
         for value in program.weight_inputs:

@@ -22,11 +22,11 @@ class Fallen(NamedTuple):
     ops: dict[str, int]
 
     @property
-    def count(self) -> int:
+    def nodes(self) -> int:
         return sum(self.ops.values())
 
     def to_json(self) -> dict[str, object]:
-        return {"module": self.module, "nodes": self.count, "ops": self.ops}
+        return {"module": self.module, "nodes": self.nodes, "ops": self.ops}
 
 
 def find_fallen(program: Program, target: Target) -> list[Fallen]:
@@ -44,15 +44,15 @@ def find_fallen(program: Program, target: Target) -> list[Fallen]:
             modules.append(node.module)
             ops[node.site.op] += 1
     fallen = (Fallen(joined(modules), dict(ops.most_common())) for modules, ops in found.values())
-    return sorted(fallen, key=lambda entry: -entry.count)
+    return sorted(fallen, key=lambda entry: -entry.nodes)
 
 
 def describe(fallen: list[Fallen], *, shows_all: bool = False) -> Iterator[str]:
     if not fallen:
         return
-    yield f"off the delegate: {plural(sum(entry.count for entry in fallen), 'node')}"
+    yield f"off the delegate: {plural(sum(entry.nodes for entry in fallen), 'node')}"
     for entry in fallen if shows_all else fallen[:_SHOWN]:
         ops = ", ".join(op.removeprefix("aten.") for op in list(entry.ops)[:4]) + ", ..." * (len(entry.ops) > 4)
-        yield f"  {entry.count:,} in {entry.module or 'the top module'}: {ops}"
+        yield f"  {entry.nodes:,} in {entry.module or 'the top module'}: {ops}"
     if not shows_all and len(fallen) > _SHOWN:
         yield f"  ... and in {plural(len(fallen) - _SHOWN, 'more module')}"

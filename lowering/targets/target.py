@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Node, Value
+from lowering.ir.ops import families
 from lowering.ir.types import DType
 from lowering.targets.forms import Form, facts_of
 
@@ -55,7 +56,9 @@ class Preferences:
     delegated: tuple[Ban, ...] = ()  # what its quick delegate takes, if it runs the rest on reference kernels
 
     def is_slow(self, node: Node, is_computed: Callable[[Value], bool]) -> bool:
-        return _is_among(self.avoids, node, is_computed)
+        """A call on quantized values stays as its quantizer left it: XNNPACK crashes on a float transpose of one."""
+        is_quantized = any(value.producer and value.producer.op in families.DEQUANTIZE for value in node.operands)
+        return not is_quantized and _is_among(self.avoids, node, is_computed)
 
     def is_delegated(self, node: Node, is_computed: Callable[[Value], bool]) -> bool:
         return _is_among(self.delegated, node, is_computed)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("empty_folder")
 
 def tune(model, *args, step="tune"):
     lower(export(model, args, "in.pt2"), "out.pt2", step, verify=True)
-    judge_module("out.pt2", model, [torch.randn_like(x) if x.is_floating_point() else x for x in args])
+    judge_module("out.pt2", model, tuple(torch.randn_like(x) if x.is_floating_point() else x for x in args))
     return [op.split(".")[1] for op in ops_of("out.pt2")]
 
 
@@ -72,13 +72,13 @@ def count_left_by_xnnpack(path):
 
     edge = to_edge_transform_and_lower(torch.export.load(path), partitioner=[XnnpackPartitioner()])
     names = [getattr(node.target, "__name__", "") for node in edge.exported_program().graph.nodes]
-    return sum(name.startswith("aten.") and "view" not in name and "squeeze" not in name for name in names)
+    return sum(name.startswith("aten.") and "expand" not in name for name in names)  # its own form of matmul has those
 
 
 @pytest.mark.parametrize("name", ["vit", "llama"])
-def test_the_count_of_nodes_off_the_delegate_is_near_that_of_its_partitioner(name):
+def test_the_count_of_nodes_off_the_delegate_is_that_of_its_partitioner(name):
     report = command_json("run", fixtures.path(name), "-o", "out.pt2", "--target", "executorch")
     fallen = report["target"]["off_delegate"]
-    assert sum(entry["nodes"] for entry in fallen) == pytest.approx(count_left_by_xnnpack("out.pt2"), rel=0.3)
+    assert sum(entry["nodes"] for entry in fallen) == count_left_by_xnnpack("out.pt2")
     assert command_json("inspect", "out.pt2", "--target", "executorch")["target"]["off_delegate"] == fallen
     assert "off the delegate" in command("inspect", "out.pt2", "--target", "executorch").stdout

@@ -44,9 +44,7 @@ def match(program: Program, checkpoints: Sequence[Mapping[str, Data]]) -> Matche
                 )
             found[name] = tensors[key]
     tied = {(weights[name].blob, weights[name].type): data for name, data in found.items()}
-    found |= {
-        name: tied[key] for name, one in weights.items() if name not in found and (key := (one.blob, one.type)) in tied
-    }
+    found = {name: tied[one.blob, one.type] for name, one in weights.items() if (one.blob, one.type) in tied} | found
     lacking = [name for name, weight in weights.items() if weight.lacks_data and name not in found]
     unread = {program.inputs[value].target for value in liveness.unused_weights(program)}
     if (missing := [name for name in lacking if name not in unread]) or misfits:
@@ -97,8 +95,8 @@ def _describe_faults(program: Program, missing: list[str], misfits: list[Problem
 
     problems = [Problem(f"missing: {name}{near(at, name, surplus)}") for at, name in enumerate(missing)]
     problems += [*misfits, *(Problem(f"surplus: {key}{near(at, key, missing)}") for at, key in enumerate(surplus))]
-    counts = {"missing": missing, "misshapen": misfits, "surplus": surplus}
-    told = ", ".join(f"{len(found):,} {kind}" for kind, found in counts.items() if found)
+    counts = {"missing": len(missing), "misshapen": len(misfits), "surplus": len(surplus)}
+    told = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     buffers = [name for name in missing if not program.weights[name].is_parameter]
     hint = (
         f"checkpoints leave out buffers such as {buffers[0]}: add a file that holds them, as in weights=DIR+FILE"

@@ -11,10 +11,10 @@ from lowering.errors import CannotLower, Problem
 from lowering.ir import subgraphs
 from lowering.ir.expressions import depends_on_data
 from lowering.ir.graph import Node
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, families
 from lowering.ir.program import Program
 from lowering.ir.types import DType, expressions_in
-from lowering.passes.legalize import axes, dtypes, edges, integers
+from lowering.passes.legalize import axes, dtypes, edges, integers, measuring
 from lowering.passes.legalize.outcome import Outcome
 from lowering.rewrite import catalogue, unrolling, vmaps
 from lowering.rewrite.catalogue.ranks import FEW, rank_of
@@ -121,6 +121,10 @@ class Legalizer:
         self._drive(lambda node: legality.is_legal(node) or (node.op == axes.RESHAPE and rank_of(node) > few))
         axes.fuse_reshapes(editor, legality.is_legal)
         editor.settle()
+        if any(node.op.startswith(families.NUMBER_PREFIXES) for node in self._reasons):
+            for graph in self._program.graph.graphs():
+                measuring.read_sizes_off_tensors(graph, legality.is_legal)
+            editor.forget_memory()
         liveness.remove_dead_nodes(self._program, editor.may_go)
         if max_rank is not None:
             self._outcome.relabelled += axes.relabel_weights(editor, max_rank)

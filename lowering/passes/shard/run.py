@@ -119,9 +119,9 @@ class Run:
         markers.apply(self._markers, marks)
         if matches:
             matches.mark_tensors(marks, assigned.model, assigned.experts)
-        for axis in assigned.batch:
-            if (self._is_auto or matches) and not (matches and marks.splits_on(axis)):
-                marks.seeds[axis].extend.append(partial(split_batch, ranks=sizes[axis]))
+        for batch in assigned.batch:
+            if (self._is_auto or matches) and not (matches and marks.splits_on(batch)):
+                marks.seeds[batch].extend.append(partial(split_batch, ranks=sizes[batch]))
         if (axis := assigned.model if assigned.experts is None else assigned.experts) is not None:
             marks.seeds[axis].extend.append(partial(split_experts, ranks=sizes[axis], is_all=axis == assigned.experts))
         if (axis := assigned.model) is not None:

@@ -7,7 +7,7 @@ from collections import Counter
 from lowering.analysis.sharding import footprint
 from lowering.analysis.sharding.flow import Flow, Role
 from lowering.analysis.sharding.memory import FragileMemory
-from lowering.analysis.sharding.placements import split_of
+from lowering.analysis.sharding.placements import Shard, split_of
 from lowering.ir.graph import Value
 from lowering.passes.shard.layers import Layers
 
@@ -89,8 +89,6 @@ class Weights:
                     return f"a split of dim {shard.dim} ends at {user.node.site.op}"
                 results = zip(user.results, strategy[len(user.operands) :], strict=True)
                 pending += [
-                    (result, split)
-                    for result, split in results
-                    if result in self.resting and type(split) is type(shard)
-                ]  # type: ignore[misc]
+                    (result, split) for result, split in results if result in self.resting and isinstance(split, Shard)
+                ]
         return "splitting it costs more than it saves"

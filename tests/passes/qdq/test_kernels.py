@@ -3,6 +3,8 @@
 from collections import Counter
 
 import pytest
+import torch
+import torch.ao.quantization.fx._decomposed
 
 import fixtures
 from lowering.targets import reading
@@ -32,13 +34,30 @@ def test_onnx_runtime_has_an_integer_kernel_for_each_layer(name):
 
 
 @pytest.mark.parametrize("name", [*MODELS, "q_llama_dynamic"])
-def test_xnnpack_has_an_integer_kernel_for_each_layer(name):
+def test_xnnpack_has_an_integer_kernel_for_each_layer(name, monkeypatch):
+    from executorch.backends.xnnpack import xnnpack_preprocess as preprocessing
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.runtime import Runtime
 
-    command("run", fixtures.path(name), "-o", "out.pte", "--verify")
+    graphs, serialize = [], preprocessing.serialize_xnnpack_binary
+    monkeypatch.setattr(
+        preprocessing, "serialize_xnnpack_binary", lambda graph, *rest: graphs.append(graph) or serialize(graph, *rest)
+    )
+    lower(fixtures.path(name), "out.pt2", target=reading.find("executorch"))
+    edge = to_edge_transform_and_lower(torch.export.load("out.pt2"), partitioner=[XnnpackPartitioner()])
+    layers = [(graph, node.xnode_union) for graph in graphs for node in graph.xnodes]
+    filters = [graph.xvalues[node.filter_id].xvalue_union for graph, node in layers if hasattr(node, "filter_id")]
+    assert [hasattr(value, "quant_params") for value in filters] == [True] * count_layers(fixtures.path(name))
+    original, converted = (
+        torch.export.load(fixtures.path(name)),
+        Runtime.get().load_program(edge.to_executorch().buffer),
+    )
+    args = original.example_inputs[0]
+    got, want = converted.load_method("forward").execute(args)[0], original.module()(*args)
+    assert (got - want).norm() / want.norm() < 0.02
 
 
-def test_a_folded_program_gets_its_nodes_back_before_a_back_end_has_it():
-    lower(fixtures.path("q_cnn_xnnpack"), "folded.pt2", "qdq:mode=fold")
-    report = lower("folded.pt2", "out.pt2", target=reading.find("onnx"), verify=True)
-    assert "qdq:mode=restore" in [entry.spelling for entry in report.passes]
-    assert Counter(ops_of("out.pt2"))["quantized_decomposed.quantize_per_tensor.default"] > 0
+def test_a_folded_program_is_right_on_xnnpack_whose_kernels_would_misread_its_weights():
+    line = "run", fixtures.path("q_cnn_xnnpack"), "-p", "qdq:mode=fold", "-o", "out.pte", "--verify"
+    assert "in ExecuTorch" in command(*line).stdout

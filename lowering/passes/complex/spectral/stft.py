@@ -100,6 +100,12 @@ def istft(
     def summed(plane: Tensor) -> Tensor:
         return _overlap_add(plane, hop, (margin, margin if length is None else 0))
 
-    envelope = (window * window).map(lambda plane: summed(plane.expand(count, n_fft)))
+    def repeated(plane: Tensor) -> Tensor:
+        """Core ML cannot expand to a size that comes from a division."""
+        if type(count) is int:
+            return plane.expand(count, n_fft)
+        return torch.ones_like(frames.re.sum(0) if frames.re.dim() > 2 else frames.re) * plane
+
+    envelope = (window * window).map(lambda plane: summed(repeated(plane)))
     signal = (frames * window).map(summed) / envelope
     return signal if length is None else signal.map(lambda plane: fit(plane, length))

@@ -56,8 +56,9 @@ class IntegerProgram:
         matrix = model.a_matrix_
         matrix.format_ = highspy.MatrixFormat.kRowwise
         matrix.start_ = list(accumulate((len(row[0]) for row in rows), initial=0))
-        matrix.index_, matrix.value_ = ([term[side] for row in rows for term in row[0]] for side in (0, 1))
-        solver = highspy.Highs()
+        matrix.index_ = [variable for row in rows for variable, _ in row[0]]
+        matrix.value_ = [coefficient for row in rows for _, coefficient in row[0]]
+        solver = highspy.Highs()  # type: ignore[no-untyped-call]
         settings = {"output_flag": False, "threads": 1, "mip_rel_gap": 1e-7, "mip_max_nodes": _MOST_NODES}
         for name, setting in settings.items():
             solver.setOptionValue(name, setting)
