@@ -58,6 +58,6 @@ def test_xnnpack_has_an_integer_kernel_for_each_layer(name, monkeypatch):
     assert (got - want).norm() / want.norm() < 0.02
 
 
-def test_a_folded_program_is_right_on_xnnpack_whose_kernels_would_misread_its_weights():
-    line = "run", fixtures.path("q_cnn_xnnpack"), "-p", "qdq:mode=fold", "-o", "out.pte", "--verify"
-    assert "in ExecuTorch" in command(*line).stdout
+def test_a_folded_program_is_refused_where_the_kernels_would_misread_its_weights():
+    line = "run", fixtures.path("q_cnn_xnnpack"), "-p", "qdq:mode=fold", "-o", "out.pte"
+    assert "weight_only" in command(*line, status=3).stderr
