@@ -170,6 +170,10 @@ def _is_weighted(node: Node) -> bool:
     return node.packet in families.LINEARS or node.packet in families.ALL_CONVOLUTIONS
 
 
+def reads_dequantized(node: Node) -> bool:
+    return any(_dequantizes(value.producer) for value in node.operands)
+
+
 def _dequantizes(node: Node | None) -> bool:
     return node is not None and node.op.startswith(families.QUANTIZING_PREFIXES) and ".dequantize" in node.op
 

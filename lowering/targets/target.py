@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from lowering.ir.expressions import Sym, depends_on_data
 from lowering.ir.graph import Node, Value
-from lowering.ir.ops import families
 from lowering.ir.types import DType
-from lowering.targets.forms import Form, facts_of
+from lowering.targets.forms import Form, facts_of, reads_dequantized
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,13 @@ class Preferences:
     avoids: tuple[Ban, ...] = ()
     folds: bool = False  # whether constants must be folded for it, since it would compute them on every call
     weight_kernel: str = ""  # the form of integer weights that it has kernels for: "dynamic" or "blocks"
+    unsigned: bool = False  # whether its integer kernels want activations in uint8
     stft: str = "factored"  # or "convolution" or "product", for short frames
     delegated: tuple[Ban, ...] = ()  # what its quick delegate takes, if it runs the rest on reference kernels
 
     def is_slow(self, node: Node, is_computed: Callable[[Value], bool]) -> bool:
         """A call on quantized values stays as its quantizer left it: XNNPACK crashes on a float transpose of one."""
-        is_quantized = any(value.producer and value.producer.op in families.DEQUANTIZE for value in node.operands)
-        return not is_quantized and _is_among(self.avoids, node, is_computed)
+        return not reads_dequantized(node) and _is_among(self.avoids, node, is_computed)
 
     def is_delegated(self, node: Node, is_computed: Callable[[Value], bool]) -> bool:
         return _is_among(self.delegated, node, is_computed)

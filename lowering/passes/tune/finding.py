@@ -14,6 +14,7 @@ from lowering.ir.leaves import strict_key
 from lowering.ir.ops import effects, families
 from lowering.ir.program import Program
 from lowering.ir.types import DType
+from lowering.passes.tune import codes
 from lowering.rewrite.folding.dependence import foldable_nodes
 from lowering.support.sections import plural
 from lowering.targets.fit import Fit
@@ -33,6 +34,10 @@ def describe_work(fit: Fit) -> Iterator[str]:
         is_lossy = target.preferences.weight_kernel == "dynamic"
         lossy = "; lossy: their inputs are split into two 8-bit parts" if is_lossy else ""
         yield f"{plural(len(weights), 'layer')} with integer weights can have a kernel of {target.name}{lossy}"
+    if target.preferences.unsigned and (signed := fit.analyse(codes.find_signed)):
+        yield f"the integer kernels of {target.name} want uint8, and {plural(len(signed), 'activation')} have int8"
+    if target.moves_codes and (codes.find_repeated(program) or any(map(codes.is_open_move, program.graph.walk()))):
+        yield f"{target.name} would misread a repeated Q, or a move that lacks one"
     is_computed, avoided = fit.analyse(Dependence).is_computed, {ban.op for ban in target.preferences.avoids}
     nodes = (node for node in program.graph.walk() if node.op in avoided or node.packet in avoided)
     if slow := [node for node in nodes if target.preferences.is_slow(node, is_computed)]:

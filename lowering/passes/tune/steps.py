@@ -8,7 +8,7 @@ from collections.abc import Callable
 from lowering.analysis import liveness
 from lowering.ir.graph import Node
 from lowering.ir.program import Program
-from lowering.passes.tune import finding, kernels, tidying
+from lowering.passes.tune import codes, finding, kernels, tidying
 from lowering.rewrite import catalogue
 from lowering.rewrite.driver import Driver
 from lowering.rewrite.editor import Editor
@@ -35,6 +35,8 @@ def run(program: Program, target: Target) -> Counter[str]:
         edit("squared without a root", tidying.square_without_roots)
         if preferences.weight_kernel:
             edit("gave a layer its integer kernel", lambda editor: kernels.rewrite(editor, preferences.weight_kernel))
+        if preferences.unsigned:
+            edit("made an activation's codes unsigned", lambda editor: codes.make_unsigned(program))
         edit("shared keys without copies", lambda editor: _share_keys(editor, target))
         if preferences.avoids:
             edit("took a quicker form", lambda editor: _avoid_slow_forms(editor, target))
@@ -49,8 +51,36 @@ def run(program: Program, target: Target) -> Counter[str]:
         edit("made a gather a transpose", tidying.transpose_for_gathers)
         edit("merged two moves", tidying.cancel_moves)
         edit("shared equal work", tidying.share_repeats)
+        if target.moves_codes:
+            edit("dropped a repeated Q", _drop_repeated_codes)
+            edit("kept a move on codes", _close_moves)
+            editor.settle()
+            edit("gave a reader its own DQ", lambda editor: codes.separate_readers(program))
     program.remove_weights(value for value in liveness.unused_weights(program) if value not in idle)
     return done
+
+
+def _drop_repeated_codes(editor: Editor) -> int:
+    found = [node for node in codes.find_repeated(editor.program) if finding.can_change(node, editor.memory)]
+    for node in found:
+        dequantize = node.operands[0].producer
+        assert dequantize is not None
+        editor.replace(node, dequantize.operands[0], heir=None)
+    return len(found)
+
+
+def _close_moves(editor: Editor) -> int:
+    """Each gets a pair on the grid that its values lie on already."""
+    count = 0
+    for node in list(editor.program.graph.walk()):
+        if codes.is_open_move(node) and finding.can_change(node, editor.memory):
+            moved, readers = node.result, list(node.result.uses)
+            paired = editor.call(kernels.round_trip, moved, *codes.grid_before(node), before=node.next, like=node)
+            for reader in readers:
+                reader.replace_operand(moved, paired)
+            editor.note_strides(paired, moved.tensor)
+            count += 1
+    return count
 
 
 def _share_keys(editor: Editor, target: Target) -> int:
