@@ -33,7 +33,7 @@ def export_with_torchao(bits, path):
 def main(scratch):
     from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 
-    source = fixtures.path("smollm2_cached")
+    source = fixtures.path("smollm2_cached_whole")
     ways = {"float32": (source,)}
     for bits in (8, 4):
         ways[f"`cast:storage=int{bits}`"] = source, f"cast:storage=int{bits}"
