@@ -30,7 +30,6 @@ from lowering.targets.backends.formats import BACKENDS, Backend
 
 Announce = Callable[[str], None]
 MOST_ROUNDS = 8  # of mending
-_SPARED = ("fold", "tune", "legalize", "qdq")  # they would rewrite the Q/DQ nodes that encodings are read from
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,8 @@ def _run_round(job: Job, announce: Announce, sessions: Sessions, lessons: list[L
     passes = pipeline.Run(program, job.passes)
     applied: list[str] = []
     dumps: list[str] = []
-    for step, model, reason in targeting.steps(program, job.passes, job.target, _SPARED if job.encodings else ()):
+    spared = Trait.REWRITES_QDQ if job.encodings else None
+    for step, model, reason in targeting.steps(program, job.passes, job.target, spared):
         announce(step.name)
         starts_anew = Trait.STARTS_ANEW in type(step).traits
         if original and starts_anew and (steps := passes.pop_checkpoints()):

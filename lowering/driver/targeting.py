@@ -11,7 +11,7 @@ from lowering.errors import BadInput, CannotLower, LoweringError
 from lowering.ir.program import Program
 from lowering.passes import registry
 from lowering.passes.applying import apply_pass
-from lowering.passes.base import Pass
+from lowering.passes.base import Pass, Trait
 from lowering.support.sections import plural
 from lowering.targets.legality import Legality
 from lowering.targets.target import Target
@@ -23,10 +23,12 @@ class Step(NamedTuple):
     reason: str = ""  # why it was chosen; empty for a pass that the user gave
 
 
-def steps(program: Program, given: Sequence[Pass], target: Target | None, spared: Sequence[str] = ()) -> Iterator[Step]:
+def steps(
+    program: Program, given: Sequence[Pass], target: Target | None, spared: Trait | None = None
+) -> Iterator[Step]:
     """The passes of a run. Each is to be applied before the next is asked for, since a choice depends on its result.
 
-    Those that `spared` names are not chosen.
+    Those with the trait `spared` are not chosen.
     """
     split = _count_early(given, target) if target else len(given)
     yield from map(Step, given[:split])
@@ -34,7 +36,8 @@ def steps(program: Program, given: Sequence[Pass], target: Target | None, spared
         if _share_state(program.models):  # a back end would give each its own
             target = replace(target, state=False)
         for model in program.models:
-            yield from _choose(model, target, list(spared), is_one_of_several=bool(program.others))
+            done = [name for name in registry.names() if spared in registry.find(name).traits]
+            yield from _choose(model, target, done, is_one_of_several=bool(program.others))
     yield from map(Step, given[split:])
 
 
@@ -56,9 +59,7 @@ def _count_early(given: Sequence[Pass], target: Target) -> int:
 
 
 def _legalizer(target: Target) -> Pass:
-    pass_class, _ = registry.split("legalize")
-    options = {"target": target.files[0] if target.files else target.name, "bans": tuple(map(str, target.learnt))}
-    return pass_class(**options)
+    return next(filter(None, (registry.find(name).for_target(target) for name in registry.names())))
 
 
 def _choose(model: Program, target: Target, done: list[str], *, is_one_of_several: bool) -> Iterator[Step]:

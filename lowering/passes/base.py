@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lowering.ir.graph import Node
     from lowering.ir.program import Program
     from lowering.targets.fit import Fit
+    from lowering.targets.target import Target
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class Trait(StrEnum):
     STARTS_ANEW = "starts_anew"  # its result is not to be compared with its input, so `--verify` goes on from there
     FIXES_SIZES = "fixes_sizes"  # so `verify` gives the original the sizes that the result has
     FOLDS = "folds"  # computes constants, which can make sizes static
+    REWRITES_QDQ = "rewrites_qdq"  # so it is not chosen for a run that reads encodings from the Q/DQ nodes
     LISTS_QPARAMS = "lists_qparams"  # its `describe`, in detail, is what `inspect --qparams` shows
 
 
@@ -151,4 +153,9 @@ class Pass(ABC):
     @classmethod
     def choose(cls, fit: Fit) -> Choice | None:
         """For `--target`: this pass, if the target needs it. Built-in passes are asked by phase. Imports no torch."""
+        return None
+
+    @classmethod
+    def for_target(cls, target: Target) -> Pass | None:
+        """This pass, if it is the one that rewrites whichever nodes the target refuses."""
         return None

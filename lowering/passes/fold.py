@@ -43,7 +43,7 @@ class Fold(Pass):
     name = "fold"
     fidelity = Fidelity.EXACT
     phase = Phase.FOLD
-    traits = (Trait.REWRITES, Trait.FOLDS)
+    traits = (Trait.REWRITES, Trait.FOLDS, Trait.REWRITES_QDQ)
 
     bind: tuple[str, ...] = option((), "Inputs to fix at their values in `inputs`, or else at the archive's samples.")
     inputs: Path | None = option(None, "A safetensors file of values, by input name. Without `bind`, all are bound.")

@@ -63,7 +63,7 @@ def test_wrong_numbers_and_a_crash_are_mended_and_the_lesson_spares_the_search()
     report = run("-o", "first.onnx", *planted)
     learnt = [(lesson["kind"], lesson["op"], "self:rank2" in lesson["form"]) for lesson in report["target"]["learnt"]]
     assert learnt == [("crashed", "aten.dot.default", False), ("wrong", "aten.softplus.default", True)]
-    assert report["output"]["ops"]["aten.softplus.default"] == 1  # that of the vector, which is right
+    assert report["output"]["ops"]["aten.softplus.default"] == 2  # only the form is banned: both now take vectors
     Path("learnt.toml").write_text(report["target"]["learnt_toml"])
     assert run("-o", "second.onnx", "--target", "learnt.toml", *planted)["target"]["learnt"] == []
     assert Path("first.onnx").read_bytes() == Path("second.onnx").read_bytes()
@@ -89,7 +89,11 @@ def test_xnnpack_is_spared_a_dequantized_weight_in_a_float_convolution():
 
 
 def test_if_no_rule_helps_the_error_has_the_back_ends_line_and_the_source_line():
-    export(lambda x: torch.linalg.eigvalsh(x @ x.mT).sin(), [torch.randn(20, 20)], "in.pt2")
+    class Spectrum(nn.Module):
+        def forward(self, x):
+            return torch.linalg.eigvalsh(x @ x.mT).sin()
+
+    export(Spectrum(), [torch.randn(20, 20)], "in.pt2")
     args = "run", "in.pt2", "-o", "out.onnx", *declare_legal("onnx", "linalg_eigvalsh")
     told = forked.command(*args, status=3).stderr
     assert "No ONNX function found" in told and "aten.linalg_eigvalsh is to blame" in told

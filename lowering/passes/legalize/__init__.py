@@ -29,7 +29,7 @@ class Legalize(Pass):
 
     name = "legalize"
     fidelity = Fidelity.ROUNDING
-    traits = (Trait.REWRITES, Trait.ADDS_VALUES, Trait.CHANGES_SHAPES)
+    traits = (Trait.REWRITES, Trait.ADDS_VALUES, Trait.CHANGES_SHAPES, Trait.REWRITES_QDQ)
 
     target: BuiltIn | Path | None = option(None, "A built-in target, or a TOML file.")
     without: tuple[str, ...] = option((), "Dtypes and ops to do without, as in int64+float64+aten.unfold.")
@@ -60,8 +60,11 @@ class Legalize(Pass):
             reason = f"{target.name} takes at most {target.limits.max_rank} axes"
         else:
             return None
-        step = cls(target.files[0] if target.files else cast(BuiltIn, target.name), bans=tuple(map(str, target.learnt)))
-        return Choice(step, reason, find_mendable(fit), edges.describe_misfits(fit.program, target))
+        return Choice(cls.for_target(target), reason, find_mendable(fit), edges.describe_misfits(fit.program, target))
+
+    @classmethod
+    def for_target(cls, target: Target) -> Legalize:
+        return cls(target.files[0] if target.files else cast(BuiltIn, target.name), bans=tuple(map(str, target.learnt)))
 
     @classmethod
     def obstacles(cls, program: Program) -> list[Obstacle]:

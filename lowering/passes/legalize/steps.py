@@ -134,7 +134,12 @@ class Legalizer:
 
     def _drive(self, is_legal: Callable[[Node], bool]) -> None:
         editor, outcome = self._editor, self._outcome
-        driver = Driver(editor, self._rules, is_legal, objection=self._legality.objection)
+
+        def is_final(node: Node) -> bool:
+            """Where no op is listed, `prims` are legal too. But one is no use in place of its twin in ATen."""
+            return is_legal(node) and (node in self._original or not node.op.startswith("prims."))
+
+        driver = Driver(editor, self._rules, is_final, objection=self._legality.objection)
         driver.run()
         self._reasons |= {node: reason or self._reasons.get(node, "") for node, reason in driver.refused.items()}
         for node, rule in driver.replaced.items():

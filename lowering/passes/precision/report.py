@@ -40,7 +40,7 @@ def changes_of(trial: Trial, narrow: DType, budget: float) -> Changes:
         f"{len(narrowed):,} of {plural(len(products), 'matrix product')} ({share:.0%} of their work) are in {narrow}, "
         f"with {plural(len(islands), 'island')} and a relative error of {trial.error:.2g}\n"
         f"scaled {plural(scaled, 'value')}, clamped {plural(rewriter.clamped, 'fill')}, "
-        f"and added {plural(rewriter.forms.casts, 'cast')}"
+        f"and added {plural(rewriter.forms.casts, 'dtype cast')}"
     )
     counts = {"products": len(products), "narrow_products": len(narrowed), "islands": len(islands)}
     listed = [

@@ -48,7 +48,7 @@ class Qdq(Pass):
     name = "qdq"
     fidelity = Fidelity.EXACT
     phase = Phase.RECORDS
-    traits = (Trait.LISTS_QPARAMS,)
+    traits = (Trait.LISTS_QPARAMS, Trait.REWRITES_QDQ)
 
     mode: Literal["annotate", "fold", "restore", "repair"] = option("annotate", "What happens to the Q/DQ nodes.")
     only: tuple[str, ...] = option((), "Fold and report on these modules alone: globs, or kinds such as @attention.")

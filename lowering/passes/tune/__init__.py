@@ -30,7 +30,7 @@ class Tune(Pass):
     name = "tune"
     fidelity = Fidelity.ROUNDING
     phase = Phase.SPEED
-    traits = (Trait.REWRITES, Trait.ADDS_VALUES, Trait.CHANGES_SHAPES)
+    traits = (Trait.REWRITES, Trait.ADDS_VALUES, Trait.CHANGES_SHAPES, Trait.REWRITES_QDQ)
 
     target: BuiltIn | Path | None = option(None, "A built-in target, or a TOML file.")
     bans: tuple[str, ...] = option((), "Forms of ops that it must not bring in.")

@@ -68,8 +68,14 @@ def _keeps_type(node: Node) -> bool:
     return (was.dtype, was.device, was.layout) == (now.dtype, now.device, now.layout)
 
 
-@rule(_COPIES)
-def as_plain_clone(x: Tensor) -> Tensor:
+@rule(_COPIES - families.aten("clone"))
+def as_clone(x: Tensor) -> Tensor:
+    return x.clone()
+
+
+@rule(aten.clone)
+def as_plain_clone(x: Tensor, memory_format: Any) -> Tensor:
+    require(memory_format is not None, "")
     return x.clone()
 
 

@@ -20,6 +20,7 @@ from tests.programs import Function, command, export, lower
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 Q = torch.ops.quantized_decomposed
+STATIC = ["q_cnn_per_tensor", "q_cnn_per_channel", "q_cnn_unfolded", "q_block_static", "q_llama_static", "q_chains"]
 IMPORTS = ("torch.ao.quantization.fx._decomposed", "torchao")
 
 
@@ -66,7 +67,7 @@ def check_within_a_step(source, encodings, model):
         torch.testing.assert_close(torch.from_numpy(ours), theirs, atol=step, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["q_cnn_per_tensor", "q_cnn_unfolded", "q_llama_static", "q_chains"])
+@pytest.mark.parametrize("name", STATIC)
 def test_the_file_alone_gives_the_quantized_model_back(name):
     warnings, encodings, model = encode(fixtures.path(name))
     assert warnings == []
@@ -93,6 +94,12 @@ def test_what_the_format_lacks_is_named():
     warnings, encodings, _ = encode(fixtures.path("q_affine_block"))
     assert len(warnings) == 1 and "computed at run time" in warnings[0]
     assert [entry["block_size"] for entry in encodings] == [16] * 4
+
+
+def test_dynamic_quantization_is_named_and_its_weights_are_written():
+    warnings, encodings, _ = encode(fixtures.path("q_block_dynamic"))
+    assert len(warnings) == 1 and "computed at run time" in warnings[0]
+    assert len(encodings) == 4
 
 
 def test_it_needs_an_onnx_output_and_records(empty_folder):

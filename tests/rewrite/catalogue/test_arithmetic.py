@@ -76,7 +76,7 @@ def test_logic_on_bool():
 
 def test_prims_become_aten():
     def model(x):
-        return prims.sub(1.0, x), prims.sum(x, [0]), prims.prod(x, [0, 1]), prims.rev(x, [1]), prims.var(x, [1])
+        return prims.sub(1.0, x), prims.sum(x, [0]), prims.prod(x, [0, 1]), prims.rev(x, [1]), prims.var(x, [1], 1)
 
     check_rule(model, (torch.randn(3, 4),), without="prims.sub+prims.sum+prims.prod+prims.rev+prims.var")
 
@@ -86,7 +86,6 @@ OPINFOS = """
     cdist:cdist+_cdist_forward nn.functional.pdist:pdist+_pdist_forward new_ones full_like linspace arange eye addmm
     addbmm nn.functional.bilinear:bilinear linalg.inv linalg.solve linalg.solve_ex linalg.det linalg.slogdet
     linalg.cholesky_ex linalg.solve_triangular triangular_solve cholesky_solve linalg.lu linalg.lu_solve
-    matrix_exp:matrix_exp+linalg_matrix_exp
 """.split()
 
 
@@ -101,6 +100,17 @@ def test_opinfo_samples(entry):
     check_opinfo(name, without=without, count=4, where=is_static, atol=1e-4)
 
 
+def test_the_exponential_of_a_matrix_is_as_accurate_as_pytorchs():
+    """In float32 both lose the entries that are small beside the others, so float64 is the judge there."""
+    without = "aten.matrix_exp+aten.linalg_matrix_exp"
+    check_opinfo("matrix_exp", without=without, dtype=torch.float64, rtol=1e-9, atol=1e-9)
+    x = torch.empty(50, 5, 5).uniform_(-9, 9)
+    ours = legalized(torch.matrix_exp, (x,), f"without={without}").module()
+    exact = x.double().matrix_exp()
+    errors = [((run(x) - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))).mean() for run in (ours, torch.matrix_exp)]
+    assert errors[0] < 2 * errors[1]
+
+
 def test_reductions_keep_dynamic_sizes():
     def model(x):
         return x.var(0), x.mean(), x.argmax(0), (x > 0).all(0), x.new_ones(x.shape[0])
@@ -113,7 +123,7 @@ def test_a_singular_matrix_is_told_by_info_and_a_large_one_is_refused():
     matrices = torch.tensor([[[0.0, 1], [1, 0]], [[1, 2], [2, 4]], [[0, 1], [0, 1]]])
     check_rule(lambda a: torch.linalg.inv_ex(a).info, (matrices,), without="aten.linalg_inv_ex")
     with pytest.raises(lowering.CannotLower) as caught:
-        legalized(torch.linalg.inv_ex, (torch.eye(33),), "without=aten.linalg_inv_ex")
+        legalized(lambda a: torch.linalg.inv_ex(a).inverse, (torch.eye(33),), "without=aten.linalg_inv_ex")
     assert "up to 32 × 32" in caught.value.problems[0].reason
 
 
