@@ -113,9 +113,14 @@ def add_to_dict(program: Program, keyword: str, leaves: Mapping[str, Leaf]) -> B
     """The sample inputs with more entries in a keyword argument that is a dict, or is new."""
     if not program.samples.size:
         return program.samples
-    args, kwargs = _root(program)
     entries = {name: encode_leaf(leaf) for name, leaf in leaves.items()}
-    return write_saved((args, {**kwargs, keyword: {**kwargs.get(keyword, {}), **entries}}))
+    match _root(program):
+        case (args, dict(kwargs)) if isinstance(kwargs.get(keyword, {}), dict):
+            return write_saved((args, {**kwargs, keyword: {**kwargs.get(keyword, {}), **entries}}))
+    raise CannotLower(
+        "the sample inputs are not plain arguments and keywords, so none can be added to them",
+        hint="export the model again, with plain tensors, tuples or dicts as its inputs",
+    )
 
 
 def _root(program: Program) -> Any:

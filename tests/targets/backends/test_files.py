@@ -195,13 +195,13 @@ def test_state_is_kept_over_two_calls_or_refused(backend):
 
 @on("onnx", "litert", "openvino", "coreml")
 def test_a_refusal_names_the_line_and_leaves_the_earlier_output(backend):
-    model = torch.nn.Sequential(Function(lambda x: torch.special.bessel_j0(x) + 1))
-    export(model, [torch.randn(3)], "in.pt2")
+    model = torch.nn.Sequential(Function(lambda x: torch.linalg.eigvalsh(x) + 1))
+    export(model, [torch.randn(3, 3)], "in.pt2")
     earlier = Path(f"out{backend.suffix}")
     earlier.mkdir() if backend.is_folder else earlier.write_text("earlier")
     with pytest.raises(CannotLower) as caught:
         convert("in.pt2", earlier, backend, target=taking_everything(backend))
-    assert "bessel_j0" in str(caught.value) and len(str(caught.value)) < 600
+    assert "linalg_eig" in str(caught.value) and len(str(caught.value)) < 600
     (problem,) = caught.value.problems
     assert problem.site.module == "0" and "self.function(*args)" in problem.site.code
     assert sorted(os.listdir()) == ["in.pt2", earlier.name]
