@@ -37,6 +37,11 @@ def test_the_report_tells_what_changed_once_for_all_blocks():
     assert result.stderr == ""
 
 
+def test_an_output_named_json_gets_a_warning_that_it_is_an_archive():
+    assert "out.JSON will be a .pt2 archive" in command("run", "mel.pt2", "-o", "out.JSON").stderr
+    assert zipfile.is_zipfile("out.JSON")
+
+
 def test_the_json_report_is_the_same_printed_and_written_and_has_every_row():
     report = command_json("run", "llama.pt2", "-o", "out.pt2", "-p", "prune", "--report", "reports/r.json")
     assert report == json.loads(Path("reports/r.json").read_text())

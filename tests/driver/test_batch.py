@@ -25,7 +25,10 @@ def test_a_batch_gives_the_bytes_of_single_runs_and_a_table():
     # A file's size depends on where it was exported, since it holds the paths of its source lines.
     sizes = " -> ".join(size_text(os.path.getsize(path)) for path in ("llama.pt2", "out/llama.pt2"))
     assert "2 done" in result.stdout and sizes in result.stdout and result.stderr == ""
-    assert "| `llama.pt2` | done |" in Path("r.md").read_text()
+    table, *details = Path("r.md").read_text().split("<details><summary><code>")
+    assert "| `llama.pt2` | done |" in table and "prune" not in table
+    assert [text.partition("<")[0].split()[0].rstrip(":") for text in details] == ["llama.pt2", "mel.pt2"]
+    assert all("prune" in text and "</details>" in text for text in details)
     command("run", "llama.pt2", "-o", "single.pt2", "-p", "prune")
     assert Path("single.pt2").read_bytes() == Path("out/llama.pt2").read_bytes()
 

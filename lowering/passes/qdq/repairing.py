@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from lowering.analysis import liveness
 from lowering.analysis.groups import Groups
-from lowering.bridge import operators, tensors
+from lowering.bridge import tensors
 from lowering.errors import CannotLower, Problem
 from lowering.ir.graph import Argument, Node, Value
 from lowering.ir.ops import families
@@ -19,6 +19,7 @@ from lowering.passes.qdq import converting, findings, flow, listing, ops
 from lowering.passes.qdq.analysis import Analysis
 from lowering.passes.qdq.sites import Grid, Site, Sites, cover
 from lowering.rewrite.editor import Editor
+from lowering.rewrite.quantizing import round_trip
 from lowering.support.sections import plural
 
 _FATAL = ("bad_scale", "bad_range", "zero_point_out_of_range")
@@ -195,13 +196,7 @@ def _spell(value: Value, grid: Grid) -> list[Argument]:
     return [Argument("input", value), *map(Argument, grid._fields, grid)]
 
 
-def _round_trip(x: torch.Tensor, *grid: Any) -> Any:
-    codes = operators.call("quantized_decomposed.quantize_per_tensor.default", (x, *grid), {})
-    options = {} if x.dtype == torch.float32 else {"out_dtype": x.dtype}
-    return operators.call("quantized_decomposed.dequantize_per_tensor.default", (codes, *grid), options)
-
-
 def _add_pair(editor: Editor, value: Value, grid: Grid, reader: Node) -> None:
-    rounded = editor.call(_round_trip, value, *grid, before=reader)
+    rounded = editor.call(round_trip, value, *grid, before=reader)
     editor.note_strides(rounded, value.tensor)
     reader.replace_operand(value, rounded)

@@ -57,11 +57,6 @@ def _call(name: str, *args: Any) -> Any:
     return operators.call(f"{name}.default", args, {})
 
 
-def round_trip(x: Tensor, *grid: Any) -> Any:
-    codes = _call("quantized_decomposed.quantize_per_tensor", x, *grid)
-    return _call("quantized_decomposed.dequantize_per_tensor", codes, *grid)
-
-
 def _zeros(*shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.int8)
 

@@ -14,6 +14,7 @@ from lowering.rewrite.driver import Driver
 from lowering.rewrite.editor import Editor
 from lowering.rewrite.folding import folder
 from lowering.rewrite.folding.storing import Policy
+from lowering.rewrite.quantizing import round_trip
 from lowering.targets.legality import Legality
 from lowering.targets.target import Target
 
@@ -75,7 +76,7 @@ def _close_moves(editor: Editor) -> int:
     for node in list(editor.program.graph.walk()):
         if codes.is_open_move(node) and finding.can_change(node, editor.memory):
             moved, readers = node.result, list(node.result.uses)
-            paired = editor.call(kernels.round_trip, moved, *codes.grid_before(node), before=node.next, like=node)
+            paired = editor.call(round_trip, moved, *codes.grid_before(node), before=node.next, like=node)
             for reader in readers:
                 reader.replace_operand(moved, paired)
             editor.note_strides(paired, moved.tensor)
