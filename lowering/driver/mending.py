@@ -59,8 +59,11 @@ class _Learner:
                 Problem(f"{node.site.op} is to blame, and no rule helps", node.site) for node in reducer.culprits
             ]
             raise CannotLower(str(fault), problems=problems, hint=hint)
+        cure = next((offer for offer in offers if not reducer.attempt(offer[2])), None)
+        if cure is None and fault.kind == "crashed":  # it may crash on anything, and each try starts it anew
+            return []
         # If each still fails, its rule has led to another such op, which the next round finds.
-        node, ban, _ = next((offer for offer in offers if not reducer.attempt(offer[2])), offers[0])
+        node, ban, _ = cure or offers[0]
         lessons = [Lesson(ban, fault.kind, str(fault), node.site)]
         return [*lessons, *self._try_siblings(ban)] if len(reducer.culprits) == 1 and ban.form else lessons
 

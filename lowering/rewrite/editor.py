@@ -121,6 +121,8 @@ class Editor:
         results = self.call(rule, *args, kwargs=kwargs, before=node, like=(*inner, node)[0], expect=expect)
         made = nodes_between(start, node)
         try:
+            if any(type(leaf) is Value and leaf.producer is node for leaf in leaves_of(results)):
+                raise CannotLower("nothing else gives this size")
             self.replace(node, results, heir=made[-1] if made else None, inner=inner)
         except CannotLower:
             graph.remove(*nodes_between(start, node))  # with any copy that an earlier result was given

@@ -51,7 +51,7 @@ class Preferences:
     avoids: tuple[Ban, ...] = ()
     folds: bool = False  # whether constants must be folded for it, since it would compute them on every call
     weight_kernel: str = ""  # the form of integer weights that it has kernels for: "dynamic" or "blocks"
-    unsigned: bool = False  # whether its integer kernels want activations in uint8
+    unsigned: bool = False  # whether its integer kernels want activations and weights in uint8
     stft: str = "factored"  # or "convolution" or "product", for short frames
     delegated: tuple[Ban, ...] = ()  # what its quick delegate takes, if it runs the rest on reference kernels
 

@@ -94,7 +94,8 @@ def test_every_field_can_be_set():
     lines = [f'{key} = "{text}"' for key, text in given.items()] + [f"{k} = {v}".lower() for k, v in flipped.items()]
     target = read("\n".join(lines))
     assert {key: getattr(target, key) for key in given | flipped} == given | flipped
-    assert {field.name for field in fields(Target)} - {*given, *flags} == {"ops", "without", "limits", "files"}
+    others = {"ops", "without", "limits", "files", "bans", "learnt", "preferences"}
+    assert {field.name for field in fields(Target)} - {*given, *flags} == others
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from lowering.rewrite.ranges import Range, Ranges, range_of_data, range_of_dtype
 
 _INT32 = range_of_dtype(DType.int32)
 _MOST_BITS, _LEAST_BITS = 31, 10  # an assumption that leaves an input fewer bits is no use to anyone
+_INDICES = (DType.int64, DType.int32)  # an earlier round may have narrowed the input
 _SIZES = None  # among the inputs, stands for all dynamic sizes
 Bits = Mapping[Value | None, int]
 
@@ -21,7 +22,7 @@ Bits = Mapping[Value | None, int]
 def prove_fit(program: Program, values: Sequence[Value]) -> tuple[list[str], list[str]]:
     """Return what is assumed: that things fit in int32, and anything stricter. Or raise `CannotLower`."""
     narrowed = set(values)
-    inputs = [value for value in program.user_inputs if value.is_tensor and value.tensor.dtype is DType.int64]
+    inputs = [value for value in program.user_inputs if value.is_tensor and value.tensor.dtype in _INDICES]
     least: dict[Value | None, int] = {_SIZES: _LEAST_BITS} | dict.fromkeys(inputs, _LEAST_BITS)
     for value, sample in samples.read(program).items():
         if value in least and isinstance(sample, Data):
@@ -45,7 +46,11 @@ def prove_fit(program: Program, values: Sequence[Value]) -> tuple[list[str], lis
             bits = freer
     ranges = _assume(program, bits)
     ranges.of(tuple(values))
-    named = {f"every element of the input {value.name}": bits[value] for value in inputs}
+    named = {
+        f"every element of the input {value.name}": bits[value]
+        for value in inputs
+        if value.tensor.dtype is DType.int64 or bits[value] < _MOST_BITS
+    }
     named |= {"every dynamic size": bits[_SIZES]} if ranges.capped else {}
     return (
         [f"it is assumed that {name} fits in int32" for name, count in named.items() if count >= _MOST_BITS],

@@ -1,4 +1,4 @@
-"""Exact changes to the Q and DQ nodes of activations, without which a back end's integer kernels do not match."""
+"""Exact changes to the Q and DQ nodes, without which a back end's integer kernels do not match."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from lowering.ir.program import Program
 from lowering.ir.types import DType
 
 _Q, _DQ = (f"quantized_decomposed.{verb}_per_tensor.default" for verb in ("quantize", "dequantize"))
+_DQ_BY_CHANNEL = "quantized_decomposed.dequantize_per_channel.default"
+_LAYERS = families.CONVOLUTIONS | families.aten("linear matmul mm bmm")
 _GRID = ("scale", "zero_point", "quant_min", "quant_max", "dtype")
 _MOVES = families.SLICES | families.PERMUTATIONS | families.SQUEEZES | families.RESHAPES
 
@@ -30,6 +32,21 @@ def make_unsigned(program: Program) -> int:
             for name in ("zero_point", "quant_min", "quant_max"):
                 node.set_arg(name, node.arg(name) + 128)
     return len(found)
+
+
+def find_signed_weights(program: Program) -> list[Node]:
+    """The DQ nodes of stored int8 codes that a layer multiplies by quantized activations."""
+
+    def is_stored(node: Node) -> bool:
+        has_zero_point = node.op == _DQ or node.arg("zero_points") is not None
+        return has_zero_point and node.arg("dtype") is DType.int8 and all(map(program.weight_of, node.operands))
+
+    def reads_codes(layer: Node) -> bool:
+        source = layer.operands[0].producer
+        return layer.packet in _LAYERS and source is not None and source.op == _DQ
+
+    found = (node for node in program.graph if node.op in (_DQ, _DQ_BY_CHANNEL) and is_stored(node))
+    return [node for node in found if not node.result.mentions and any(map(reads_codes, node.result.uses))]
 
 
 def is_open_move(node: Node) -> bool:

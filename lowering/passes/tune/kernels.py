@@ -14,6 +14,7 @@ from lowering.ir.graph import Node, Value
 from lowering.ir.program import Program
 from lowering.ir.types import DType
 from lowering.passes.tune import finding
+from lowering.passes.tune.codes import find_signed_weights
 from lowering.rewrite.editor import Editor
 from lowering.rewrite.precomputing import find_sources, store
 
@@ -46,6 +47,31 @@ def rewrite(editor: Editor, kernel: str) -> int:
         editor.expand(layer, rule, layer.operands[0], stored[codes], scales, layer.arg("bias"), bounds, group)
         count += 1
     return count
+
+
+def make_weights_unsigned(editor: Editor) -> int:
+    """On x86 without VNNI, products of uint8 and int8 are summed in pairs in 16 bits, and saturate."""
+    program, stored = editor.program, dict[Value, Value]()
+
+    def move_up(value: Value, dtype: torch.dtype, reader: Node) -> Value:
+        if value not in stored:
+            moved = editor.call(_add_128, value, dtype, before=reader)
+            stored[value] = store(program, moved, f"{program.inputs[value].target}_unsigned")
+        return stored[value]
+
+    found = [node for node in find_signed_weights(program) if finding.can_change(node, editor.memory)]
+    for node in found:
+        node.replace_operand(node.operands[0], move_up(node.operands[0], torch.uint8, node))
+        node.set_arg("dtype", DType.uint8)
+        if zeros := node.arg("zero_points", None):
+            node.set_arg("zero_points", move_up(zeros, torch.int64, node))
+        for name in ("quant_min", "quant_max") if zeros else ("zero_point", "quant_min", "quant_max"):
+            node.set_arg(name, node.arg(name) + 128)
+    return len(found)
+
+
+def _add_128(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    return (codes.int() + 128).to(dtype)
 
 
 def _is_symmetric(program: Program, weight: Node) -> bool:

@@ -38,6 +38,7 @@ def run(program: Program, target: Target) -> Counter[str]:
             edit("gave a layer its integer kernel", lambda editor: kernels.rewrite(editor, preferences.weight_kernel))
         if preferences.unsigned:
             edit("made an activation's codes unsigned", lambda editor: codes.make_unsigned(program))
+            edit("made a weight's codes unsigned", kernels.make_weights_unsigned)
         edit("shared keys without copies", lambda editor: _share_keys(editor, target))
         if preferences.avoids:
             edit("took a quicker form", lambda editor: _avoid_slow_forms(editor, target))

@@ -20,6 +20,7 @@ class Backend(NamedTuple):
     is_folder: bool = False
     keeps_state: bool = False
     holds_several: bool = False  # models, each as a method
+    takes_numbers: bool = False  # as inputs, beside tensors
     may_fix_sizes: bool = False  # whether its converter keeps dynamic sizes only in some programs
     platform: str = ""  # the only one that its runtime exists for
 
@@ -66,10 +67,12 @@ class Backend(NamedTuple):
 BACKENDS = {
     backend.name: backend
     for backend in (
-        Backend("onnx", "ONNX Runtime", ".onnx", ("onnx", "onnxscript", "onnxruntime"), companion=".onnx.data"),
+        Backend(
+            "onnx", "ONNX Runtime", ".onnx", ("onnx", "onnxscript", "onnxruntime"), ".onnx.data", takes_numbers=True
+        ),
         Backend("executorch", "ExecuTorch", ".pte", ("executorch",), keeps_state=True, holds_several=True),
         Backend("litert", "LiteRT", ".tflite", ("litert-torch",), may_fix_sizes=True),
-        Backend("openvino", "OpenVINO", ".xml", ("openvino",), companion=".bin"),
+        Backend("openvino", "OpenVINO", ".xml", ("openvino",), ".bin", takes_numbers=True),
         Backend("coreml", "Core ML", ".mlpackage", ("coremltools",), is_folder=True, platform="darwin"),
     )
 }

@@ -17,7 +17,7 @@ from lowering.ir.call_text import output_names
 from lowering.ir.graph import Argument, Node, Value, target_of
 from lowering.ir.program import USER_OUTPUT, ModuleCall, OutputSpec, Program
 from lowering.ir.trees import Tree
-from lowering.ir.types import CPU, LiteralType
+from lowering.ir.types import CPU, DType, LiteralType
 from lowering.targets.backends.formats import Backend
 
 
@@ -49,6 +49,11 @@ def clean(program: Program, backend: Backend) -> Program:
     if not backend.keeps_state and (written := find_written(program)):
         hint = "-p stateless makes state an input and an output"
         raise CannotLower(f"a {backend.suffix} file would lose what a call writes to {', '.join(written)}", hint=hint)
+    if not backend.takes_numbers and (
+        numbers := [value.name for value in passed_inputs(program) if not value.is_tensor]
+    ):
+        message = f"a {backend.suffix} file takes only tensors, and {numbers[0]} is a number"
+        raise CannotLower(message, hint="export it as a tensor, or with a fixed value")
     copy = replace(program, others=[]).copy()
     copy.name, copy.origin, copy.guards, copy.samples = "model", None, [], MemoryBlob(b"")
     copy.members = storage.plain_members()
@@ -81,14 +86,20 @@ def _flatten_outputs(program: Program) -> None:
 
 
 def _copy_shared_outputs(program: Program) -> None:
-    """Most formats give a tensor one name, so an output may be neither an input nor another output."""
+    """Most formats give a tensor one name, so an output may be neither an input nor another output.
+
+    Converters see through a clone, so the copy is made by arithmetic.
+    """
     graph, outputs = program.graph, list(program.graph.outputs)
     named = set(graph.inputs)
     for position, (output, spec) in enumerate(zip(graph.outputs, program.outputs, strict=True)):
         if spec.kind == USER_OUTPUT and output.is_tensor:
             if output in named:
+                is_bool = output.tensor.dtype is DType.bool
+                op, other = ("aten.logical_and.default", output) if is_bool else ("aten.mul.Tensor", 1)
                 copy = graph.new_value(f"{output.name}_copy", output.type)
-                graph.insert(Node(target_of("aten.clone.default"), [Argument("self", output)], [copy], name=copy.name))
+                arguments = [Argument("self", output), Argument("other", other)]
+                graph.insert(Node(target_of(op), arguments, [copy], name=copy.name))
                 outputs[position] = copy
             named.add(output)
     graph.outputs = outputs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,17 @@ from lowering.targets.backends.messages import Conversion, Interface, Port
 class _Named(torch.nn.Module):
     """The converter exports a module again, and names the file's inputs and outputs after keywords and keys."""
 
-    def __init__(self, program: ExportedProgram, outputs: list[str]) -> None:
+    def __init__(self, program: ExportedProgram, conversion: Conversion) -> None:
         super().__init__()
-        self.model, self.outputs = program.module(), outputs
+        self.model = program.module()
 
-    def forward(self, /, **inputs: Any) -> dict[str, Any]:
-        return dict(zip(self.outputs, self.model(*inputs.values()), strict=True))
+        def forward(**inputs: Any) -> dict[str, Any]:
+            return dict(zip(conversion.outputs, self.model(*inputs.values()), strict=True))
+
+        # Export pairs dynamic sizes with parameters, and cannot do so for `**inputs`.
+        parameters = [Parameter(name, Parameter.KEYWORD_ONLY) for name in conversion.inputs]
+        vars(forward)["__signature__"] = Signature(parameters)
+        self.forward = forward
 
 
 def convert(program: ExportedProgram, conversion: Conversion) -> None:
@@ -34,12 +40,12 @@ def convert(program: ExportedProgram, conversion: Conversion) -> None:
     dynamic = {name: _find_dynamic_axes(fake) for name, fake in fakes.items()}
 
     def write(**options: Any) -> None:
-        module = _Named(program, conversion.outputs)
+        module = _Named(program, conversion)
         litert_torch.convert(module, sample_kwargs=examples, **options).export(str(conversion.destination))
 
     if any(dynamic.values()):
         try:
-            write(dynamic_shapes={"inputs": dynamic})
+            write(dynamic_shapes=dynamic)
             Model(conversion.destination)
             return
         except Exception:
@@ -47,9 +53,7 @@ def convert(program: ExportedProgram, conversion: Conversion) -> None:
     write()
 
 
-def _make_example(fake: Any) -> torch.Tensor:
-    if not isinstance(fake, torch.Tensor):
-        raise TypeError("a .tflite file takes only tensors as inputs")
+def _make_example(fake: torch.Tensor) -> torch.Tensor:
     return torch.zeros(list(map(example_size, fake.shape)), dtype=fake.dtype)
 
 

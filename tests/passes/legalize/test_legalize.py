@@ -11,7 +11,7 @@ from lowering.passes.base import Fidelity
 from lowering.passes.legalize import Legalize
 from lowering.rewrite import catalogue
 from lowering.rewrite.rules import Rules
-from tests.programs import Function
+from tests.programs import Function, export
 from tests.rewrite.catalogue.checks import check_rule, legalized, ops_in
 
 X, IDS = torch.linspace(-2, 3, 12).view(3, 4), torch.tensor([[2, 0, 1, 3]])
@@ -124,6 +124,12 @@ def test_an_op_that_refuses_int32_indices_gives_way_where_int64_is_lacking(tmp_p
     program = legalized(lambda x, ids: x.t()[ids], (X, IDS), f"target={tmp_path}/npu.toml,without=int64")
     torch.testing.assert_close(program.module()(X, IDS.int()), X.t()[IDS])
     assert not makers_of(program, torch.int64)
+
+
+def test_a_size_that_nothing_else_gives_is_refused(tmp_path):
+    path = export(lambda x: x.shape[0] * 2, [X], tmp_path / "in.pt2", dynamic=[{0: torch.export.Dim("rows")}])
+    with pytest.raises(lowering.CannotLower, match="nothing else gives this size"):
+        Legalize(without=("aten.sym_size",)).apply(lowering.load(path))
 
 
 def test_cond_becomes_a_choice_only_if_both_branches_are_safe():

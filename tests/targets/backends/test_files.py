@@ -135,6 +135,11 @@ def test_the_file_has_the_callers_names_and_the_same_bytes_each_time(backend, em
 def test_dynamic_sizes_are_kept(backend):
     model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.ReLU()).eval()
     export(model, [torch.randn(3, 4)], "in.pt2", dynamic=({0: Dim("batch", max=32)},))
+    if backend.may_fix_sizes:  # its converter keeps them for a product, but not for a bias or a ReLU
+        report = convert("in.pt2", f"out{backend.suffix}", backend, verify=True)
+        assert "dimension 0 of input is fixed at 3" in report.target.warnings[0]
+        model = torch.nn.Linear(4, 3, bias=False).eval()
+        export(model, [torch.randn(3, 4)], "in.pt2", dynamic=({0: Dim("batch", max=32)},))
     report = convert("in.pt2", f"out{backend.suffix}", backend, verify=True)
     assert report.target.warnings == []
     assert len(report.verification.cases) > 1
@@ -156,23 +161,26 @@ def test_a_size_without_a_bound_gets_one_that_is_announced(backend):
 def test_complex_values_pair_with_real_ones(backend):
     export(lambda z: z * z, [torch.randn(3, dtype=torch.complex64)], "in.pt2")
     report = convert("in.pt2", "out.onnx", backend, verify=True)
-    assert "float32 in the file, with a last axis of 2" in report.target.warnings[0]
-    report = convert("in.pt2", "out.onnx", backend, "complex", verify=True)
     assert "the input args_0 is now float32[3, 2], and was complex64[3]" in report.signature_changes
     assert lowering.verify("in.pt2", "out.onnx")
 
 
 @on("onnx", "executorch")
-def test_numbers_go_in_and_out(backend):
+def test_numbers_come_out_and_go_in_or_are_refused(backend):
     dynamic = [{0: Dim("rows", max=20)}, Dim.DYNAMIC]
     export(lambda x, n: (x + n, x.shape[0] * 2), [torch.randn(3, 2), 5], "in.pt2", dynamic=dynamic)
+    if not backend.takes_numbers:
+        with pytest.raises(CannotLower, match="takes only tensors, and args_1 is a number"):
+            convert("in.pt2", f"out{backend.suffix}", backend)
+        export(lambda x: (x + 1, x.shape[0] * 2), [torch.randn(3, 2)], "in.pt2", dynamic=dynamic[:1])
     report = convert("in.pt2", f"out{backend.suffix}", backend, target=taking_everything(backend), verify=True)
     assert {row.name for row in report.verification.comparisons} == {"output 0", "output 1"}
 
 
 @on(*BACKENDS)
 def test_an_output_may_be_an_input_or_come_twice(backend):
-    export(lambda x, unused: (x, (y := x + 1), y, x.sum()), [torch.randn(3), torch.randn(2)], "in.pt2")
+    args = torch.randn(3), torch.arange(2), torch.randn(2)
+    export(lambda x, n, unused: (x, n, (y := x + 1), y, (flag := x > 0), flag, x.sum()), args, "in.pt2")
     assert convert("in.pt2", f"out{backend.suffix}", backend, verify=True).verification
 
 
@@ -189,8 +197,11 @@ def test_state_is_kept_over_two_calls_or_refused(backend):
         assert "a second call" in report.verification.cases
         assert lowering.verify("in.pt2", "out.pte")
     else:
-        with pytest.raises(CannotLower, match="would lose what a call writes to total"):
+        with pytest.raises(CannotLower, match="keeps no state, and a call writes to args_1"):
             convert("in.pt2", f"out{backend.suffix}", backend, target=taking_everything(backend))
+        export(Function(lambda self, x: self.total.add_(x) * 2, total=torch.randn(3)), [torch.randn(3)], "in.pt2")
+        report = convert("in.pt2", f"out{backend.suffix}", backend, target=taking_everything(backend), verify=True)
+        assert "stateless" in [step.name for step in report.passes] and report.verification
 
 
 @on("onnx", "litert", "openvino", "coreml")
@@ -219,7 +230,7 @@ def test_a_broken_file_is_bad_input(backend):
 @on("litert")
 def test_the_runtime_judges_a_pt2_output(backend):
     export(lambda n: n * 100_000, [torch.tensor([70_000, 3])], "in.pt2")  # right only in 64 bits
-    with pytest.raises(job.Unverified, match="in LiteRT, output 0 is off"):
+    with pytest.raises(CannotLower, match="in LiteRT: output 0 is off"):
         convert("in.pt2", "out.pt2", backend, target=taking_everything(backend), verify=True)
     assert os.listdir() == ["in.pt2"]
 
