@@ -225,6 +225,12 @@ class Program:
         self.weights[target] = replace(self.weights[target], type=data.type, blob=data.blob)
         value.type = data.type
 
+    def make_buffers(self, values: Iterable[Value]) -> None:
+        """Of these inputs, each constant becomes a buffer, and stays out of `state_dict`."""
+        for value in values:
+            if (spec := self.inputs[value]).kind is InputKind.CONSTANT:
+                self.inputs[value] = spec._replace(kind=InputKind.BUFFER, persistent=False)
+
     def remove_weights(self, values: Iterable[Value]) -> None:
         doomed = set(values)
         targets = {self.inputs.pop(value).target for value in doomed}

@@ -252,10 +252,9 @@ class _Places:
         weights = {value: program.weight_of(value) for value in graph.inputs if value.uses or value in self._writer}
         blobs = [weight.blob for weight in weights.values() if weight and weight.has_memory]
         specs = []
+        program.make_buffers(mutated)  # only a buffer can hold state
         for value in mutated:
             spec, weight = program.inputs[value], weights[value]
-            if spec.kind is InputKind.CONSTANT:  # only a buffer can hold state
-                spec = program.inputs[value] = spec._replace(kind=InputKind.BUFFER, persistent=False)
             if weight and blobs.count(weight.blob) > 1:
                 _refuse(self._writer[value], f"it writes to {spec.target}, whose memory another weight shares")
             specs.append(OutputSpec(_MUTATION[spec.kind], spec.target or value.name))
