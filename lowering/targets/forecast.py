@@ -141,6 +141,8 @@ class _Forecast:
 
     def _has_rule(self, op: str, tried: set[str]) -> bool:
         rules = table[op].split("|") if op in (table := read_table()) else []
+        twin = f"prims.{op.split('.')[1]}.default"  # which only leads back
+        rules = [rule for rule in rules if rule.strip() != twin]
         return any(all(self._can_reach(_in_full(called), tried) for called in rule.split()) for rule in rules)
 
 

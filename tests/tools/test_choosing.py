@@ -97,7 +97,7 @@ def test_fold_settles_sizes_that_come_from_constants():
 
 def test_a_tower_is_bound_to_its_grid_and_the_reason_says_so():
     chosen = carry_out(storage.load(fixtures.path("qwen2_vl_pre")), target('without = ["item"]'))
-    assert list(chosen) == ["vision"] and "grid alone" in chosen["vision"]
+    assert list(chosen) == ["vision", "tune:target=npu.toml"] and "grid alone" in chosen["vision"]
 
 
 def test_complex128_is_truncated_only_without_float64_and_that_is_announced():
@@ -128,13 +128,13 @@ def test_a_complex_op_with_no_real_form_is_refused_with_the_others():
 
 def test_all_that_no_pass_mends_is_refused_at_once():
     def function(self, x):
-        return F.dropout(x + self.total.add_(1), 0.5, True), torch.linalg.qr(x).Q
+        return F.dropout(x.add_(self.total), 0.5, True), torch.linalg.qr(x).Q
 
     model = Function(function, total=torch.zeros(1, device="meta"))
     found = program(model, torch.ones(3, 3, device="meta"), dynamic=[{0: Dim.DYNAMIC}])
     with pytest.raises(CannotLower) as caught:
         next_pass(found, target('state = false\ndynamic = false\nwithout = ["dropout", "linalg_qr"]'), [])
-    for told in ("meta device", "writes to total", "only static sizes", "aten.dropout in training", "aten.linalg_qr"):
+    for told in ("meta device", "writes to args_0", "only static sizes", "aten.dropout in training", "aten.linalg_qr"):
         assert told in str(caught.value)
     assert "model.eval()" in caught.value.hint
 

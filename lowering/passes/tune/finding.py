@@ -37,7 +37,7 @@ def describe_work(fit: Fit) -> Iterator[str]:
     if target.preferences.unsigned and (signed := fit.analyse(codes.find_signed)):
         yield f"the integer kernels of {target.name} want uint8, and {plural(len(signed), 'activation')} have int8"
     if target.preferences.unsigned and (signed := fit.analyse(codes.find_signed_weights)):
-        yield f"the integer kernels of {target.name} overflow on some CPUs, where {plural(len(signed), 'weight')} have int8"
+        yield f"on some CPUs the sums of {target.name} saturate with {plural(len(signed), 'weight')} in int8"
     if target.moves_codes and (codes.find_repeated(program) or any(map(codes.is_open_move, program.graph.walk()))):
         yield f"{target.name} would misread a repeated Q, or a move that lacks one"
     is_computed, avoided = fit.analyse(Dependence).is_computed, {ban.op for ban in target.preferences.avoids}

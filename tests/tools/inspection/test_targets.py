@@ -119,9 +119,11 @@ def test_the_printed_command_makes_the_program_legal():
 
 def test_what_is_wrong_with_the_export_itself_is_an_obstacle():
     path = export(Function(lambda self, x: x + self.total.add_(1), total=torch.zeros(1)), [X], "in.pt2")
-    found = judge(path, "state = false")
+    (item,) = judge(path, "state = false")["obstacles"]["items"]
+    assert "writes to total" in item["what"] and item["fix"] == "stateless"
+    found = judge(export(lambda x: x.add_(1) * 2, [X.clone()], "in.pt2"), "state = false")
     (item,) = found["obstacles"]["items"]
-    assert "writes to total" in item["what"] and item["fix"] is None and found["obstacles"]["command"] is None
+    assert "writes to args_0" in item["what"] and item["fix"] is None and found["obstacles"]["command"] is None
 
 
 def test_plain_inspect_has_a_line_for_each_target_and_does_not_say_none_found():

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import fixtures
+from fixtures.pretrained import Listener
 from tests.backends import executorch_runner, onnx_runner
-from tests.judge import judge, judge_fixture, judge_module, run_stock
+from tests.judge import judge_fixture, judge_module, run_stock
 from tests.passes.complex.spectral.models import CASES
 from tests.programs import export, lower
 
@@ -34,7 +35,11 @@ def test_spectral_architectures_lower_and_match(name, tmp_path):
 def test_pretrained_whisper_encodes_a_chirp_as_before(tmp_path):
     source, seconds = fixtures.path("whisper"), torch.arange(480_000) / 16_000
     calls = [(((torch.sin(600 * seconds**2) / 4 + torch.randn(1, 480_000) / 50),), {})]
-    judge(lowered(source, tmp_path), calls, run_stock(source, calls), atol=1e-3, rtol=1e-4)
+    # The encoder magnifies rounding, by an amount that depends on the CPU. So the original's own error is the measure.
+    with torch.no_grad():
+        exact = Listener("openai/whisper-tiny").eval().double()(calls[0][0][0].double())
+    ours, original = ((run_stock(path, calls)[0][0] - exact).norm() for path in (lowered(source, tmp_path), source))
+    assert ours < 2 * original < 1e-4 * exact.norm()
 
 
 @pytest.mark.parametrize(("name", "dynamic"), ON_BACK_ENDS)
