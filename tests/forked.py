@@ -16,6 +16,7 @@ def _child(words, folder, environment, streams):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None
     for number, path in enumerate(streams, 1):
         os.dup2(os.open(path, os.O_WRONLY), number)
     if words[0] == "python":
@@ -42,7 +43,7 @@ def run(words, cwd=".", env=None):
 
 
 def command(*args, status=0, **options):
-    """Like `tests.programs.command`, and seconds quicker for a command that needs torch."""
+    """Like `tests.programs.command`, but forked even with `cwd` or `env`."""
     result = run(["lower-model", *args], **options)
     assert result.returncode == status, f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
     return result

@@ -1,6 +1,7 @@
 """Make small programs, lower them, look into them, and call the command."""
 
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -11,6 +12,7 @@ import torch
 from lowering.driver import job
 from lowering.ir import storage
 from lowering.passes import registry
+from tests import forked
 
 
 class Function(torch.nn.Module):
@@ -52,9 +54,12 @@ def ops_of(path):
 
 
 def command(*args, status=0, **options):
-    """Run `lower-model` as a process, and assert its exit status."""
-    line = [sys.executable, "-m", "lower_model_cli", *map(str, args)]
-    result = subprocess.run(line, capture_output=True, text=True, **options)
+    """Run `lower-model` as a process, and assert its exit status. With options of `subprocess`, it starts afresh."""
+    if options:
+        line = [sys.executable, "-m", "lower_model_cli", *map(str, args)]
+        result = subprocess.run(line, capture_output=True, text=True, **options)
+    else:
+        result = forked.run(["lower-model", *args], env=dict(os.environ))
     assert result.returncode == status, f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
     return result
 

@@ -15,7 +15,7 @@ from lowering.ir import storage
 from lowering.ir.types import DType
 from lowering.passes.qdq.sites import Grid, cover
 from tests.judge import judge_module, run_stock
-from tests.programs import Function, command, command_json, export, lower, ops_of
+from tests.programs import Function, command, command_json, command_json, export, lower, ops_of
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 Q = torch.ops.quantized_decomposed
@@ -116,7 +116,7 @@ def test_findings_are_obstacles_until_they_are_gone():
     assert "-p qdq:mode=repair" in command("inspect", "annotated.pt2").stdout
     command("run", "annotated.pt2", "-o", "out.pt2", "--require", "clean-qdq", status=3)
     command("run", "annotated.pt2", "-o", "out.pt2", "--require", "clean-qdq", "-p", "qdq:mode=repair")
-    assert "none found" in command("inspect", "out.pt2").stdout
+    assert command_json("inspect", "out.pt2")["obstacles"]["items"] == []
 
 
 def test_fake_quantization_has_records_and_becomes_real():

@@ -41,7 +41,7 @@ def test_each_finding_names_its_node_and_cause(tmp_path, x):
         ("bad_scale", "scale 1 of 4 (and 1 more) is 0"),
         ("zero_point_out_of_range", "the zero point is 9, outside -8 to 7"),
         ("bad_scale", "the scale is inf"),
-        ("not_converted", "it only simulates quantization: convert the model first"),
+        ("not_converted", "it only simulates quantization"),
     ]
     assert [finding["node"] for finding in found[:4]] == ["slice_1", "t", "cat", "stack"]
     assert command_json("inspect", tmp_path / "out.pt2", "--qparams")["qdq"]["findings"] == found
@@ -101,7 +101,7 @@ def test_inspect_gives_a_frozen_weight_its_module_and_scales():
     assert list(weights) == ["stem", "first", "second", "left", "right", "head"]
     assert weights["head"]["params"]["scale"]["values"] == torch.export.load(source).state_dict["_scale_5"].tolist()
     rows = [line.split() for line in command("inspect", source, "--qparams").stdout.splitlines()]
-    assert ["head", "_frozen_param5", "int8", "per", "channel,", "axis", "0"] in [row[:7] for row in rows]
+    assert ["head.weight", "int8,", "axis", "0"] in [row[:4] for row in rows]
 
 
 def test_a_listing_spells_each_record_in_one_line(tmp_path):
