@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -49,6 +51,21 @@ def folder(empty_folder):
 def on_path(monkeypatch):
     """A shell finds this environment's `lower-model` and `python`, even if it was not activated."""
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+
+
+@pytest.fixture(scope="session")
+def start_once():
+    from lowering.targets.backends import session
+
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda backend, started=session.started: stack.enter_context(started(backend)))
+
+
+@pytest.fixture
+def shared_children(start_once, monkeypatch):
+    """In this process, one child serves each back end. To import a back end takes longer than most tests."""
+    started = "lowering.targets.backends.session.started"
+    monkeypatch.setattr(started, lambda backend: contextlib.nullcontext(start_once(backend)))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,8 @@ import torch
 from lowering.driver import job
 from lowering.ir import storage
 from lowering.passes import registry
+from lowering.targets import reading
+from lowering.targets.backends import formats
 from tests import forked
 
 
@@ -41,6 +43,12 @@ def export(model, args, path, *, dynamic=None, kwargs=None, decompose=False):
 def lower(source, destination, *passes, **options):
     """Do what `lower-model run` does, in this process, and return the report."""
     return job.run(job.Job(Path(source), Path(destination), passes=tuple(map(registry.parse, passes)), **options))
+
+
+def convert(source, destination, *passes, **options):
+    """Like `lower`, to the file of a back end."""
+    backend = formats.of_suffix(Path(destination).suffix)
+    return lower(source, destination, *passes, format=backend, target=reading.find(backend.name), **options)
 
 
 def document(path):

@@ -52,7 +52,7 @@ def test_a_recipes_target_is_chosen_for_reported_recorded_and_depended_on():
     assert [key for key in report["target"] if f"`{key}`" not in page] == []
 
 
-@pytest.mark.parametrize("late", ["qdq:mode=fold", "shard:mesh=tp2", "offload"])
+@pytest.mark.parametrize("late", ["qdq:mode=fold", "shard:mesh=tp2", "offload:level=leaf"])
 def test_chosen_passes_go_before_those_that_must_come_late(late):
     passes = (registry.parse("prune"), registry.parse(late))
     report = job.run(job.Job(Path("in.pt2"), Path("out"), passes=passes, target=reading.find("conf/npu.toml")))

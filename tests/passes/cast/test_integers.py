@@ -9,9 +9,9 @@ from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quanti
 
 from lowering.errors import BadInput
 from tests.judge import run_stock
-from tests.programs import command_json, export, lower
+from tests.programs import convert, export, lower
 
-pytestmark = pytest.mark.usefixtures("empty_folder")
+pytestmark = pytest.mark.usefixtures("empty_folder", "shared_children")
 IMPORTS = ("torch.ao.quantization.fx._decomposed",)
 
 
@@ -89,7 +89,7 @@ def test_options_that_do_not_go_together_are_refused(options):
 def test_a_back_end_runs_it_and_keeps_it_small(empty_folder, suffix, storage):
     model = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 256))
     export(model, [torch.randn(3, 256)], "in.pt2")
-    command_json("run", "in.pt2", "-o", f"out.{suffix}", "-p", f"cast:storage={storage}", "--verify")
+    assert convert("in.pt2", f"out.{suffix}", f"cast:storage={storage}", verify=True).verification
     size = sum(file.stat().st_size for file in empty_folder.glob("out.*"))
     is_packed = storage == "int4" and suffix != "xml"  # OpenVINO's converter gives each code a byte
     assert size < 2 * 256 * 512 * (0.85 if is_packed else 1.2)

@@ -13,12 +13,10 @@ from onnx import helper, numpy_helper
 from torch.nn import functional as F
 
 import fixtures
-from lowering.targets import reading
-from lowering.targets.backends.formats import BACKENDS
 from tests.judge import run_stock
-from tests.programs import Function, command, export, lower
+from tests.programs import Function, command, convert, export
 
-pytestmark = pytest.mark.usefixtures("empty_folder")
+pytestmark = pytest.mark.usefixtures("empty_folder", "shared_children")
 Q = torch.ops.quantized_decomposed
 STATIC = ["q_cnn_per_tensor", "q_cnn_per_channel", "q_cnn_unfolded", "q_block_static", "q_llama_static", "q_chains"]
 IMPORTS = ("torch.ao.quantization.fx._decomposed", "torchao")
@@ -48,8 +46,7 @@ def put_back(model, encodings):
 
 
 def encode(source):
-    options = dict(target=reading.find("onnx"), format=BACKENDS["onnx"], encodings=Path("out.json"), verify=True)
-    report = lower(source, "out.onnx", "qdq:mode=fold", **options)
+    report = convert(source, "out.onnx", "qdq:mode=fold", encodings=Path("out.json"), verify=True)
     document, model = json.loads(Path("out.json").read_text()), onnx.load("out.onnx")
     assert document["version"] == "2.0.0"
     assert not {node.op_type for node in model.graph.node} & {"QuantizeLinear", "DequantizeLinear"}

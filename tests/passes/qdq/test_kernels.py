@@ -8,9 +8,9 @@ import torch.ao.quantization.fx._decomposed
 
 import fixtures
 from lowering.targets import reading
-from tests.programs import command, lower, ops_of
+from tests.programs import command, convert, lower, ops_of
 
-pytestmark = pytest.mark.usefixtures("empty_folder")
+pytestmark = pytest.mark.usefixtures("empty_folder", "shared_children")
 MODELS = ["q_vit_xnnpack", "q_cnn_xnnpack", "q_llama_xnnpack"]
 
 
@@ -23,7 +23,9 @@ def test_onnx_runtime_has_an_integer_kernel_for_each_layer(name):
     import onnx
     import onnxruntime
 
-    command("run", fixtures.path(name), "-o", "out.onnx", "--verify")
+    assert convert(fixtures.path(name), "out.onnx", verify=True).verification
+    stored = [tensor for tensor in onnx.load("out.onnx").graph.initializer if len(tensor.dims) in (2, 4)]
+    assert onnx.TensorProto.INT8 not in {tensor.data_type for tensor in stored}  # it would saturate without VNNI
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = "fused.onnx"
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

@@ -15,7 +15,7 @@ from lowering.ir import storage
 from lowering.ir.types import DType
 from lowering.passes.qdq.sites import Grid, cover
 from tests.judge import judge_module, run_stock
-from tests.programs import Function, command, command_json, command_json, export, lower, ops_of
+from tests.programs import Function, command, command_json, export, lower, ops_of
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 Q = torch.ops.quantized_decomposed

@@ -1,8 +1,6 @@
 """Each back end's own file, judged by that back end's runtime and eager PyTorch. One child serves each."""
 
-import contextlib
 import dataclasses
-import functools
 import os
 from pathlib import Path
 
@@ -17,12 +15,11 @@ from lowering.ir import storage
 from lowering.ir.types import Device
 from lowering.passes import registry
 from lowering.targets import reading
-from lowering.targets.backends import session as sessions
 from lowering.targets.backends.formats import BACKENDS
 from lowering.targets.target import Target
 from tests.programs import Function, export
 
-pytestmark = pytest.mark.usefixtures("empty_folder")
+pytestmark = pytest.mark.usefixtures("empty_folder", "shared_children")
 RUNNABLE = ["onnx", "executorch", "litert", "openvino"]
 
 
@@ -52,15 +49,6 @@ def export_tagger(path, model=None):
     args, kwargs = (torch.randint(11, (2, 5)), {"shift": torch.randn(4)}, 2.0), {"bias": torch.randn(3)}
     export(model, args, path, kwargs=kwargs)
     return model
-
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_children():
-    """To import a back end takes longer than all its tests."""
-    with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        start = functools.cache(lambda backend, started=sessions.started: stack.enter_context(started(backend)))
-        patch.setattr(sessions, "started", lambda backend: contextlib.nullcontext(start(backend)))
-        yield
 
 
 def on(*names):
