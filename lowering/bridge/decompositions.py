@@ -14,7 +14,7 @@ from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
 from lowering.bridge import operators, recurrent
 from lowering.bridge.expansion import Definition, Expansion
 from lowering.bridge.operators import Overload
-from lowering.bridge.recorder import trusted
+from lowering.bridge.recorder import avoid_writes, trusted
 from lowering.errors import CannotLower
 from lowering.ir.leaves import map_leaves
 from lowering.ir.ops import families, is_core
@@ -146,6 +146,7 @@ def has_step(op: str) -> bool:
 
 def one_step(op: str, args: Any, kwargs: Any) -> Any:
     """A rule: the op's own definition, with the ATen ops in that left whole."""
+    avoid_writes()  # as `cosine_similarity` makes to its norms
     layout_stays = op.startswith(("aten.as_strided", "aten._reshape_alias"))  # the op means the layout that it is given
     return _decompose(op, _step, _step_of_prim, args, kwargs, layout_stays)
 

@@ -23,6 +23,7 @@ from lowering.bridge.fakes import SYMBOLIC, Fakes
 from lowering.bridge.shapes import FRESH_FROM
 from lowering.ir.graph import Argument, Graph, Node, Value
 from lowering.ir.leaves import leaves_of, map_leaves
+from lowering.ir.ops import effects
 from lowering.ir.program import Data
 from lowering.ir.types import Type, expressions_in
 
@@ -78,6 +79,12 @@ def trusted() -> Iterator[None]:
         yield
 
 
+def avoid_writes() -> None:
+    """In a rule: from here on, a write to a tensor of the rule's own, which has no views, is recorded as a pure op."""
+    if recorder := _active.get(None):
+        recorder.avoids_writes = True
+
+
 def is_certain(condition: bool | torch.SymBool) -> bool:
     """In a rule, whether a condition on sizes holds for every valid input."""
     if isinstance(condition, bool):
@@ -99,10 +106,21 @@ def _quiet() -> Iterator[None]:
         logger.disabled = before
 
 
+def _find_pure_twin(op: Any) -> Any:
+    """`clamp_min.Tensor` for `clamp_min_.Tensor`, if it takes the same arguments."""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or not name.endswith("_") or torch.Tag.inplace_view in op.tags:
+        return None
+    twin = getattr(getattr(aten, name[:-1], None), op._overloadname, None)
+    names = [[formal.name for formal in each._schema.arguments] for each in (op, twin) if each]
+    return twin if twin and names[0] == names[1] else None
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self, fakes: Fakes, tables: dict[Any, Data]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.fakes = fakes
+        self.avoids_writes = False
         self._tables = tables
         self._values: dict[int, tuple[Value, Any]] = {}  # by id; holding the fake keeps its id taken
         self._template = Template(Graph(), {}, set())
@@ -170,6 +188,11 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is aten.lift_fresh.default and id(args[0]) not in self._values:
             return self._lift(args[0])
+        if self.avoids_writes and (pure := _find_pure_twin(func)) and self._is_private(args[0]):
+            with self:
+                contents = pure(*args, **kwargs).to(args[0].dtype)
+            self._values[id(args[0])] = self._describe(contents), args[0]
+            return args[0]
         with self.fakes.shapes.trusted():
             result = func(*args, **kwargs)
         schema = func._schema
@@ -191,6 +214,12 @@ class Recorder(TorchDispatchMode):
         if not types or schema.is_mutable or torch.Tag.nondeterministic_seeded in func.tags:
             self._template.impure.add(node)
         return result
+
+    def _is_private(self, fake: Any) -> bool:
+        value = self._describe(fake)
+        if type(value) is not Value or value.producer is None or effects.aliased_by(value.producer):
+            return False
+        return not any(value in effects.aliased_by(user) for user in value.uses)
 
     def _finish(self, result: Any) -> Template:
         """Drop the nodes whose results are never read."""

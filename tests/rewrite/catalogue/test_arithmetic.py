@@ -179,3 +179,17 @@ def test_torchao_quantization_is_exact(mapping, block):
         return dequantize(quantize(x, *given), *given)
 
     check_exactly(model, TIES)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nanmean",
+        "nn.functional.cosine_similarity",
+        "nn.functional.hinge_embedding_loss",
+        "nn.functional.margin_ranking_loss",
+    ],
+)
+def test_a_decomposition_that_writes_to_its_own_tensors_leaves_no_write(name):
+    program = check_opinfo(name, without=f"aten.{name.rpartition('.')[2]}")
+    assert [op for op in ops_in(program) if op.endswith("_")] == []
