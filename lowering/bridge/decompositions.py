@@ -71,6 +71,8 @@ def _core_table() -> dict[Any, Definition]:
         aten.var_mean.correction: _var_mean,
         aten.rand_like.default: partial(_drawn_like, torch.rand),
         aten.randn_like.default: partial(_drawn_like, torch.randn),
+        prims.fmax.default: lambda a, b: torch.where((a > b) | (b != b), a, b),
+        prims.fmin.default: lambda a, b: torch.where((a < b) | (b != b), a, b),
         prims.copy_to.default: lambda a, b: a.copy_(b),
         prims.convert_element_type.default: lambda a, dtype: a.to(dtype),
         prims.broadcast_in_dim.default: _broadcast_in_dim,

@@ -109,11 +109,16 @@ def _quiet() -> Iterator[None]:
 def _find_pure_twin(op: Any) -> Any:
     """`clamp_min.Tensor` for `clamp_min_.Tensor`, if it takes the same arguments."""
     name = op.overloadpacket.__name__
-    if op.namespace != "aten" or not name.endswith("_") or torch.Tag.inplace_view in op.tags:
+    if (
+        op.namespace != "aten"
+        or not (op._schema.is_mutable and name.endswith("_"))
+        or torch.Tag.inplace_view in op.tags
+    ):
         return None
-    twin = getattr(getattr(aten, name[:-1], None), op._overloadname, None)
+    stem = re.sub("^__i", "__", name) if name.startswith("__") else name[:-1]
+    twin = getattr(getattr(aten, stem, None), op._overloadname, None)
     names = [[formal.name for formal in each._schema.arguments] for each in (op, twin) if each]
-    return twin if twin and names[0] == names[1] else None
+    return twin if twin and not twin._schema.is_mutable and names[0] == names[1] else None
 
 
 class Recorder(TorchDispatchMode):

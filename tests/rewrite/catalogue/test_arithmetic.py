@@ -184,6 +184,7 @@ def test_torchao_quantization_is_exact(mapping, block):
 @pytest.mark.parametrize(
     "name",
     [
+        "isclose",
         "nanmean",
         "nn.functional.cosine_similarity",
         "nn.functional.hinge_embedding_loss",
@@ -192,4 +193,9 @@ def test_torchao_quantization_is_exact(mapping, block):
 )
 def test_a_decomposition_that_writes_to_its_own_tensors_leaves_no_write(name):
     program = check_opinfo(name, without=f"aten.{name.rpartition('.')[2]}")
-    assert [op for op in ops_in(program) if op.endswith("_")] == []
+    assert [op for op in ops_in(program) if op.endswith("_") and op != "aten.__and__"] == []
+
+
+def test_fmax_and_fmin_pass_over_nan():
+    a, b = torch.tensor([1.0, math.nan, 3.0, math.nan]), torch.tensor([2.0, 5.0, math.nan, math.nan])
+    check_rule(lambda a, b: (a.fmax(b), a.fmin(b)), (a, b), (b, a), without="aten.fmax+aten.fmin")
