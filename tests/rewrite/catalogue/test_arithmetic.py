@@ -193,7 +193,8 @@ def test_torchao_quantization_is_exact(mapping, block):
 )
 def test_a_decomposition_that_writes_to_its_own_tensors_leaves_no_write(name):
     program = check_opinfo(name, without=f"aten.{name.rpartition('.')[2]}")
-    assert [op for op in ops_in(program) if op.endswith("_") and op != "aten.__and__"] == []
+    schemas = [node.target._schema for node in program.graph.nodes if hasattr(node.target, "_schema")]
+    assert [schema.name for schema in schemas if schema.is_mutable] == []
 
 
 def test_fmax_and_fmin_pass_over_nan():
