@@ -39,6 +39,10 @@ class Blob(ABC):
         """Return a private, writable buffer; where possible, it is paged in on demand."""
         return self.read()
 
+    def map_unaligned(self) -> bytearray | mmap | memoryview:
+        """Like `map`, for a reader that does not need elements to be aligned."""
+        return self.map()
+
     def checksum(self) -> int:
         from zlib_ng.zlib_ng import crc32
 

@@ -117,6 +117,14 @@ def test_verify_compares_other_float_dtypes_only_with_a_tolerance():
 
 
 @torch.no_grad()
+def test_t5_has_room_for_the_large_values_of_a_short_text():
+    name = "google-t5/t5-small"
+    lower(fixtures.path("t5_small"), "out.pt2", "precision")
+    args = pretrained.tokenize(name, ["Two", "Short."])
+    assert error_of(run("out.pt2", *args), pretrained.Encoder(name).eval()(*args)) < 0.01
+
+
+@torch.no_grad()
 def test_flan_t5_is_right_on_other_padded_text_also_in_onnx_runtime():
     name = "google/flan-t5-small"
     report = lower(fixtures.path("flan_t5_small"), "out.pt2", "precision")

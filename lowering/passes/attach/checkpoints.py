@@ -29,8 +29,10 @@ class _Span(Blob):
             yield part
 
     def map(self) -> bytearray | memoryview:
-        is_worth_it = self.size >= CHUNK_BYTES and self._start % self._alignment == 0
-        return (self._source.map(self._start, self.size) if is_worth_it else None) or self.read()
+        return self.read() if self._start % self._alignment else self.map_unaligned()
+
+    def map_unaligned(self) -> bytearray | memoryview:
+        return (self._source.map(self._start, self.size) if self.size >= CHUNK_BYTES else None) or self.read()
 
 
 def read(path: Path) -> dict[str, Data]:

@@ -28,7 +28,7 @@ class SliceBlob(Blob):
 
         if not self.size:
             return
-        memory = self._whole.blob.map()
+        memory = self._whole.blob.map_unaligned()
         array = as_array(self._whole.type, memory)
         pages = memory.obj if isinstance(memory, memoryview) else None
         for block, runs in _blocks(array.reshape(array.shape or (1,)), self._runs or [[range(1)]]):

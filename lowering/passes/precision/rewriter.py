@@ -18,7 +18,7 @@ from lowering.passes.precision.masks import FILL, Masks
 from lowering.passes.precision.running import Ranges
 from lowering.rewrite.editor import Editor
 
-_HEADROOM = 8  # how much larger a value may get on other inputs
+_HEADROOM = 64  # how much larger a value may get on other inputs: on a short text, T5's grow over 8 times
 _LEAST_HEADROOM = 2  # where the op cannot be rescaled
 _HOPELESS = 1e20  # scaled into range, a peak like this leaves nothing of the other elements
 _TINIEST = 2.0**-24  # of float16: an epsilon must not vanish
