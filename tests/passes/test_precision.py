@@ -117,10 +117,10 @@ def test_verify_compares_other_float_dtypes_only_with_a_tolerance():
 
 
 @torch.no_grad()
-def test_t5_has_room_for_the_large_values_of_a_short_text():
+def test_t5_has_room_for_the_large_values_of_a_few_tokens():
     name = "google-t5/t5-small"
     lower(fixtures.path("t5_small"), "out.pt2", "precision")
-    args = pretrained.tokenize(name, ["Two", "Short."])
+    args = pretrained.tokenize(name, ["Two", "The dog takes a long nap in the afternoon sun."])
     assert error_of(run("out.pt2", *args), pretrained.Encoder(name).eval()(*args)) < 0.01
 
 

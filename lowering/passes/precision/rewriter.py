@@ -18,7 +18,7 @@ from lowering.passes.precision.masks import FILL, Masks
 from lowering.passes.precision.running import Ranges
 from lowering.rewrite.editor import Editor
 
-_HEADROOM = 64  # how much larger a value may get on other inputs: on a short text, T5's grow over 8 times
+_HEADROOM = 32  # how much larger a value may get on other inputs: at some tokens, T5's grow over 8 times
 _LEAST_HEADROOM = 2  # where the op cannot be rescaled
 _HOPELESS = 1e20  # scaled into range, a peak like this leaves nothing of the other elements
 _TINIEST = 2.0**-24  # of float16: an epsilon must not vanish
@@ -180,7 +180,8 @@ class Rewriter:
             for value in node.operands
             if is_float(value) and not any(value in found for found in factors.values())
         ]
-        need = max(map(self._need, [node.result, *biases]))
+        headroom = _HEADROOM ** min(max(1, *powers.values()), 2)  # a square grows twice over
+        need = max(self._need(value, headroom) for value in (node.result, *biases))
         least = {name: max(map(self._need, found)) for name, found in factors.items()}
         held = {name: self.forms.exponents.get(found[0]) for name, found in factors.items()}
         current = {name: max(least[name], 0) if now is None else max(least[name], now) for name, now in held.items()}
