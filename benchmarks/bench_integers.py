@@ -2,8 +2,11 @@
 
 torchao quantizes the same layers before export, weights only. All then take the same way to a .pte that decodes one
 token a call. The error is that of the logits of 32 tokens, relative to the float model's in transformers.
+
+Its converter takes an hour over the five. `python -m benchmarks.bench_integers short` keeps the first 2 of 30 blocks.
 """
 
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -14,10 +17,10 @@ import fixtures
 from benchmarks import measure
 from fixtures import decoding, pretrained
 
-DECODE = "stateless", "specialize:shapes=input_ids:1x1,names=decode"
+DECODE = "stateless", "specialize:shapes=input_ids:1x1"
 
 
-def export_with_torchao(bits, path):
+def export_with_torchao(bits, blocks, path):
     from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quantize_
     from torchao.utils import unwrap_tensor_subclass
 
@@ -26,22 +29,22 @@ def export_with_torchao(bits, path):
         quantize_(model, config, lambda module, _: isinstance(module, torch.nn.Linear | torch.nn.Embedding))
         unwrap_tensor_subclass(model)
 
-    torch.export.save(pretrained.cached_language_model(decoding.NAME, prepare=prepare), path)
+    torch.export.save(pretrained.cached_language_model(decoding.NAME, blocks, prepare=prepare), path)
     return path
 
 
-def main(scratch):
+def main(scratch, fixture, blocks):
     from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 
-    source = fixtures.path("smollm2_cached_whole")
+    source = fixtures.path(fixture)
     ways = {"float32": (source,)}
     for bits in (8, 4):
         ways[f"`cast:storage=int{bits}`"] = source, f"cast:storage=int{bits}"
-        ways[f"torchao, int{bits}"] = (export_with_torchao(bits, scratch / f"{bits}.pt2"),)
+        ways[f"torchao, int{bits}"] = (export_with_torchao(bits, blocks, scratch / f"{bits}.pt2"),)
     files = [scratch / f"{at}.pte" for at in range(len(ways))]
     for file, (path, *passes) in zip(files, ways.values(), strict=True):
         measure.process(*measure.LOWER_MODEL, "run", path, "-o", file, *(f"-p{step}" for step in (*passes, *DECODE)))
-    ids, want = decoding.float_tokens(16, 16)
+    ids, want = decoding.float_tokens(16, 16, blocks)
     _unsafe_reset_threadpool(1)
     decoders = list(map(decoding.Decoder, files))
     errors = [float((decoder.run(ids) - want).norm() / want.norm()) for decoder in decoders]
@@ -55,4 +58,4 @@ def main(scratch):
 
 if __name__ == "__main__":
     with measure.scratch() as folder:
-        main(Path(folder))
+        main(Path(folder), *(("smollm2_cached", 2) if "short" in sys.argv else ("smollm2_cached_whole", 30)))
