@@ -69,7 +69,10 @@ def format_table(columns, rows):
 
 
 def format_count(row, verdicts, backend):
+    """Stock has a verdict for free wherever ours needed no pass. Those alone would flatter it."""
     cases = [case for case in row.cases if case[0] == backend]
+    if any(case in row.ours and case not in verdicts for case in cases):
+        return "not measured"
     found = [verdicts[case] for case in cases if case in verdicts]
     mark = "†" if len(found) < len(cases) else ""
     return f"{found.count('ok')} of {len(found)}{mark}" if found else "not measured"
@@ -88,7 +91,7 @@ def format_counts(rows):
         return table
     return (
         f"{table}\nThis page was written from the verdicts at hand: {measured:,} of {total:,}. A cell with † counts "
-        "only the cases that were measured,\nwhich may not be the same for stock and ours.\n"
+        "only the cases that were measured.\n"
     )
 
 
