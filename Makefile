@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench coverage survey targets fuzz clean
+.PHONY: demo test test-all lint bench coverage survey targets fuzz clean
 
 demo: .venv/demo.installed
 	$(BIN)/python -m fixtures build/demo llama4_text
@@ -9,6 +9,9 @@ demo: .venv/demo.installed
 
 test: .venv/test.installed
 	$(BIN)/python -m compileall -q lowering cli
+	$(BIN)/pytest -n auto --dist worksteal -q --slice
+
+test-all: .venv/test.installed
 	$(BIN)/pytest -n auto --dist worksteal -q
 
 lint: .venv/test.installed

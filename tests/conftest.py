@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections import defaultdict
+from random import Random
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,20 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" el
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slice", action="store_true", help="run a seeded third of the cases of each sweep")
+
+
+def pytest_collection_modifyitems(config, items):
+    sweeps = defaultdict(list)
+    for item in items:
+        if config.getoption("slice") and item.get_closest_marker("sweep"):
+            sweeps[item.nodeid.partition("[")[0]].append(item)
+    left_out = [item for name, cases in sweeps.items() for item in Random(name).sample(cases, len(cases) * 2 // 3)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)

@@ -47,7 +47,15 @@ def command(
 
     chosen = None if target is None else reading.find(target)
     request = inspection.Request(graph, blocks, qparams, module, model, check, not as_json, chosen, everything)
-    found = inspection.inspect(source, request)
+    try:
+        found = inspection.inspect(source, request)
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        from lowering.driver.pipeline import fault_in
+        from lowering.ir import storage
+
+        if fault := fault_in(lambda: storage.load(source)):
+            raise fault from error
+        raise
     if as_json:
         print_json(found.to_json())
     else:

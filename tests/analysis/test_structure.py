@@ -65,6 +65,7 @@ STACKS = {
 
 
 @pytest.mark.parametrize("name", STACKS)
+@pytest.mark.sweep
 def test_the_stacks_of_real_architectures_are_found(name):
     assert stacks_of(fixtures.path(name)) == STACKS[name]
 

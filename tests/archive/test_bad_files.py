@@ -254,5 +254,6 @@ def test_a_weight_that_two_inputs_read_is_not_split(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama4_text_dyn", "lumina_next", "qwen2_5_vl_grid_draft", "q_affine_block"])
+@pytest.mark.sweep
 def test_a_sound_file_is_never_blamed_for_a_bug(name):
     assert first_fault(lowering.load(fixtures.path(name))) is None

@@ -1,12 +1,16 @@
 """Change JSON a little, so that it gets past the first checks and reaches the deeper ones."""
 
 import copy
+import itertools
 import json
 import os
+from collections import defaultdict
+from random import Random
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 
+_SEEDS = defaultdict(itertools.count)
 ODD = [None, True, False, 0, 1, -1, 2, 7, 2**63, 1.5, "", "x", "é\n", "NaN", [], [[]], [0], ["x"], {}, {"x": 0}]
 ARGUMENTS = [
     *({"as_int": number} for number in (0, 1, -1, 3, 2**62)),
@@ -76,4 +80,11 @@ def mutate(document, random, within=None):
 
 
 def mutated(document, within=None):
-    return st.randoms(use_true_random=True).map(lambda random: mutate(document, random, within))
+    """Each test counts its own seeds, since Hypothesis's depend on the modules that earlier tests imported."""
+
+    def change(_):
+        seed = next(_SEEDS[os.environ.get("PYTEST_CURRENT_TEST")])
+        print(f"mutated with the seed {seed}")
+        return mutate(document, Random(seed), within)
+
+    return st.randoms(use_true_random=True).map(change)

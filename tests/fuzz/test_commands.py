@@ -3,13 +3,14 @@
 import json
 import re
 import shutil
+from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.archive.archives import MODEL, SMALL, call, every_command, every_pass, pack, unpack
-from tests.fuzz.mutations import examples, mutated
+from tests.fuzz.mutations import examples, mutate, mutated
 
 MEMBERS = unpack()
 PLAN = {
@@ -112,3 +113,8 @@ def test_a_history_without_a_list_of_passes_is_shown_without_them(folder):
     path = pack(members, folder / "history.pt2")
     assert count == 1 and "history" in call("diff", folder / "marked.pt2", path).out
     assert "-p cast" not in call("inspect", path, status=0).out
+
+
+def test_inspect_blames_a_move_without_an_operand_on_the_file(folder):
+    use(pack(MEMBERS | {MODEL: mutate(MEMBERS[MODEL], Random(692))}, folder / "in.pt2"))
+    assert "malformed" in call("inspect", folder / "in.pt2", status=2).stderr

@@ -76,6 +76,7 @@ def count_left_by_xnnpack(path):
 
 
 @pytest.mark.parametrize("name", ["vit", "llama"])
+@pytest.mark.sweep
 def test_the_count_of_nodes_off_the_delegate_is_that_of_its_partitioner(name):
     report = command_json("run", fixtures.path(name), "-o", "out.pt2", "--target", "executorch")
     fallen = report["target"]["off_delegate"]

@@ -86,6 +86,7 @@ def test_options_that_do_not_go_together_are_refused(options):
 
 @pytest.mark.parametrize("storage", ["int8", "int4"])
 @pytest.mark.parametrize("suffix", ["pte", "onnx", "xml"])
+@pytest.mark.sweep
 def test_a_back_end_runs_it_and_keeps_it_small(empty_folder, suffix, storage):
     model = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 256))
     export(model, [torch.randn(3, 256)], "in.pt2")

@@ -48,6 +48,7 @@ def chain(seed):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CHAINS", 40))))
+@pytest.mark.sweep
 def test_a_random_chain_matches_eager_pytorch(seed, tmp_path):
     calls = [(z(N, N), z(N, N), torch.randn(N, N)) for _ in range(2)]
     check(tmp_path, chain(seed), *calls, atol=1e-4, rtol=1e-4, spec="complex:io=keep" if seed % 5 == 4 else "complex")

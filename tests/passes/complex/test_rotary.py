@@ -25,6 +25,7 @@ def test_a_rotary_model_matches_the_eager_one(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama4_text", "lumina_next", "qwenimage", "zimage"])
+@pytest.mark.sweep
 def test_a_rotary_model_runs_in_onnx_runtime(name, tmp_path):
     lower(fixtures.path(name), tmp_path / "out.pt2", "complex")
     call = fixtures.references(name)[-1]

@@ -132,6 +132,7 @@ def printing(self, x):
         (printing, True),
     ],
 )
+@pytest.mark.sweep
 def test_stages_do_what_the_model_does(tmp_path, body, decompose):
     model = Tower(body, total=torch.zeros(8), latest=torch.zeros(8))
     x, dynamic = torch.randn(4, 8), ({0: Dim.DYNAMIC},)

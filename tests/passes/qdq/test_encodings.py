@@ -65,6 +65,7 @@ def check_within_a_step(source, encodings, model):
 
 
 @pytest.mark.parametrize("name", STATIC)
+@pytest.mark.sweep
 def test_the_file_alone_gives_the_quantized_model_back(name):
     warnings, encodings, model = encode(fixtures.path(name))
     assert warnings == []

@@ -19,6 +19,7 @@ def count_layers(path):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sweep
 def test_onnx_runtime_has_an_integer_kernel_for_each_layer(name):
     import onnx
     import onnxruntime
@@ -36,6 +37,7 @@ def test_onnx_runtime_has_an_integer_kernel_for_each_layer(name):
 
 
 @pytest.mark.parametrize("name", [*MODELS, "q_llama_dynamic"])
+@pytest.mark.sweep
 def test_xnnpack_has_an_integer_kernel_for_each_layer(name, monkeypatch):
     from executorch.backends.xnnpack import xnnpack_preprocess as preprocessing
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner

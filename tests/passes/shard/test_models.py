@@ -199,6 +199,7 @@ def test_inspect_counts_the_split_values_of_each_module(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "ranks", "blocks", "words"), [("distilgpt2", 2, 6, 50257), ("smollm2", 3, 30, 49152)])
+@pytest.mark.sweep
 def test_pretrained_models_match_and_a_rank_has_its_share(name, ranks, blocks, words, tmp_path):
     source, folder = fixtures.path(name), tmp_path / "ranks"
     changes = partition(source, folder, f"tp{ranks}", "auto")

@@ -24,6 +24,7 @@ def partition(source, options, **more):
 
 @pytest.mark.parametrize("mesh", ["ep2", "ep3", "ep2+tp2"])
 @pytest.mark.parametrize("name", ["mixtral_grouped", "mixtral_batched"])
+@pytest.mark.sweep
 def test_each_rank_holds_its_experts_and_no_weight_moves(name, mesh):
     changes = partition(fixtures.path(name), f"mesh={mesh},plan=auto,experts=ep")
     assert [dim for weight, dim in split_dims(changes, 0).items() if "experts" in weight] == [0] * 4
@@ -44,6 +45,7 @@ def test_the_expert_plan_of_hugging_face_works(name, empty_folder):
     ("name", "mesh", "attentions"),
     [("flux", "cp2", 2), ("flux_dyn", "cp2", 2), ("wan_dyn", "cp2", 1), ("wan_dyn", "cp2+tp2", 1)],
 )
+@pytest.mark.sweep
 def test_the_context_is_split_with_all_to_alls_around_attention(name, mesh, attentions):
     changes = partition(fixtures.path(name), f"mesh={mesh},plan=auto,context=cp")
     assert not split_dims(changes, 0)

@@ -91,6 +91,7 @@ def judge_fixture(name, folder):
 
 
 @pytest.mark.parametrize("name", ["flux", "wan_dyn", "vit", "mamba2", "qwen3_next", "mixtral_batched"])
+@pytest.mark.sweep
 def test_a_rank_of_two_holds_little_over_half(name, tmp_path):
     data = partition(fixtures.path(name), tmp_path / "ranks", "tp2", "auto").data
     assert max(data["weight_bytes_per_rank"]) <= 0.58 * data["weight_bytes"]

@@ -72,6 +72,7 @@ def test_another_grid_is_computed_with_the_sizes_given_or_those_of_the_samples(t
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl_pre", "qwen3_vl_pre", "kimi_k25_pre"])
+@pytest.mark.sweep
 def test_a_real_tower_takes_another_grid(tmp_path, name):
     lower(fixtures.path(name), tmp_path / "out.pt2", "vision:grid=1x10x6+2x4x4")
     judge_tower(tmp_path / "out.pt2", *zoo_tower(name), [[1, 10, 6], [2, 4, 4]])

@@ -76,6 +76,7 @@ def assert_backends_match(path, x, expected):
 
 @pytest.mark.parametrize("grid", [[[1, 6, 10]], [[1, 8, 12], [1, 4, 6]]], ids=["6x10", "two images"])
 @pytest.mark.parametrize("make", [towers.qwen2_5, partial(towers.qwen3, depth=1)], ids=["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.sweep
 def test_onnx_runtime_and_executorch_match(tmp_path, make, grid):
     tower = make()
     out, pixels = static(tower, grid, tmp_path)

@@ -11,6 +11,7 @@ NAMES = [name for name in fixtures.names("zoo") if name.endswith(("_pre", "_draf
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_a_tower_takes_only_pixels_and_is_static(tmp_path, name):
     source, out = fixtures.path(name), tmp_path / "out.pt2"
     lower(source, out, "vision", verify=True)

@@ -90,6 +90,7 @@ OPINFOS = """
 
 
 @pytest.mark.parametrize("entry", OPINFOS)
+@pytest.mark.sweep
 def test_opinfo_samples(entry):
     name, _, ops = entry.partition(":")
     without = "+".join(f"aten.{op}" for op in (ops or name.replace(".", "_")).split("+"))

@@ -132,6 +132,7 @@ def is_distinct(x):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].__name__)
+@pytest.mark.sweep
 def test_a_rule_equals_its_op_on_all_samples(case):
     rule, overloads, *names = case
     comparing = Comparing(rule, overloads.split())

@@ -65,6 +65,7 @@ def highest_rank(program):
 
 
 @pytest.mark.parametrize("name", OPINFOS)
+@pytest.mark.sweep
 def test_opinfo(name):
     check_opinfo(name, without=OPINFOS[name], count=3, rtol=1e-4, atol=2e-3 if "conv" in name else 1e-4)
 

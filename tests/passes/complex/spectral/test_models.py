@@ -43,6 +43,7 @@ def test_pretrained_whisper_encodes_a_chirp_as_before(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "dynamic"), ON_BACK_ENDS)
+@pytest.mark.sweep
 def test_back_ends_run_the_lowered_program(name, dynamic, tmp_path):
     model, path, inputs = case(name, dynamic, tmp_path)
     for run in (onnx_runner(path), executorch_runner(path)):
@@ -72,6 +73,7 @@ def test_back_ends_run_a_decomposed_inverse(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["operator", "state_space", "separator", "beamformer"])
+@pytest.mark.sweep
 def test_other_kinds_of_model_reach_core_aten_and_keep_their_dynamic_sizes(name, tmp_path):
     model, path, inputs = case(name, True, tmp_path)
     lower(path, path, "decompose", require=("core-aten",))
