@@ -117,4 +117,4 @@ def test_a_history_without_a_list_of_passes_is_shown_without_them(folder):
 
 def test_inspect_blames_a_move_without_an_operand_on_the_file(folder):
     use(pack(MEMBERS | {MODEL: mutate(MEMBERS[MODEL], Random(692))}, folder / "in.pt2"))
-    assert "malformed" in call("inspect", folder / "in.pt2", status=2).stderr
+    assert "malformed" in call("inspect", folder / "in.pt2", status=2).err
