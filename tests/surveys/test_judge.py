@@ -50,9 +50,15 @@ def test_held_out_models_are_in_no_other_set():
 
 
 def test_the_page_marks_what_was_not_measured_and_keeps_a_cause_as_text():
-    cases = [("onnx", "bert"), ("onnx", "t5")]
+    cases = [("onnx", "bert"), ("onnx", "t5"), ("onnx", "vit")]
     ours = {cases[0]: "ok", cases[1]: "refused no `a|b` in /opt/env/lib/ops.py"}
-    text = page.format_page([page.Row("Models", cases, {cases[0]: "ok"}, ours)])
-    assert "| Models | stock | 1 of 1† | not measured |" in text and "|  | ours | 1 of 2 |" in text
-    assert "at hand: 3 of 4" in text
+    text = page.format_page([page.Row("Models", cases, dict.fromkeys(ours, "ok"), ours)])
+    assert "| Models | stock | 2 of 2† | not measured |" in text and "|  | ours | 1 of 2† |" in text
+    assert "at hand: 4 of 6" in text
     assert "| ONNX Runtime | `t5` | refused | `no 'a\\|b' in lib/ops.py` |" in text
+
+
+def test_the_page_counts_stock_only_where_it_was_measured_on_all_our_cases():
+    cases = [("onnx", "bert"), ("onnx", "t5")]
+    text = page.format_page([page.Row("Models", cases, {cases[0]: "ok"}, dict.fromkeys(cases, "ok"))])
+    assert "| Models | stock | not measured |" in text and "|  | ours | 2 of 2 |" in text
