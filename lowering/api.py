@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from lowering.driver import pipeline
-from lowering.errors import BadInput, LoweringError
+from lowering.errors import BadInput
 from lowering.ir import storage
 from lowering.ir.program import Program
 from lowering.passes import custom, options, registry
@@ -64,14 +64,8 @@ def lower(program: Any, *passes: Any) -> Any:
         return program.copy() if isinstance(program, Program) else _as_program(program)
 
     result = fresh()
-    try:
+    with pipeline.blaming_input(fresh):
         reports = pipeline.apply(result, steps)
-    except (LoweringError, MemoryError):
-        raise
-    except Exception as error:
-        if fault := pipeline.fault_in(fresh):
-            raise fault from error
-        raise
     for entry in reports:
         for warning in entry.changes.warnings:
             warnings.warn(f"{entry.name}: {warning}", stacklevel=2)

@@ -39,6 +39,8 @@ def command(
       lower-model inspect model.pt2 --blocks
       lower-model inspect model.pt2 --graph --module model.layers.0.self_attn
     """
+    from lowering.driver.pipeline import blaming_input
+    from lowering.ir import storage
     from lowering.targets import reading
     from lowering.tools import inspection
 
@@ -47,15 +49,8 @@ def command(
 
     chosen = None if target is None else reading.find(target)
     request = inspection.Request(graph, blocks, qparams, module, model, check, not as_json, chosen, everything)
-    try:
+    with blaming_input(lambda: storage.load(source)):
         found = inspection.inspect(source, request)
-    except (LookupError, AttributeError, TypeError, ValueError) as error:
-        from lowering.driver.pipeline import fault_in
-        from lowering.ir import storage
-
-        if fault := fault_in(lambda: storage.load(source)):
-            raise fault from error
-        raise
     if as_json:
         print_json(found.to_json())
     else:

@@ -23,7 +23,7 @@ from lowering.bridge.fakes import SYMBOLIC, Fakes
 from lowering.bridge.shapes import FRESH_FROM
 from lowering.ir.graph import Argument, Graph, Node, Value
 from lowering.ir.leaves import leaves_of, map_leaves
-from lowering.ir.ops import effects
+from lowering.ir.ops import effects, pure_names
 from lowering.ir.program import Data
 from lowering.ir.types import Type, expressions_in
 
@@ -115,8 +115,7 @@ def _find_pure_twin(op: Any) -> Any:
         or torch.Tag.inplace_view in op.tags
     ):
         return None
-    stem = re.sub("^__i", "__", name) if name.startswith("__") else name[:-1]
-    twin = getattr(getattr(aten, stem, None), op._overloadname, None)
+    twin = getattr(getattr(aten, pure_names(name)[-1], None), op._overloadname, None)
     names = [[formal.name for formal in each._schema.arguments] for each in (op, twin) if each]
     return twin if twin and not twin._schema.is_mutable and names[0] == names[1] else None
 

@@ -22,7 +22,7 @@ from lowering.ir import bundle, storage
 from lowering.ir.program import Program
 from lowering.passes.applying import Checkpoint
 from lowering.passes.base import Trait
-from lowering.support.failures import BUG, Failure
+from lowering.support.failures import Failure
 from lowering.support.sections import plural
 from lowering.targets import delegation
 from lowering.targets.backends.failures import Failed
@@ -92,12 +92,10 @@ class Unverified(Mismatch):
 def attempt(job: Job, announce: Announce) -> Outcome:
     """Like `run`, with any error as part of the result."""
     try:
-        return job.outcome(run(job, announce))
+        with pipeline.blaming_input(lambda: storage.load(job.source)):
+            return job.outcome(run(job, announce))
     except Exception as error:
-        failure = Failure.of(error)
-        if failure.status == BUG and (fault := pipeline.fault_in(lambda: storage.load(job.source))):
-            failure = Failure.of(fault)._replace(traceback=failure.traceback)
-        return job.outcome(error.report if isinstance(error, Unverified) else None, failure)
+        return job.outcome(error.report if isinstance(error, Unverified) else None, Failure.of(error))
 
 
 def run(job: Job, announce: Announce = lambda stage: None) -> Report:

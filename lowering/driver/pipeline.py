@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from lowering.driver.report import PassReport
@@ -95,8 +95,21 @@ def apply(program: Program, passes: Sequence[Pass]) -> list[PassReport]:
     return run.reports
 
 
-def fault_in(original: Callable[[], Program]) -> BadInput | None:
-    """The input's fault, if one explains a crash. Every node is inferred anew, which is too slow for every run."""
+@contextlib.contextmanager
+def blaming_input(original: Callable[[], Program]) -> Iterator[None]:
+    """A crash becomes `BadInput` if a fault in the program explains it."""
+    try:
+        yield
+    except (LoweringError, MemoryError):
+        raise
+    except Exception as error:
+        if fault := _find_fault(original):
+            raise fault from error
+        raise
+
+
+def _find_fault(original: Callable[[], Program]) -> BadInput | None:
+    """Every node is inferred anew, which is too slow for every run."""
     with contextlib.suppress(Exception):  # then the first error stands
         from lowering.rewrite.soundness import first_fault
 

@@ -155,12 +155,8 @@ def _list_pure_forms(op: str) -> list[str]:
     if (schema := ops.schema(op)) is None or not schema.is_mutable:
         return []
     namespace, name, overload = op.split(".")
-    stem = re.sub("^__i", "__", name) if name.startswith("__") else name.removesuffix("_")
-    forms = [
-        form.op
-        for form in (*ops.overloads(f"{namespace}.{stem}_functional"), *ops.overloads(f"{namespace}.{stem}"))
-        if not form.is_mutable
-    ]
+    overloads = (form for pure in ops.pure_names(name) for form in ops.overloads(f"{namespace}.{pure}"))
+    forms = [form.op for form in overloads if not form.is_mutable]
     return [form for form in forms if form.endswith(f".{overload}")] or forms
 
 

@@ -11,6 +11,7 @@ The table is of one release of PyTorch. A file from another may name ops, and ar
 from __future__ import annotations
 
 import json
+import re
 from bisect import bisect_left
 from functools import cache
 from pathlib import Path
@@ -59,6 +60,12 @@ def schema(op: str) -> Schema | None:
 def overloads(packet: str) -> list[Schema]:
     """The schemas of a packet, such as "aten.add"."""
     return [_parse_schema(line) for line in _lines_from(f"{packet}.")]
+
+
+def pure_names(name: str) -> tuple[str, str]:
+    """By PyTorch's convention, the names of the ops that may compute what `add_` or `__iand__` writes."""
+    stem = re.sub("^__i", "__", name) if name.startswith("__") else name.removesuffix("_")
+    return f"{stem}_functional", stem
 
 
 def packets_from(*prefixes: str) -> frozenset[str]:

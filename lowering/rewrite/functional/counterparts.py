@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from functools import cache
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from lowering.bridge import operators
 from lowering.errors import CannotLower
+from lowering.ir import ops
 
 _IMPLIED_BY_OUT = frozenset(["dtype", "layout", "device", "pin_memory"])
 
@@ -45,8 +45,7 @@ def counterpart(op: str) -> str | None:
     own = operators.schema_of(operators.resolve(op))
     wanted = _types_by_name(own)
     implied = _IMPLIED_BY_OUT - wanted.keys() if any(formal.is_out for formal in own.arguments) else set()
-    stem = re.sub("^__i", "__", name) if name.startswith("__") else name.removesuffix("_")
-    for candidate in (f"{stem}_functional", stem):
+    for candidate in ops.pure_names(name):
         packet: Any = getattr(getattr(torch.ops, namespace), candidate, None)
         for overload in (getattr(packet, form) for form in packet.overloads()) if packet else ():
             schema = operators.schema_of(overload)

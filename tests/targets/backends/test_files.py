@@ -15,9 +15,10 @@ from lowering.ir import storage
 from lowering.ir.types import Device
 from lowering.passes import registry
 from lowering.targets import reading
+from lowering.targets.backends import handover
 from lowering.targets.backends.formats import BACKENDS
 from lowering.targets.target import Target
-from tests.programs import Function, export
+from tests.programs import Function, export, lower
 
 pytestmark = pytest.mark.usefixtures("empty_folder", "shared_children")
 RUNNABLE = ["onnx", "executorch", "litert", "openvino"]
@@ -56,10 +57,9 @@ def on(*names):
 
 
 def convert(source, destination, backend, *passes, target=None, **options):
+    """Unlike `programs.convert`, also to a .pt2, and for a target that is not the back end's own."""
     own = None if str(destination).endswith(".pt2") else backend
-    steps = tuple(map(registry.parse, passes))
-    target = target or reading.find(backend.name)
-    return job.run(job.Job(Path(source), Path(destination), format=own, target=target, passes=steps, **options))
+    return lower(source, destination, *passes, format=own, target=target or reading.find(backend.name), **options)
 
 
 def taking_everything(backend):
@@ -151,6 +151,20 @@ def test_complex_values_pair_with_real_ones(backend):
     report = convert("in.pt2", "out.onnx", backend, verify=True)
     assert "the input args_0 is now float32[3, 2], and was complex64[3]" in report.signature_changes
     assert lowering.verify("in.pt2", "out.onnx")
+
+
+@on("onnx")
+def test_a_converter_that_pairs_complex_values_itself_is_warned_of(backend):
+    export(lambda z: z * z, [torch.randn(3, dtype=torch.complex64)], "in.pt2")
+    report = convert("in.pt2", "out.onnx", backend, target=taking_everything(backend), verify=True)
+    assert "is float32 in the file, with a last axis of 2, not complex64" in str(report.to_json())
+
+
+@on("onnx", "litert", "openvino")
+def test_state_is_never_handed_to_a_converter_that_would_drop_it(backend):
+    export(Function(lambda self, x: self.total.add_(x) * 2, total=torch.randn(3)), [torch.randn(3)], "in.pt2")
+    with pytest.raises(CannotLower, match="would lose what a call writes to total"):
+        handover.clean(storage.load("in.pt2"), backend)
 
 
 @on("onnx", "executorch")
