@@ -19,7 +19,8 @@ _DTYPE = "|".join(dtype.name for dtype in DType)
 # How unlikely a fact is to be the cause of a failure. The first match counts.
 _COSTS = (
     (
-        r"fragile|chained|unread|grouped|multi_query|square|weight_only|unfused|idle|partial|empty|dynamic|mixed|uneven|rank>4",
+        r"fragile|chained|diagonal|masked|unread|grouped|multi_query|square|weight_only|unfused|idle|partial|empty"
+        r"|blind|expanded|dynamic|mixed|uneven|rank>4",
         1.0,
     ),
     (r"(\w+:)?float32|\w+=none", 6.0),

@@ -42,7 +42,7 @@ class Memory(Groups[Value]):
 
     def __init__(self, program: Program, *, suspects_custom_ops: bool) -> None:
         super().__init__()
-        self._program, graph = program, program.graph
+        self.program, graph = program, program.graph
         writes: list[tuple[Value, Node]] = []
         layout_reads: list[Value] = []
         owners: list[Node] = []
@@ -84,10 +84,10 @@ class Memory(Groups[Value]):
 
     def _ties(self, values: list[Value]) -> list[list[Value]]:
         """For each blob that holds one of these weights, all the weights in it."""
-        weights = filter(None, map(self._program.weight_of, values))
+        weights = filter(None, map(self.program.weight_of, values))
         sharers: dict[Blob, list[Value]] = {weight.blob: [] for weight in weights if weight.has_memory}
-        for value in self._program.graph.inputs if sharers else ():
-            if (weight := self._program.weight_of(value)) and weight.blob in sharers:
+        for value in self.program.graph.inputs if sharers else ():
+            if (weight := self.program.weight_of(value)) and weight.blob in sharers:
                 sharers[weight.blob].append(value)
         return list(sharers.values())
 
@@ -179,7 +179,7 @@ class Memory(Groups[Value]):
 
     def written_inputs(self, also: Callable[[Value], bool] = lambda value: False) -> set[Value]:
         """The inputs and weights that a call may change: in place, through an output, or through a tie."""
-        program = self._program
+        program = self.program
         targets = {("user_input" in spec.kind, spec.target) for spec in program.outputs if spec.target}
         written = [
             value

@@ -10,10 +10,14 @@ None), `:several` (tensors), `:unequal`, `:positive` and `:above1`. Of the whole
     dynamic         some size is not fixed             broadcast  element-wise, on operands of different shapes
     empty           some tensor has no elements        uneven     it resizes or pools by no whole factor
     idle            a squeeze or split with no effect  shrinks    it resizes or pools to a smaller size
-    partial         a scatter of a part of its source, or a gather whose index is smaller on another axis
+    partial         a scatter of a part of its source, or a scatter or gather whose index is smaller on another axis
+    diagonal        an einsum that names an axis of one operand twice
     fragile         a view or reshape that relies on the strides that a kernel chose
     chained         a slice_scatter into the result of another
+    masked          it reduces a tensor that was just filled, in places, with a number that may be infinite
+    expanded        a where or masked_fill whose mask was expanded, though the op would broadcast it
     unread          a max whose indices or values nothing reads
+    blind           an attention whose mask may hide every key from a row
     grouped         an attention with several key heads, and more query heads
     multi_query     an attention whose keys have one head, or are copies of one
     square          it swaps the heads and the rows of a product, and they are equally many
@@ -25,6 +29,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from lowering.analysis.fills import find_unexpanded_mask, is_masked, may_hide_a_row
 from lowering.analysis.layouts import has_strides_of_a_kernel, is_element_wise, swaps_like_axes_of_a_product
 from lowering.ir import ops
 from lowering.ir.graph import Arg, Node, Value, values_in
@@ -33,6 +38,7 @@ from lowering.ir.ops import families
 Form = frozenset[str]
 
 _RESHAPING = ("aten.view.default", "aten._unsafe_view.default", "aten.reshape.default", "aten.flatten.using_ints")
+_EXTREMES = families.aten("amax amin max min")
 _RESIZES = ("aten.upsample_", "aten._upsample_", "aten.adaptive_", "aten._adaptive_")
 
 
@@ -124,8 +130,12 @@ def _of_call(node: Node) -> Iterator[str]:
         yield "grouped"
     if node.op.startswith("aten.scatter") and len(operands) == 3 and operands[1].shape != operands[2].shape:
         yield "partial"
-    if node.packet == "aten.gather" and result.rank == operands[0].rank:
-        sizes = enumerate(zip(operands[0].shape, result.shape, strict=True))
+    if node.packet == "aten.einsum":
+        terms = node.arg("equation").replace("...", "").replace(" ", "").partition("->")[0].split(",")
+        if any(len(set(term)) < len(term) for term in terms):
+            yield "diagonal"
+    if node.packet in ("aten.gather", "aten.scatter_add") and operands[1].rank == operands[0].rank:
+        sizes = enumerate(zip(operands[0].shape, operands[1].shape, strict=True))
         if any(before != after and axis != node.arg("dim") % result.rank for axis, (before, after) in sizes):
             yield "partial"
     if node.op.startswith(_RESIZES):
@@ -141,10 +151,16 @@ def _of_neighbours(node: Node) -> Iterator[str]:
         yield "fragile"
     if node.packet == "aten.slice_scatter" and (earlier := node.operands[0].producer) and earlier.op == node.op:
         yield "chained"
+    if node.packet in _EXTREMES and is_masked(node.operands[0]):
+        yield "masked"
     if node.packet == "aten.max" and not all(value.uses for value in node.results):
         yield "unread"
     if node.packet in families.ATTENTION and _has_one_key_head(node):
         yield "multi_query"
+    if node.packet in families.ATTENTION and may_hide_a_row(node):
+        yield "blind"
+    if find_unexpanded_mask(node):
+        yield "expanded"
     if swaps_like_axes_of_a_product(node):
         yield "square"
     if _dequantizes(node) and any(map(_computes_on_floats, node.result.uses)):

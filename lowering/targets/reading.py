@@ -57,24 +57,24 @@ def read(path: Path) -> Target:
 
 @cache
 def _read_built_in(name: str) -> Target:
-    """These are generated, and a test gives them the checks that a user's file gets."""
+    """A test gives these files the checks that a user's file gets."""
     head, _, body = (DATA / f"{name}.toml").read_text(encoding="utf-8").partition("\n[ops]\n")
     table = tomllib.loads(head)
-    settings = {key: table[key] for key in SETTINGS if key in table}
-    target = Target(
-        name, backend=name, ops=_LazyOps(body), limits=_read_limits(table), preferences=_read_speeds()[name]
-    )
-    return replace(target, **settings)
+    speeds, faults = _read_tables("speed.toml")[name], _read_tables("faults.toml")[name]
+    settings = {key: setting for key, setting in (table | faults).items() if key in SETTINGS}
+    table["dtypes"] = [dtype for dtype in table["dtypes"] if dtype not in faults.get("without", ())]
+    preferences = Preferences(**speeds | {key: _read_calls(speeds.get(key, ())) for key in FORM_LISTS})
+    target = Target(name, backend=name, ops=_LazyOps(body), limits=_read_limits(table), preferences=preferences)
+    return replace(target, bans=_read_calls(faults["bans"]), **settings)
 
 
 @cache
-def _read_speeds() -> dict[str, Preferences]:
-    found = {}
-    for name, table in tomllib.loads((DATA / "speed.toml").read_text(encoding="utf-8")).items():
-        for key in FORM_LISTS:
-            table[key] = tuple(Ban(op, frozenset(facts)) for op, *facts in map(str.split, table.get(key, ())))
-        found[name] = Preferences(**table)
-    return found
+def _read_tables(file: str) -> dict[str, Any]:
+    return tomllib.loads((DATA / file).read_text(encoding="utf-8"))
+
+
+def _read_calls(texts: Iterable[str]) -> tuple[Ban, ...]:
+    return tuple(Ban(op, frozenset(facts)) for op, *facts in map(str.split, texts))
 
 
 def for_pass(name: str | Path | None, bans: Iterable[str]) -> Target:

@@ -84,11 +84,13 @@ class Target:
     limits: Limits = field(default_factory=Limits)  # of every op
     dynamic: bool = True  # whether an input's sizes may change from call to call
     data_dependent: bool = True  # whether a size may depend on a tensor's contents
-    state: bool = True  # whether a call may write to buffers and inputs
+    state: bool = True  # whether a call may write to buffers
+    writes_inputs: bool = True  # with `state`, whether a call may write to inputs too
+    shares_constants: bool = True  # whether several nodes may read one tensor constant, as they may a buffer
     moves_codes: bool = False  # whether it moves and pools quantized values as codes, and so cannot rescale them there
     requantizes: bool = True  # whether a Q may read a DQ
     preferences: Preferences = Preferences()
-    bans: tuple[Ban, ...] = ()  # from its files
+    bans: tuple[Ban, ...] = ()  # from its files, or the known faults of a built-in one
     learnt: tuple[Ban, ...] = ()  # from its back end, in this run
     files: tuple[Path, ...] = ()  # the user's files that it was read from
 

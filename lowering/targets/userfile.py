@@ -61,7 +61,8 @@ class TargetFile:
         for word in self._read_words("without", self._table.get("without", [])):
             with self._at("without", word):
                 lost.append(spelling.read_op_or_dtype(word))
-        bans = (*base.bans, *self._read_bans("bans", self._table))
+        kept = (ban for ban in base.bans if added.keys().isdisjoint((ban.op, ban.op.rpartition(".")[0])))
+        bans = (*kept, *self._read_bans("bans", self._table))
         return replace(remove(target, lost), bans=bans, preferences=self._read_preferences(base.preferences))
 
     def _read_bans(self, key: str, table: dict[str, Any]) -> Iterator[Ban]:

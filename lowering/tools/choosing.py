@@ -70,9 +70,10 @@ def find_refusals(fit: Fit, choices: Sequence[Choice]) -> list[Refusal]:
         problems = [Problem(f"{target.name} cannot run {node.site.op} in training mode", node.site) for node in lacking]
         found.append(Refusal(f"{plural(len(lacking), 'node')} in training mode", obstacles.EVAL, problems, lacking))
     learns = any(map(effects.written_by, training))  # the statistics of a norm are not meant as state
-    written = () if target.state else fit.analyse(obstacles.find_written)
-    if lost := [name for name in written if learns or name not in program.weights]:
-        problems = [Problem(f"{target.name} keeps no state, and a call writes to {_abridge(lost)}")]
+    written = () if target.state and target.writes_inputs else fit.analyse(obstacles.find_written)
+    if lost := [name for name in written if (learns and not target.state) or name not in program.weights]:
+        limit = "writes only to buffers" if target.state else "keeps no state"
+        problems = [Problem(f"{target.name} {limit}, and a call writes to {_abridge(lost)}")]
         advice = (
             obstacles.EVAL if learns else "make the model return the new contents of its inputs, and not write them"
         )

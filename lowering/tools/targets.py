@@ -25,6 +25,7 @@ def overview() -> Section:
 
 def details(target: Target) -> Section:
     entry = _describe(target) | _limits_json(target.limits) | {"without": sorted(target.without)}
+    entry["bans"] = [" ".join([ban.op, *sorted(ban.form)]) for ban in target.bans]
     by_op = {op: _limits_json(limits) for op, limits in sorted((target.ops or {}).items())}
     entry["ops"] = None if target.ops is None else by_op
     facts = {
@@ -37,6 +38,7 @@ def details(target: Target) -> Section:
         "refuses": "; ".join(entry["refuses"]),
         **{key: str(entry[key]).lower() for key in _FLAGS},
         "without": " ".join(entry["without"]),
+        "bans": "; ".join(entry["bans"]),
         "ops": "all" if target.ops is None else f"{len(target.ops):,}",
     }
     tables = [Table("", ["", ""], [(key, text) for key, text in facts.items() if text], None)]

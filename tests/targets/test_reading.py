@@ -172,7 +172,9 @@ def test_narrowing_is_checked_as_a_file_is():
 def test_a_built_in_table_passes_the_checks_and_reads_the_same(name):
     quick, checked = reading.find(name), reading.read(reading.DATA / f"{name}.toml")
     assert dict.fromkeys(userfile.BOOKKEEPING, Limits()) | dict(quick.ops) == checked.ops
-    for key in ("limits", *(reading.SETTINGS.keys() - {"backend"})):
+    assert quick.limits.dtypes <= checked.limits.dtypes and quick.limits.refuses == checked.limits.refuses
+    assert quick.limits.max_rank == checked.limits.max_rank
+    for key in reading.SETTINGS.keys() - {"backend", "writes_inputs", "shares_constants"}:  # those are in faults.toml
         assert getattr(quick, key) == getattr(checked, key)
 
 

@@ -63,6 +63,8 @@ class Legalizer:
                     break
                 self._rewrite()
         self._check()
+        if not self._target.shares_constants:
+            program.make_buffers(program.weight_inputs)
         outcome.notes += editor.notes
         return outcome
 

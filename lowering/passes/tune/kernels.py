@@ -25,7 +25,6 @@ _GROUP_MULTIPLE = 32  # of XNNPACK's 4-bit kernels
 def rewrite(editor: Editor, kernel: str) -> int:
     program, count = editor.program, 0
     stored: dict[Value, Value] = {}
-    earlier = set(program.weight_inputs)
     for layer in finding.find_integer_weights(program):
         weight = layer.operands[1].producer
         assert weight is not None
@@ -47,8 +46,6 @@ def rewrite(editor: Editor, kernel: str) -> int:
         rule = _multiply_in_two_parts if kernel == "dynamic" else _multiply_by_blocks
         editor.expand(layer, rule, layer.operands[0], stored[codes], scales, layer.arg("bias"), bounds, group)
         count += 1
-    # The layers share their zero points. ExecuTorch fails on a constant that one of several delegates reads twice.
-    program.make_buffers(value for value in program.weight_inputs if value not in earlier)
     return count
 
 

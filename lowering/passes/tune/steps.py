@@ -59,6 +59,8 @@ def run(program: Program, target: Target) -> Counter[str]:
             editor.settle()
             edit("gave a reader its own DQ", lambda editor: codes.separate_readers(program))
     program.remove_weights(value for value in liveness.unused_weights(program) if value not in idle)
+    if not target.shares_constants:
+        program.make_buffers(program.weight_inputs)
     return done
 
 

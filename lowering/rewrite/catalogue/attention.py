@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowering.analysis.fills import may_hide_a_row
+from lowering.analysis.memory import Memory
+from lowering.bridge import operators
 from lowering.bridge.recorder import is_certain
+from lowering.ir.graph import Node
 from lowering.rewrite.axes import widen
-from lowering.rewrite.catalogue import rule
-from lowering.rewrite.rules import require
+from lowering.rewrite.catalogue import general, rule
+from lowering.rewrite.rules import Match, adjustment, require
 
 aten = torch.ops.aten
 
@@ -34,16 +39,39 @@ def attend_by_products(
     query, key, value = widen(query), widen(key), widen(value)
     multiply = _multiply_groups if enable_gqa else torch.matmul
     scores = multiply(query * (query.shape[-1] ** -0.5 if scale is None else scale), key.transpose(-1, -2))
-    zero, hidden = (torch.full((1,), fill, dtype=scores.dtype, device=scores.device) for fill in (0, -math.inf))
     if is_causal:
         rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
-        scores = scores + torch.where(columns <= rows.unsqueeze(1), zero, hidden)
+        scores = scores + _as_bias(columns <= rows.unsqueeze(1), scores.dtype)
     if mask is None:
         return multiply(scores.softmax(-1), value)
-    bias = torch.where(mask, zero, hidden) if mask.dtype == torch.bool else mask.to(scores.dtype)
-    sees_any = bias.amax(-1, keepdim=True) != hidden
-    weights = (scores + torch.where(sees_any, bias, zero)).softmax(-1)
-    return multiply(weights, value) * sees_any.to(scores.dtype)
+    bias, sees_any = _open_blind_rows(mask, scores.dtype)
+    return multiply((scores + bias).softmax(-1), value) * sees_any
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.dtype != torch.bool:
+        return mask.to(dtype)
+    return torch.where(mask, *(torch.full((1,), fill, dtype=dtype, device=mask.device) for fill in (0, -math.inf)))
+
+
+def _open_blind_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A bias in which each row sees some key, and a factor that is 0 for the rows that saw none."""
+    bias = _as_bias(mask, dtype)
+    is_visible = mask if mask.dtype == torch.bool else bias >= torch.finfo(dtype).min
+    sees_any = is_visible.float().amax(-1, keepdim=True) > 0  # some kernels' `amax` never gives -inf
+    return torch.where(sees_any, bias, torch.full((1,), 0, dtype=dtype, device=mask.device)), sees_any.to(dtype)
+
+
+def with_blind_rows_zeroed(op: str, given: dict[str, Any]) -> Any:
+    bias, sees_any = _open_blind_rows(given["attn_mask"], given["query"].dtype)
+    return operators.call(op, (), given | {"attn_mask": bias}) * sees_any
+
+
+@general(order=-1)
+def _guard_blind_rows(node: Node, memory: Memory) -> Match | None:
+    """For a back end whose own attention gives NaN for a row that sees no key, as left padding makes one."""
+    is_blind = node.op == "aten.scaled_dot_product_attention.default" and may_hide_a_row(node)
+    return adjustment(with_blind_rows_zeroed, node) if is_blind else None
 
 
 def _multiply_groups(x: Tensor, shared: Tensor) -> Tensor:

@@ -97,6 +97,18 @@ def as_nonzero_of_known_size(x: Tensor, *, result_shape: Any) -> Tensor:
     return search_running_count(x, size=result_shape[0], fill_value=0)
 
 
+@rule(aten.nonzero.default)
+def unravel_flat_nonzero(x: Tensor) -> Tensor:
+    require(x.dim() > 1, "")
+    return unravel(flat(x).nonzero().reshape(-1), x.shape)
+
+
+@rule(aten.masked_select.default)
+def select_at_nonzero(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return flat(x).index_select(0, flat(mask).nonzero().reshape(-1))
+
+
 @rule(aten.index.Tensor)
 def select_known_number(x: Tensor, indices: Indices, *, result_shape: Any) -> Tensor:
     dim, mask = _only_mask(indices)

@@ -20,8 +20,15 @@ def _count_numbers(lanes: Tensor) -> Tensor:
     return count(lanes == lanes, keepdim=True)
 
 
+def _find_order(lanes: Tensor) -> Tensor:
+    """Not every back end's `sort` puts NaN last. So it is sorted as infinity, and that as the largest finite number."""
+    if not lanes.is_floating_point():
+        return lanes.sort(1).indices
+    return choose(lanes == lanes, lanes.clamp(max=torch.finfo(lanes.dtype).max), math.inf).sort(1).indices
+
+
 def _take_at_rank(lanes: Tensor, ranks: Tensor, shape: Any) -> Sorted:
-    return take_from_lanes(lanes, lanes.sort(1).indices.gather(1, ranks), shape)
+    return take_from_lanes(lanes, _find_order(lanes).gather(1, ranks), shape)
 
 
 @rule(aten.kthvalue.default)
@@ -62,7 +69,7 @@ def take_end_of_longest_run(x: Tensor, dim: int, keepdim: bool, *, result_shape:
 
 def _read_quantiles(x: Tensor, q: Any, dim: int | None, interpolation: str, skips_nan: bool) -> Tensor:
     lanes = to_lanes(flat(x), 0) if dim is None else to_lanes(x, dim)
-    ordered, numbers = lanes.sort(1).values, _count_numbers(lanes)
+    ordered, numbers = lanes.gather(1, _find_order(lanes)), _count_numbers(lanes)
     ranks = at_least(numbers - 1, 0).to(x.dtype) * (flat(q) if isinstance(q, Tensor) else fill_like(x, q, [1]))
     roundings = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
     found = ordered.gather(1, roundings.get(interpolation, torch.floor)(ranks).long())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowering.analysis.fills import find_unexpanded_mask
 from lowering.analysis.memory import Memory
 from lowering.bridge import operators
 from lowering.bridge.recorder import constant
@@ -248,6 +249,16 @@ def align_ranks(node: Node, memory: Memory) -> Match | None:
 @general(order=26)
 def broadcast(node: Node, memory: Memory) -> Match | None:
     return _match_broadcast(node, expands=True)
+
+
+def with_mask_unexpanded(op: str, given: Arguments, mask: Tensor) -> Any:
+    return operators.call(op, (), given | {"mask" if "mask" in given else "condition": mask})
+
+
+@general(order=-10)
+def leave_masks_to_broadcast(node: Node, memory: Memory) -> Match | None:
+    mask = find_unexpanded_mask(node)
+    return None if mask is None or memory.is_written(mask) else adjustment(with_mask_unexpanded, node, mask)
 
 
 def with_one_axis(op: str, given: Arguments, names: Sequence[str], shapes: Sequence[Shape]) -> Any:

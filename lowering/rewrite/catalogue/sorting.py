@@ -148,6 +148,7 @@ def _find_first_extreme(x: Tensor, dim: int | None, reduce: Callable[..., Tensor
     if not x.is_floating_point():
         return candidates.amin(1, keepdim=True).reshape(shape)
     first = choose(lanes == lanes, candidates, places - length).amin(1, keepdim=True)
+    first = choose(first < length, first, 0)  # some kernels' extreme of infinities alone is finite, and equals none
     return choose(first < 0, first + length, first).reshape(shape)
 
 

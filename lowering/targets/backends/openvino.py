@@ -36,9 +36,11 @@ def _renumber(model: Any) -> None:
 
 class Model:
     def __init__(self, path: Path) -> None:
+        core = openvino.Core()
+        stored = core.read_model(path)  # compiling gives an input the names of the idle ops on it too
+        self.interface = Interface(list(map(_port, stored.inputs)), list(map(_port, stored.outputs)))
         # On a CPU that has bfloat16, the runtime would compute in it.
-        self._model = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-        self.interface = Interface(list(map(_port, self._model.inputs)), list(map(_port, self._model.outputs)))
+        self._model = core.compile_model(stored, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
     def call(self, calls: list[list[Any]]) -> list[Any]:
         request = self._model.create_infer_request()

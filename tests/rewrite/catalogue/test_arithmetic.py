@@ -201,3 +201,47 @@ def test_a_decomposition_that_writes_to_its_own_tensors_leaves_no_write(name):
 def test_fmax_and_fmin_pass_over_nan():
     a, b = torch.tensor([1.0, math.nan, 3.0, math.nan]), torch.tensor([2.0, 5.0, math.nan, math.nan])
     check_rule(lambda a, b: (a.fmax(b), a.fmin(b)), (a, b), (b, a), without="aten.fmax+aten.fmin")
+
+
+@pytest.mark.parametrize(
+    ("draw", "without", "mean", "deviation"),
+    [
+        (torch.randn_like, "randn_like+randn", 0, 1),
+        (torch.rand_like, "rand_like", 0.5, 12**-0.5),
+        (lambda x: torch.normal(x + 3, 2.0), "normal+randn", 3, 2),
+        (lambda x: torch.randint(-2, 3, x.shape).float(), "randint", 0, 2**0.5),
+    ],
+)
+def test_random_numbers_keep_their_distribution(draw, without, mean, deviation):
+    program = legalized(draw, [torch.zeros(200, 200)], f"without={without}")
+    assert {op for op in ops_in(program) if "rand" in op or "normal" in op} == {"aten.rand", "aten.rand.default"}
+    torch.manual_seed(0)
+    drawn = program.module()(torch.zeros(200, 200))
+    assert [drawn.mean().item(), drawn.std().item()] == pytest.approx([mean, deviation], abs=0.03)
+
+
+def test_rrelu_in_evaluation_is_a_leaky_relu():
+    check_rule(lambda x: torch.nn.functional.rrelu(x, 0.1, 0.4), (EDGES,), without="aten.rrelu")
+
+
+def test_extremes_of_masked_lanes_keep_their_infinities():
+    def model(x, hidden):
+        low, high = x.masked_fill(hidden, -math.inf), x.masked_fill(hidden, math.inf)
+        return low.amax(1), high.amin(0, keepdim=True), low.max(), high.min()
+
+    x = torch.tensor([[1.0, 2, 3], [torch.finfo().min, 5, math.nan], [-math.inf, torch.finfo().max, 0]])
+    masks = [torch.zeros(3, 3).bool(), torch.ones(3, 3).bool(), torch.tensor([[1, 1, 1], [0, 1, 1], [0, 0, 1]]).bool()]
+    program = legalized(model, [x, masks[0]], "bans=amax/masked+amin/masked+max/masked+min/masked")
+    assert "aten.clamp" in ops_in(program)
+    for mask in masks:
+        torch.testing.assert_close(program.module()(x, mask), model(x, mask), rtol=0, atol=0, equal_nan=True)
+
+
+def test_selections_of_unknown_size_come_down_to_a_flat_nonzero():
+    def model(x):
+        return x.nonzero(), x.masked_select(x[0] > 0)
+
+    program = legalized(model, [torch.randn(2, 3, 4)], "without=masked_select,bans=nonzero/self:rank3")
+    assert "aten.masked_select" not in ops_in(program)
+    for x in (torch.randn(2, 3, 4).relu(), torch.zeros(2, 3, 4)):
+        torch.testing.assert_close(program.module()(x), model(x))

@@ -280,3 +280,9 @@ def test_each_program_of_a_folder_is_judged(backend):
     report = job.run(job.Job(Path("in.pt2"), Path("out"), target=reading.find("onnx"), passes=steps, verify=True))
     judged = {row.name.partition(":")[0] for row in report.verification.comparisons}
     assert len(report.files) > 1 and judged >= set(report.files)
+
+
+@on("openvino")
+def test_an_input_keeps_its_name_under_an_idle_op(backend):
+    export(lambda x: x[:, -4:] * 2, [torch.randn(3, 4)], "in.pt2")
+    assert convert("in.pt2", "out.xml", backend, verify=True).target.warnings == []

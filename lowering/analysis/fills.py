@@ -1,0 +1,59 @@
+"""How a program applies its masks, and where they write infinities. Some converters and kernels go wrong there."""
+
+from __future__ import annotations
+
+import math
+
+from lowering.ir.graph import Arg, Node, Value
+from lowering.ir.ops import families
+from lowering.ir.types import DType
+
+_KEEPING = families.ALIASES | families.CASTS | families.CLONES | families.aten("detach_ neg")
+_NUMBERS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}
+_FILLERS = {"aten.where": ("self", "other"), "aten.masked_fill": ("value",)}
+
+
+def is_masked(value: Value) -> bool:
+    """Whether it was just filled, in places, with a number that may be infinite."""
+    node = _find_maker(value)
+    return node is not None and any(_may_be_infinite(node.arg(name, None)) for name in _FILLERS.get(node.packet, ()))
+
+
+def find_unexpanded_mask(node: Node) -> Value | None:
+    """For a `where` or `masked_fill`, what its mask was expanded from, if the op would broadcast that alike."""
+    if node.packet not in _FILLERS:
+        return None
+    mask = node.arg("condition" if node.packet == "aten.where" else "mask")
+    if (maker := _find_maker(mask)) is None or maker.packet not in families.EXPANSIONS:
+        return None
+    shapes = [value.tensor.shape for value in node.operands if value is not mask and value.is_tensor]
+    source = maker.operands[0]
+    return source if source.tensor.dtype is DType.bool and node.result.tensor.shape in shapes else None
+
+
+def may_hide_a_row(attention: Node) -> bool:
+    """Whether it has a mask, other than the `where(amax(visible) > 0, ...)` that lets each row see some key."""
+    if type(mask := attention.arg("attn_mask")) is not Value:
+        return False
+    if (maker := mask.producer) is None or maker.packet != "aten.where":
+        return True
+    condition = maker.operands[0]
+    while condition.producer and condition.producer.packet in families.EXPANSIONS:
+        condition = condition.producer.operands[0]
+    test = condition.producer
+    reduction = test.operands[0].producer if test and test.packet == "aten.gt" else None
+    return reduction is None or reduction.packet != "aten.amax"
+
+
+def _find_maker(value: Value) -> Node | None:
+    while value.producer and value.producer.packet in _KEEPING:
+        value = value.producer.operands[0]
+    return value.producer
+
+
+def _may_be_infinite(filler: Arg) -> bool:
+    if type(filler) is not Value:
+        return type(filler) is float and math.isinf(filler)
+    if (maker := _find_maker(filler)) and maker.packet in _NUMBERS:
+        return _may_be_infinite(maker.arg(_NUMBERS[maker.packet]))
+    return filler.is_tensor and not filler.tensor.rank

@@ -1,0 +1,130 @@
+"""Calls that a table takes and its back end does not. After `--target` they work in its stock converter."""
+
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+from lowering.errors import CannotLower
+from lowering.targets import reading, spelling
+from tests.programs import export, lower
+
+pytestmark = pytest.mark.usefixtures("empty_folder")
+JUDGE = """
+import sys, torch
+from surveys import stock
+run, (args, wanted) = stock.prepare(sys.argv[1]), torch.load(sys.argv[3])
+print("verdict:", stock.attempt(run, sys.argv[2], args, wanted))
+"""
+
+
+def hide_first_row(x, filler):
+    return torch.where(torch.arange(4).unsqueeze(1) > x[0, 0, 0] * 0, x[0, 0], filler)
+
+
+def attend_with_a_blind_row(x):
+    """With a float mask, a bool one, and grouped keys."""
+    mask, attend = hide_first_row(x, torch.full((), -math.inf)), functional.scaled_dot_product_attention
+    grouped = attend(x.repeat(1, 2, 1, 1), x, x, mask, enable_gqa=True)
+    return torch.cat([attend(x, x, x, mask), attend(x, x, x, mask > -9), grouped], 1)
+
+
+# Each takes a tensor of [2, 3, 4, 4].
+CALLS = {
+    "onnx": [
+        lambda x: x[0, 0, 0, :2] + torch.arange(0.1, -7.9, -4.0),
+        lambda x: functional.avg_pool3d(x[None], 2, divisor_override=3),
+        lambda x: x.histc(3),
+        lambda x: x[:, :1].squeeze((1, 2)),
+        lambda x: functional.pad(x, (5, -4, -4, 3), "replicate"),
+        lambda x: functional.conv_transpose2d(x, x[:, :, :2, :2].transpose(0, 1), output_padding=1, dilation=2),
+        lambda x: x.sum().prod(0),
+    ],
+    "executorch": [
+        lambda x: (x[0, 0] > 0).float().nonzero(),
+        lambda x: x.log_softmax(1, dtype=torch.float64),
+        lambda x: x[0, 0].matrix_exp(),
+        lambda x: x.scatter(0, (x > 0).int()[:1], -x[:1]),
+    ],
+    "litert": [
+        lambda x: hide_first_row(x, torch.tensor(-math.inf)),
+        lambda x: torch.ops.aten._safe_softmax(hide_first_row(x, -math.inf), 1),
+        lambda x: functional.interpolate(x, scale_factor=0.5),
+        lambda x: functional.conv3d(x[None], x[:, None, None, 0, :2, :2], groups=2),
+        lambda x: functional.grid_sample(x, x[..., :2], padding_mode="reflection", align_corners=False),
+        lambda x: x.float_power(2).softmax(1).float(),
+        attend_with_a_blind_row,
+    ],
+    "openvino": [
+        lambda x: x[0, 0, 0, :2] + torch.arange(0.1, -7.9, -4.0),
+        lambda x: torch.cdist(x, x + 1, p=1),
+        lambda x: hide_first_row(x, -math.inf).amax(1),
+        lambda x: hide_first_row(x, torch.tensor(math.inf)).amin(1),
+        lambda x: hide_first_row(x, math.nan).T.nanmedian(1).values,
+        lambda x: torch.stack([x.var(), x.var(correction=0.5), x.norm(), x.norm(0), x.sum().tile(())]),
+        lambda x: functional.group_norm(x.flatten(1), 2),
+        lambda x: torch.einsum("bii->bi", x[0]),
+        lambda x: x[:, :1].squeeze((1, 2)),
+        attend_with_a_blind_row,
+        lambda x: torch.zeros(2, 3, 2).select_scatter(x[..., 0, 0], 2, 0).select_scatter(x[..., 0, 1], 2, 1),
+    ],
+    "coreml": [
+        lambda x: functional.logsigmoid(x).clamp_min(0),
+        lambda x: x[0, 0].tile(2, 1, 2),
+        lambda x: torch.arange(4, dtype=torch.float32).expand(2, 4).select_scatter(x[0, 0, 0], 0, 1),
+        lambda x: x.flatten().t().roll(3),
+        lambda x: functional.adaptive_max_pool2d(x, 1),
+        lambda x: functional.rms_norm(x, [4], x[0, 0, 0]),
+        lambda x: functional.conv2d(x, x[:, :, :2, :2], dilation=2),
+        lambda x: x[0, 0].scatter_add(1, (x[0, 0, :2] > 0).long(), x[0, 1, :2]),
+        lambda x: functional.max_pool3d(x[None], 2, dilation=2),
+    ],
+}
+
+
+def check(backend, function, *shapes):
+    """It is exported on one draw of inputs, and judged on another."""
+    torch.manual_seed(0)
+    sample, other = ([torch.randn(shape) for shape in shapes] for _ in range(2))
+    lower(export(function, sample, "in.pt2"), "out.pt2", target=reading.find(backend))
+    torch.save((other, function(*other)), "call.pt")
+    line = [sys.executable, "-c", JUDGE, backend, Path("out.pt2").resolve(), Path("call.pt").resolve()]
+    judged = subprocess.run(line, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert "verdict: ok" in judged.stdout, judged.stdout[-600:] + judged.stderr[-600:]
+
+
+@pytest.mark.parametrize("backend", reading.BUILT_IN)
+def test_calls_with_known_faults_work_after_lowering(backend):
+    check(backend, lambda x: [call(x) for call in CALLS[backend]], (2, 3, 4, 4))
+
+
+def test_an_attention_that_openvino_fuses_keeps_its_expanded_mask():
+    def attend(x, noise):
+        query, key, value = ((x * factor).view(2, -1, 4, 8).transpose(1, 2) for factor in (0.5, 2, 3))
+        scores = query @ key.transpose(2, 3)
+        scores = scores.masked_fill((noise > 0).view(2, 1, 1, -1).expand_as(scores), torch.finfo().min)
+        return (scores.softmax(-1) @ value).transpose(1, 2).reshape(2, -1, 32)
+
+    check("openvino", attend, (2, 16, 32), (2, 16))
+
+
+@pytest.mark.parametrize("backend", reading.BUILT_IN)
+def test_the_bans_are_spelt_as_a_target_file_must_spell_them(backend):
+    bans = reading.find(backend).bans
+    assert bans and tuple(spelling.read_ban(str(ban)) for ban in bans) == bans
+
+
+def test_a_write_to_an_input_is_refused_where_only_buffers_can_be_written():
+    export(lambda x: x.add_(1) * 2, [torch.randn(3)], "in.pt2")
+    with pytest.raises(CannotLower, match="coreml writes only to buffers, and a call writes to args_0"):
+        lower("in.pt2", "out.pt2", target=reading.find("coreml"))
+
+
+def test_a_target_that_lists_an_op_anew_lifts_its_bans():
+    Path("newer.toml").write_text('extends = "openvino"\nops = ["cdist", "squeeze"]')
+    lifted = {ban.op for ban in set(reading.find("openvino").bans) - set(reading.find("newer.toml").bans)}
+    assert lifted == {"aten.cdist", "aten.squeeze.dim", "aten.squeeze.dims"}
