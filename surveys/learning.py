@@ -20,11 +20,11 @@ _DTYPE = "|".join(dtype.name for dtype in DType)
 _COSTS = (
     (
         r"fragile|chained|diagonal|masked|unread|grouped|multi_query|square|weight_only|unfused|idle|partial|empty"
-        r"|blind|expanded|dynamic|mixed|uneven|rank>4",
+        r"|blind|expanded|reduced|dynamic|mixed|uneven|rank>4",
         1.0,
     ),
     (r"(\w+:)?float32|\w+=none", 6.0),
-    (rf"rank>\d|\w+:(rank0|huge|symbolic|gaps|several|none)|(?!result)\w+:({_DTYPE})", 1.2),
+    (rf"rank>\d|\w+:(rank0|huge|tiny|symbolic|gaps|several|none)|(?!result)\w+:({_DTYPE})", 1.2),
     (rf"(result:)?({_DTYPE})|\w+=[a-z].*", 1.4),
     (
         r"shrinks|converts|(weight|bias|pad|\w*padding|dilation|stride|scale\w*):(computed|negative|positive|above1)",

@@ -14,7 +14,9 @@ from lowering.targets.target import Target
 T = TypeVar("T")
 
 # The facts in which two equal calls can differ.
-OF_NEIGHBOURS = frozenset("blind expanded fragile chained masked unread multi_query square weight_only unfused".split())
+OF_NEIGHBOURS = frozenset(
+    "blind expanded reduced fragile chained masked unread multi_query square weight_only unfused".split()
+)
 
 
 class Fit(NamedTuple):

@@ -2,8 +2,8 @@
 
 Of a tensor argument, or of `result`: its dtype and rank (`self:bool`, `self:rank4`), `:computed` or `:constant`, and
 `:number` where a Python number stands for it. Of any other: its value (`mode=reflect`), `:set` unless it is the
-default, `:negative`, `:float`, `:huge` (beyond 32 bits) and `:symbolic`. Of a list: `:none`, `:many`, `:gaps` (it holds
-None), `:several` (tensors), `:unequal`, `:positive` and `:above1`. Of the whole call:
+default, `:negative`, `:float`, `:huge` (beyond 32 bits), `:tiny` and `:symbolic`. Of a list: `:none`, `:many`, `:gaps`
+(it holds None), `:several` (tensors), `:unequal`, `:positive` and `:above1`. Of the whole call:
 
     bool, int64...  some tensor has this dtype         mixed      the operands differ in dtype
     rank>4, rank>5  some tensor has more axes          converts   the result's dtype is no operand's
@@ -16,6 +16,7 @@ None), `:several` (tensors), `:unequal`, `:positive` and `:above1`. Of the whole
     chained         a slice_scatter into the result of another
     masked          it reduces a tensor that was just filled, in places, with a number that may be infinite
     expanded        a where or masked_fill whose mask was expanded, though the op would broadcast it
+    reduced         it divides a reduction's result, or combines that with a smaller tensor that is no scalar
     unread          a max whose indices or values nothing reads
     blind           an attention whose mask may hide every key from a row
     grouped         an attention with several key heads, and more query heads
@@ -29,8 +30,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from lowering.analysis.fills import find_unexpanded_mask, is_masked, may_hide_a_row
 from lowering.analysis.layouts import has_strides_of_a_kernel, is_element_wise, swaps_like_axes_of_a_product
+from lowering.analysis.makers import find_unexpanded_mask, follows_reduction, is_masked, may_hide_a_row
 from lowering.ir import ops
 from lowering.ir.graph import Arg, Node, Value, values_in
 from lowering.ir.ops import families
@@ -38,7 +39,7 @@ from lowering.ir.ops import families
 Form = frozenset[str]
 
 _RESHAPING = ("aten.view.default", "aten._unsafe_view.default", "aten.reshape.default", "aten.flatten.using_ints")
-_EXTREMES = families.aten("amax amin max min")
+_EXTREMES = families.aten("amax amin max min argmax argmin")
 _RESIZES = ("aten.upsample_", "aten._upsample_", "aten.adaptive_", "aten._adaptive_")
 
 
@@ -85,6 +86,8 @@ def _of_numbers(name: str, arg: Arg) -> Iterator[str]:
         elif type(item) in (int, float):
             if type(item) is float:
                 yield f"{name}:float"
+            if 0 < abs(item) <= 1e-8:
+                yield f"{name}:tiny"
             if item < 0:
                 yield f"{name}:negative"
             if abs(item) >= 2**31:
@@ -134,7 +137,7 @@ def _of_call(node: Node) -> Iterator[str]:
         terms = node.arg("equation").replace("...", "").replace(" ", "").partition("->")[0].split(",")
         if any(len(set(term)) < len(term) for term in terms):
             yield "diagonal"
-    if node.packet in ("aten.gather", "aten.scatter_add") and operands[1].rank == operands[0].rank:
+    if node.packet in ("aten.gather", "aten.scatter", "aten.scatter_add") and operands[1].rank == operands[0].rank:
         sizes = enumerate(zip(operands[0].shape, operands[1].shape, strict=True))
         if any(before != after and axis != node.arg("dim") % result.rank for axis, (before, after) in sizes):
             yield "partial"
@@ -161,6 +164,8 @@ def _of_neighbours(node: Node) -> Iterator[str]:
         yield "blind"
     if find_unexpanded_mask(node):
         yield "expanded"
+    if follows_reduction(node):
+        yield "reduced"
     if swaps_like_axes_of_a_product(node):
         yield "square"
     if _dequantizes(node) and any(map(_computes_on_floats, node.result.uses)):

@@ -39,6 +39,9 @@ CALLS = {
         lambda x: x[0, 0, 0, :2] + torch.arange(0.1, -7.9, -4.0),
         lambda x: functional.avg_pool3d(x[None], 2, divisor_override=3),
         lambda x: x.histc(3),
+        lambda x: (x.relu() + 1e-10).log() + (x.relu().amin() - 1e-9).neg().log(),
+        lambda x: functional.rms_norm(x * 1e-5, [4], eps=1e-8),
+        lambda x: (x[0, 0, 0].sign() * 999_000).unsqueeze(1).mul(torch.arange(64.0).div(-7).exp()).sin(),
         lambda x: x[:, :1].squeeze((1, 2)),
         lambda x: functional.pad(x, (5, -4, -4, 3), "replicate"),
         lambda x: functional.conv_transpose2d(x, x[:, :, :2, :2].transpose(0, 1), output_padding=1, dilation=2),
@@ -46,12 +49,14 @@ CALLS = {
     ],
     "executorch": [
         lambda x: (x[0, 0] > 0).float().nonzero(),
+        lambda x: (x[0] > 9).float().nonzero(),
         lambda x: x.log_softmax(1, dtype=torch.float64),
         lambda x: x[0, 0].matrix_exp(),
         lambda x: x.scatter(0, (x > 0).int()[:1], -x[:1]),
     ],
     "litert": [
         lambda x: hide_first_row(x, torch.tensor(-math.inf)),
+        lambda x: hide_first_row(x, torch.tensor(-math.inf)).argmax(1),
         lambda x: torch.ops.aten._safe_softmax(hide_first_row(x, -math.inf), 1),
         lambda x: functional.interpolate(x, scale_factor=0.5),
         lambda x: functional.conv3d(x[None], x[:, None, None, 0, :2, :2], groups=2),
@@ -62,6 +67,7 @@ CALLS = {
     "openvino": [
         lambda x: x[0, 0, 0, :2] + torch.arange(0.1, -7.9, -4.0),
         lambda x: torch.cdist(x, x + 1, p=1),
+        lambda x: (x * 3).long().logsumexp(1) + (x > 0).max(),
         lambda x: hide_first_row(x, -math.inf).amax(1),
         lambda x: hide_first_row(x, torch.tensor(math.inf)).amin(1),
         lambda x: hide_first_row(x, math.nan).T.nanmedian(1).values,
@@ -75,6 +81,7 @@ CALLS = {
     "coreml": [
         lambda x: functional.logsigmoid(x).clamp_min(0),
         lambda x: x[0, 0].tile(2, 1, 2),
+        lambda x: x.long().cos() + x.gather(0, x.long().clamp(torch.full((), 0), torch.full((), 1))),
         lambda x: torch.arange(4, dtype=torch.float32).expand(2, 4).select_scatter(x[0, 0, 0], 0, 1),
         lambda x: x.flatten().t().roll(3),
         lambda x: functional.adaptive_max_pool2d(x, 1),
@@ -100,6 +107,13 @@ def check(backend, function, *shapes):
 @pytest.mark.parametrize("backend", reading.BUILT_IN)
 def test_calls_with_known_faults_work_after_lowering(backend):
     check(backend, lambda x: [call(x) for call in CALLS[backend]], (2, 3, 4, 4))
+
+
+def test_arithmetic_that_openvino_fuses_into_a_reduction_is_right():
+    def pool(x):
+        return x.mean(1) / 3.7, x.amax(1, True) / torch.tensor(0.1), torch.arange(16.0) * x.sum(2)
+
+    check("openvino", pool, (2, 16, 32))
 
 
 def test_an_attention_that_openvino_fuses_keeps_its_expanded_mask():

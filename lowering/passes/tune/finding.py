@@ -22,6 +22,7 @@ from lowering.targets.fit import Fit
 _BATCH_NORMS = ("aten.batch_norm.default", "aten._native_batch_norm_legit_no_training.default")
 _FREE = effects.VIEWS | effects.MAYBE_VIEWS | families.SIZE_QUERIES  # of which a second costs nothing
 _REPEATING = families.RESHAPES | families.CLONES | families.aten("unsqueeze expand slice")
+_SCALING = families.CASTS | families.aten("mul div outer")
 _WEIGHT_FORMS = (
     "quantized_decomposed.dequantize_per_channel.default",
     "quantized_decomposed.dequantize_per_channel_group.default",
@@ -49,7 +50,24 @@ def describe_work(fit: Fit) -> Iterator[str]:
         yield "its attention copies grouped keys"
     if target.preferences.folds and (constant := fit.analyse(_count_constant_work)):
         yield f"{target.name} would compute {plural(constant, 'constant node')} on every call"
+    elif fit.analyse(computes_frequencies):
+        yield "it computes constant frequencies, whose last bits a large angle would magnify"
     yield from fit.analyse(_describe_waste)
+
+
+def computes_frequencies(program: Program) -> bool:
+    """Whether the angle of a sine or cosine is a product with a constant `exp`, as in a timestep embedding."""
+
+    def find_exponentials(value: Value, steps: int) -> Iterator[Node]:
+        if (node := value.producer) and node.packet == "aten.exp":
+            yield node
+        elif node and steps and (node.packet in _SCALING or node.packet in _FREE):
+            for operand in node.operands:
+                yield from find_exponentials(operand, steps - 1)
+
+    waves = (node for node in program.graph if node.packet in ("aten.sin", "aten.cos"))
+    found = {node for wave in waves for node in find_exponentials(wave.operands[0], 6)}
+    return bool(found) and not found.isdisjoint(foldable_nodes(program))
 
 
 def _count_constant_work(program: Program) -> int:

@@ -42,8 +42,9 @@ def run(program: Program, target: Target) -> Counter[str]:
         edit("shared keys without copies", lambda editor: _share_keys(editor, target))
         if preferences.avoids:
             edit("took a quicker form", lambda editor: _avoid_slow_forms(editor, target))
-    if preferences.folds:
-        done["folded a constant node"] += folder.fold(program, Policy(_FOLDED_BYTES), {}).counts["nodes"]
+    if preferences.folds or finding.computes_frequencies(program):
+        policy = Policy(_FOLDED_BYTES, weights=preferences.folds)
+        done["folded a constant node"] += folder.fold(program, policy, {}).counts["nodes"]
     with Editor(program) as editor:
         editor.may_go = lambda node: node not in dead
         editor.sharing.minds_shared_outputs = target.ops is None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowering.analysis.fills import may_hide_a_row
+from lowering.analysis.makers import may_hide_a_row
 from lowering.analysis.memory import Memory
 from lowering.bridge import operators
 from lowering.bridge.recorder import is_certain
@@ -51,7 +51,8 @@ def attend_by_products(
 def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype != torch.bool:
         return mask.to(dtype)
-    return torch.where(mask, *(torch.full((1,), fill, dtype=dtype, device=mask.device) for fill in (0, -math.inf)))
+    zero, hidden = (torch.full((1,), fill, dtype=dtype, device=mask.device) for fill in (0, -math.inf))
+    return torch.where(mask, zero, hidden)
 
 
 def _open_blind_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

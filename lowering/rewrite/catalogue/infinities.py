@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowering.analysis.fills import is_masked
+from lowering.analysis.makers import is_masked
 from lowering.analysis.memory import Memory
 from lowering.bridge import tensors
 from lowering.ir.graph import Node
 from lowering.ir.types import FLOATING
 from lowering.rewrite.catalogue import general
 from lowering.rewrite.catalogue.numerics import choose
+from lowering.rewrite.catalogue.sorting import find_first_maximum, find_first_minimum
 from lowering.rewrite.rules import Match, match_of
 
+_SEARCHES = {"aten.argmax.default": find_first_maximum, "aten.argmin.default": find_first_minimum}
 _SIGNS = {"aten.amax.default": -1, "aten.max.default": -1, "aten.amin.default": 1, "aten.min.default": 1}
 
 
@@ -56,3 +58,12 @@ def _refill_masked_lanes(node: Node, memory: Memory) -> Match | None:
         return None
     arguments = x, node.arg("dim", ()), node.arg("keepdim", False), _SIGNS[node.op]
     return match_of(with_masked_lanes_refilled, node, arguments, {})
+
+
+@general(order=-12)
+def _search_masked_lanes(node: Node, memory: Memory) -> Match | None:
+    """A kernel may give any place in a lane of infinities alone, where PyTorch gives the first."""
+    if node.op not in _SEARCHES or not is_masked(x := node.operands[0]):
+        return None
+    arguments = x, node.arg("dim"), node.arg("keepdim")
+    return match_of(_SEARCHES[node.op], node, arguments, {"result_shape": node.result.tensor.shape})

@@ -99,8 +99,9 @@ def as_nonzero_of_known_size(x: Tensor, *, result_shape: Any) -> Tensor:
 
 @rule(aten.nonzero.default)
 def unravel_flat_nonzero(x: Tensor) -> Tensor:
+    """The coordinates are worked out first, since ExecuTorch joins columns wrongly where nothing was found."""
     require(x.dim() > 1, "")
-    return unravel(flat(x).nonzero().reshape(-1), x.shape)
+    return unravel(positions(x.numel(), x), x.shape).index_select(0, flat(x).nonzero().reshape(-1))
 
 
 @rule(aten.masked_select.default)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowering.analysis.fills import find_unexpanded_mask
+from lowering.analysis.makers import find_unexpanded_mask
 from lowering.analysis.memory import Memory
 from lowering.bridge import operators
 from lowering.bridge.recorder import constant
@@ -189,6 +189,21 @@ def make_numbers_tensors(node: Node, memory: Memory) -> Match | None:
         return None
     overload, result = _find_overload(node, dict.fromkeys(operands, "Tensor")), node.result.tensor
     return adjustment(with_numbers_as_tensors, node, overload, result.dtype, result.device) if overload else None
+
+
+def with_number_as_vector(op: str, given: Arguments, result: torch.dtype) -> Any:
+    x, number = given["self"].to(torch.float32 if result in HALVES else result), given["other"] * given.get("alpha", 1)
+    vector = torch.full((1,), -number if op.startswith("aten.sub") else number, dtype=x.dtype, device=x.device)
+    return reshaped(reshaped(x, x.shape or [1]) + vector, x.shape)
+
+
+@general(order=14)
+def add_numbers_as_vectors(node: Node, memory: Memory) -> Match | None:
+    """An optimizer that takes an epsilon for zero looks only at numbers and 0-d tensors."""
+    if node.packet not in ("aten.add", "aten.sub") or not _is_promoting(node) or not _is_tensor(node.arg("self")):
+        return None
+    is_epsilon = type(number := node.arg("other")) is float and 0 < abs(number) < 1e-7
+    return adjustment(with_number_as_vector, node, node.result.tensor.dtype) if is_epsilon else None
 
 
 def as_scalar_overload(op: str, given: Arguments, overload: str) -> Any:

@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowering.analysis.makers import follows_reduction
+from lowering.analysis.memory import Memory
+from lowering.bridge import operators
 from lowering.bridge.recorder import constant, is_certain
+from lowering.ir.graph import Node
 from lowering.ir.ops.families import aten
-from lowering.rewrite.catalogue import rule
+from lowering.rewrite.catalogue import general, rule
 from lowering.rewrite.catalogue.logic import truth_of
-from lowering.rewrite.catalogue.numerics import choose, widen
-from lowering.rewrite.rules import require
+from lowering.rewrite.catalogue.numerics import choose, scalar, widen
+from lowering.rewrite.rules import Match, adjustment, require
 
 Dims = int | list[int] | tuple[int, ...] | None
 Shape = list[int] | tuple[int, ...]
@@ -66,6 +70,23 @@ def _count(x: Tensor, dims: Dims) -> int:
 @rule(aten("mean.default mean.dim"))
 def divide_the_sum(x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None) -> Tensor:
     return widen(x.to(dtype or x.dtype)).sum(dims, keepdim) / _count(x, dims)
+
+
+def on_flat_operands(op: str, given: dict[str, Any], shape: Shape) -> Any:
+    """A 0-d tensor stays one, since with an axis it would have another say in the result's dtype."""
+    divisor = given["other"] if op in aten("div.Tensor div.Scalar") else None
+    if type(divisor) in (int, float) or (isinstance(divisor, Tensor) and not divisor.dim()):
+        x = widen(given["self"])  # a quotient by a scalar would be moved back through the reshape
+        x = x if x.is_floating_point() or x.is_complex() else x.float()
+        return x * scalar(divisor, x).to(x.dtype).reciprocal()
+    flat = {name: x.expand(shape).reshape(-1) for name, x in given.items() if isinstance(x, Tensor) and x.dim()}
+    return operators.call(op, (), given | flat).reshape(shape)
+
+
+@general(order=-10)
+def _part_from_reductions(node: Node, memory: Memory) -> Match | None:
+    """A back end that fuses an op into the reduction before it may take the wrong axis for the channels."""
+    return adjustment(on_flat_operands, node, node.result.tensor.shape) if follows_reduction(node) else None
 
 
 @rule(aten("amin.default"))

@@ -1,4 +1,4 @@
-"""How a program applies its masks, and where they write infinities. Some converters and kernels go wrong there."""
+"""Where an operand comes from: a mask, an expansion or a reduction. Some back ends go wrong on just these."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from lowering.ir.ops import families
 from lowering.ir.types import DType
 
 _KEEPING = families.ALIASES | families.CASTS | families.CLONES | families.aten("detach_ neg")
+_REDUCTIONS = families.SUMS | families.aten("amax amin prod linalg_vector_norm logsumexp")
+_ARITHMETIC = families.aten("add sub mul div")
 _NUMBERS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}
 _FILLERS = {"aten.where": ("self", "other"), "aten.masked_fill": ("value",)}
 
@@ -43,6 +45,21 @@ def may_hide_a_row(attention: Node) -> bool:
     test = condition.producer
     reduction = test.operands[0].producer if test and test.packet == "aten.gt" else None
     return reduction is None or reduction.packet != "aten.amax"
+
+
+def follows_reduction(node: Node) -> bool:
+    """Whether it divides a reduction's result, or combines that with a smaller tensor that is no scalar."""
+    if node.packet not in _ARITHMETIC or not node.result.is_tensor or node.result.tensor.rank < 2:
+        return False
+    shape, tensors = node.result.tensor.shape, [value for value in node.operands if value.is_tensor]
+    if node.packet == "aten.div" and _is_reduced(node.operands[0]):
+        return True
+    is_fusible = any(_is_reduced(value) and value.tensor.shape == shape for value in tensors)
+    return is_fusible and any(value.tensor.rank and value.tensor.shape != shape for value in tensors)
+
+
+def _is_reduced(value: Value) -> bool:
+    return (node := _find_maker(value)) is not None and node.packet in _REDUCTIONS
 
 
 def _find_maker(value: Value) -> Node | None:
