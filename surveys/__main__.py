@@ -36,11 +36,16 @@ static sizes. They are judged on other inputs than the export's. `run --target` 
 - **Drawn** ones come from a seeded shuffle of what the libraries offer, with a quota for each kind of model
   (`fixtures/drawing.py`). A model is passed over only if general rules cannot make it small, or if stock PyTorch cannot
   export it and load it again. So models that take several modalities at once are missing.
-- **Held-out** ones are every third of that draw. No rule was written by looking at them.
+- **Held-out** ones are the next of that shuffle, as far as each kind has more. No rule was written by looking at them,
+  though some are close kin of others.
 - **Blockers** are small programs that fail as public bug reports describe, each on the back ends that its report names
   (`fixtures/blockers.py`).
 - **Operators** are PyTorch's float32 OpInfos that it can export and load again, each on one sample drawn with a seed
-  (`fixtures/operators.py`). Of random numbers and fresh memory only the shape is judged.
+  (`fixtures/operators.py`). Of random numbers and fresh memory only the shape is judged. Calls that the tables took and
+  that failed here have since been [banned](targets.md#how-the-built-in-tables-are-measured), so these are not unseen.
+
+Some failures lie in how a stock runtime is called. ExecuTorch returns the inputs that a call writes before its outputs.
+OpenVINO drops inputs that nothing reads, and shows bfloat16 as float16. LiteRT cannot return a tensor with no elements.
 
 `python -m surveys.models --backend NAME MODEL` measures one pair, and `--debug` shows why it fails.
 """

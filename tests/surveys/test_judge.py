@@ -44,7 +44,7 @@ def test_a_child_that_dies_or_lingers_has_a_verdict():
 
 
 def test_held_out_models_are_in_no_other_set():
-    assert (len(drawn.NAMES), len(drawn.HELD_OUT)) == (60, 20)
+    assert (len(drawn.NAMES), len(drawn.HELD_OUT)) == (110, 50)
     pairs = models.select_pairs(["onnx"], ["survey", "drawn", "blockers"])
     assert not {pair.name for pair in pairs} & set(drawn.HELD_OUT)
 

@@ -81,6 +81,7 @@ CALLS = {
     "coreml": [
         lambda x: functional.logsigmoid(x).clamp_min(0),
         lambda x: x[0, 0].tile(2, 1, 2),
+        lambda x: x.scatter(0, (x > 0).long(), 1) + (x > 1).scatter(0, (x > 0).long(), True),
         lambda x: x.long().cos() + x.gather(0, x.long().clamp(torch.full((), 0), torch.full((), 1))),
         lambda x: torch.arange(4, dtype=torch.float32).expand(2, 4).select_scatter(x[0, 0, 0], 0, 1),
         lambda x: x.flatten().t().roll(3),
