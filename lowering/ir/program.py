@@ -231,6 +231,13 @@ class Program:
             if (spec := self.inputs[value]).kind is InputKind.CONSTANT:
                 self.inputs[value] = spec._replace(kind=InputKind.BUFFER, persistent=False)
 
+    def persist_weights(self) -> None:
+        """Constants and non-persistent buffers become buffers of `state_dict`."""
+        for value, spec in self.inputs.items():
+            if spec.kind is InputKind.CONSTANT or not spec.persistent:
+                self.inputs[value] = spec._replace(kind=InputKind.BUFFER, persistent=True)
+                self.weights[spec.target] = replace(self.weights[spec.target], is_constant=False, file_name="")
+
     def remove_weights(self, values: Iterable[Value]) -> None:
         doomed = set(values)
         targets = {self.inputs.pop(value).target for value in doomed}

@@ -86,7 +86,7 @@ class Target:
     data_dependent: bool = True  # whether a size may depend on a tensor's contents
     state: bool = True  # whether a call may write to buffers
     writes_inputs: bool = True  # with `state`, whether a call may write to inputs too
-    shares_constants: bool = True  # whether several nodes may read one tensor constant, as they may a buffer
+    takes_constants: bool = True  # whether weights may lie outside `state_dict`
     moves_codes: bool = False  # whether it moves and pools quantized values as codes, and so cannot rescale them there
     requantizes: bool = True  # whether a Q may read a DQ
     preferences: Preferences = Preferences()

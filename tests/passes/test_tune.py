@@ -66,6 +66,23 @@ def test_attention_is_spelt_out_and_a_fully_masked_row_stays_zero(target):
     assert "scaled_dot_product_attention" not in ops
 
 
+MASKS = {
+    "all true": (lambda q: (torch.arange(5) >= 0).expand(5, 5), True),
+    "zeros": (lambda q: torch.zeros(5, 5), True),
+    "causal": (lambda q: torch.ones(5, 5, dtype=torch.bool).tril(), False),
+    "a bias": (lambda q: torch.arange(5.0).expand(5, 5), False),
+    "computed": (lambda q: q[0, 0, :, :5] > -9, False),
+    "written": (lambda q: (mask := torch.zeros(5, 5), mask[0].copy_(q[0, 0, 0, :5]))[0], False),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_only_a_constant_mask_that_hides_nothing_is_dropped(name):
+    make_mask, is_dropped = MASKS[name]
+    ops = tune(lambda q: F.scaled_dot_product_attention(q, q, q, make_mask(q)), torch.randn(1, 2, 5, 8))
+    assert (ops == ["scaled_dot_product_attention"]) == is_dropped
+
+
 def count_left_by_xnnpack(path):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower

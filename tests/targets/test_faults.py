@@ -127,6 +127,23 @@ def test_an_attention_that_openvino_fuses_keeps_its_expanded_mask():
     check("openvino", attend, (2, 16, 32), (2, 16))
 
 
+class Filter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("taps", torch.randn(4, 4, 3), persistent=False)
+
+    def forward(self, x):
+        return functional.conv1d(x, self.taps)
+
+
+def test_executorch_convolves_with_weights_from_outside_the_state_dict():
+    check("executorch", Filter(), (1, 4, 16))
+
+
+def test_executorch_convolves_with_a_folded_table():
+    check("executorch", lambda x: x.stft(16, 4, window=torch.hann_window(16), return_complex=True).abs(), (1, 64))
+
+
 @pytest.mark.parametrize("backend", reading.BUILT_IN)
 def test_the_bans_are_spelt_as_a_target_file_must_spell_them(backend):
     bans = reading.find(backend).bans

@@ -174,7 +174,7 @@ def test_a_built_in_table_passes_the_checks_and_reads_the_same(name):
     assert dict.fromkeys(userfile.BOOKKEEPING, Limits()) | dict(quick.ops) == checked.ops
     assert quick.limits.dtypes <= checked.limits.dtypes and quick.limits.refuses == checked.limits.refuses
     assert quick.limits.max_rank == checked.limits.max_rank
-    for key in reading.SETTINGS.keys() - {"backend", "writes_inputs", "shares_constants"}:  # those are in faults.toml
+    for key in reading.SETTINGS.keys() - {"backend", "writes_inputs", "takes_constants"}:  # those are in faults.toml
         assert getattr(quick, key) == getattr(checked, key)
 
 

@@ -63,8 +63,8 @@ class Legalizer:
                     break
                 self._rewrite()
         self._check()
-        if not self._target.shares_constants:
-            program.make_buffers(program.weight_inputs)
+        if not self._target.takes_constants:
+            program.persist_weights()
         outcome.notes += editor.notes
         return outcome
 

@@ -12,7 +12,7 @@ from lowering.analysis.memory import Memory
 from lowering.ir.graph import Node, Value, values_in
 from lowering.ir.leaves import strict_key
 from lowering.ir.ops import effects, families
-from lowering.ir.program import Program
+from lowering.ir.program import InputKind, Program
 from lowering.ir.types import DType
 from lowering.passes.tune import codes
 from lowering.rewrite.folding.dependence import foldable_nodes
@@ -48,11 +48,23 @@ def describe_work(fit: Fit) -> Iterator[str]:
     refused = [node for node in fit.objections if node.packet in families.ATTENTION]
     if refused and any(find_grouped_keys(node, fit.analyse(Memory.of)) for node in refused):
         yield "its attention copies grouped keys"
+    if any(type(mask := node.arg("attn_mask", None)) is Value and not is_computed(mask) for node in refused):
+        yield "its attention has a constant mask, which may hide nothing"
+    if not target.takes_constants and _has_risky_constant(program):
+        yield f"{target.name} can fail on weights outside state_dict"
     if target.preferences.folds and (constant := fit.analyse(_count_constant_work)):
         yield f"{target.name} would compute {plural(constant, 'constant node')} on every call"
     elif fit.analyse(computes_frequencies):
         yield "it computes constant frequencies, whose last bits a large angle would magnify"
     yield from fit.analyse(_describe_waste)
+
+
+def _has_risky_constant(program: Program) -> bool:
+    """A constant with several readers, or a non-persistent buffer beside a convolution."""
+    if any(spec.kind is InputKind.CONSTANT and len(value.uses) > 1 for value, spec in program.inputs.items()):
+        return True
+    has_convolution = any(node.packet in families.CONVOLUTIONS for node in program.graph.walk())
+    return has_convolution and not all(spec.persistent for spec in program.inputs.values())
 
 
 def computes_frequencies(program: Program) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from lowering.analysis import liveness
 from lowering.ir.graph import Node
 from lowering.ir.program import Program
-from lowering.passes.tune import codes, finding, kernels, tidying
+from lowering.passes.tune import codes, finding, kernels, masks, tidying
 from lowering.rewrite import catalogue
 from lowering.rewrite.driver import Driver
 from lowering.rewrite.editor import Editor
@@ -39,6 +39,7 @@ def run(program: Program, target: Target) -> Counter[str]:
         if preferences.unsigned:
             edit("made an activation's codes unsigned", lambda editor: codes.make_unsigned(program))
             edit("made a weight's codes unsigned", kernels.make_weights_unsigned)
+        edit("dropped a mask that hides nothing", masks.drop_open_masks)
         edit("shared keys without copies", lambda editor: _share_keys(editor, target))
         if preferences.avoids:
             edit("took a quicker form", lambda editor: _avoid_slow_forms(editor, target))
@@ -60,8 +61,8 @@ def run(program: Program, target: Target) -> Counter[str]:
             editor.settle()
             edit("gave a reader its own DQ", lambda editor: codes.separate_readers(program))
     program.remove_weights(value for value in liveness.unused_weights(program) if value not in idle)
-    if not target.shares_constants:
-        program.make_buffers(program.weight_inputs)
+    if not target.takes_constants:
+        program.persist_weights()
     return done
 
 

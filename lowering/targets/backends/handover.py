@@ -58,7 +58,7 @@ def clean(program: Program, backend: Backend) -> Program:
     copy.name, copy.origin, copy.guards, copy.samples = "model", None, [], MemoryBlob(b"")
     copy.members = storage.plain_members()
     copy.calls = [ModuleCall({**call.fields, "signature": None}) for call in copy.calls]
-    copy.make_buffers(copy.weight_inputs)  # ExecuTorch fails on a constant that one of several delegates reads twice
+    copy.persist_weights()  # ExecuTorch can fail on those outside `state_dict`
     _flatten_inputs(copy)
     _flatten_outputs(copy)
     devices.move(copy, lambda device: CPU)
