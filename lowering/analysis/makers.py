@@ -8,7 +8,8 @@ from lowering.ir.graph import Arg, Node, Value
 from lowering.ir.ops import families
 from lowering.ir.types import DType
 
-_KEEPING = families.ALIASES | families.CASTS | families.CLONES | families.aten("detach_ neg")
+_COPYING = families.ALIASES | families.CASTS | families.CLONES | families.aten("detach_ type_as")
+_KEEPING = _COPYING | families.aten("neg")
 _REDUCTIONS = families.SUMS | families.aten("amax amin prod linalg_vector_norm logsumexp")
 _ARITHMETIC = families.aten("add sub mul div")
 _NUMBERS = {"aten.full": "fill_value", "aten.scalar_tensor": "s"}
@@ -31,6 +32,18 @@ def find_unexpanded_mask(node: Node) -> Value | None:
     shapes = [value.tensor.shape for value in node.operands if value is not mask and value.is_tensor]
     source = maker.operands[0]
     return source if source.tensor.dtype is DType.bool and node.result.tensor.shape in shapes else None
+
+
+def find_unexpanded_operand(node: Node) -> Value | None:
+    """For a permutation, what its operand was expanded from."""
+    if node.packet not in families.PERMUTATIONS:
+        return None
+    value = node.operands[0]
+    while (maker := value.producer) and maker.packet in _COPYING:
+        if maker.operands[0].tensor.dtype is not value.tensor.dtype:
+            return None
+        value = maker.operands[0]
+    return maker.operands[0] if maker and maker.packet in families.EXPANSIONS else None
 
 
 def may_hide_a_row(attention: Node) -> bool:

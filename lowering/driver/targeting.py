@@ -36,8 +36,8 @@ def steps(
         if _share_state(program.models):  # a back end would give each its own
             target = replace(target, state=False)
         for model in program.models:
-            done = [name for name in registry.names() if spared in registry.find(name).traits]
-            yield from _choose(model, target, done, is_one_of_several=bool(program.others))
+            barred = [name for name in registry.names() if spared in registry.find(name).traits]
+            yield from _choose(model, target, barred, is_one_of_several=bool(program.others))
     yield from map(Step, given[split:])
 
 
@@ -62,13 +62,15 @@ def _legalizer(target: Target) -> Pass:
     return next(filter(None, (registry.find(name).for_target(target) for name in registry.names())))
 
 
-def _choose(model: Program, target: Target, done: list[str], *, is_one_of_several: bool) -> Iterator[Step]:
+def _choose(model: Program, target: Target, barred: list[str], *, is_one_of_several: bool) -> Iterator[Step]:
+    """Each pass is chosen once. The legalizer may follow any other again, since that can bring in a banned form."""
     from lowering.tools.choosing import next_pass
 
+    legalizer, done = _legalizer(target).name, list[str]()
     try:
-        while choice := next_pass(model, target, done):
+        while choice := next_pass(model, target, barred + done):
             yield Step(choice.step, model, choice.reason)
-            done.append(choice.step.name)
+            done = [*(name for name in done if name != legalizer), choice.step.name]
     except LoweringError as error:
         if is_one_of_several:
             error.message = f"in the model {model.name}: {error.message}"

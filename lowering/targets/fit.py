@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 # The facts in which two equal calls can differ.
 OF_NEIGHBOURS = frozenset(
-    "blind expanded reduced fragile chained masked unread multi_query square weight_only unfused".split()
+    "blind expanded strided reduced fragile chained masked unread multi_query square weight_only unfused".split()
 )
 
 

@@ -15,7 +15,8 @@ default, `:negative`, `:float`, `:huge` (beyond 32 bits), `:tiny` and `:symbolic
     fragile         a view or reshape that relies on the strides that a kernel chose
     chained         a slice_scatter into the result of another
     masked          it reduces a tensor that was just filled, in places, with a number that may be infinite
-    expanded        a where or masked_fill whose mask was expanded, though the op would broadcast it
+    expanded        it transposes an expansion, or is a where or masked_fill whose mask was needlessly expanded
+    strided         a group_norm whose input is not contiguous, and has other readers
     reduced         it divides a reduction's result, or combines that with a smaller tensor that is no scalar
     unread          a max whose indices or values nothing reads
     blind           an attention whose mask may hide every key from a row
@@ -30,8 +31,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from lowering.analysis import makers
 from lowering.analysis.layouts import has_strides_of_a_kernel, is_element_wise, swaps_like_axes_of_a_product
-from lowering.analysis.makers import find_unexpanded_mask, follows_reduction, is_masked, may_hide_a_row
 from lowering.ir import ops
 from lowering.ir.graph import Arg, Node, Value, values_in
 from lowering.ir.ops import families
@@ -154,17 +155,19 @@ def _of_neighbours(node: Node) -> Iterator[str]:
         yield "fragile"
     if node.packet == "aten.slice_scatter" and (earlier := node.operands[0].producer) and earlier.op == node.op:
         yield "chained"
-    if node.packet in _EXTREMES and is_masked(node.operands[0]):
+    if node.packet in _EXTREMES and makers.is_masked(node.operands[0]):
         yield "masked"
     if node.packet == "aten.max" and not all(value.uses for value in node.results):
         yield "unread"
     if node.packet in families.ATTENTION and _has_one_key_head(node):
         yield "multi_query"
-    if node.packet in families.ATTENTION and may_hide_a_row(node):
+    if node.packet in families.ATTENTION and makers.may_hide_a_row(node):
         yield "blind"
-    if find_unexpanded_mask(node):
+    if makers.find_unexpanded_mask(node) or makers.find_unexpanded_operand(node):
         yield "expanded"
-    if follows_reduction(node):
+    if node.packet == "aten.group_norm" and len((x := node.operands[0]).uses) > 1 and not x.tensor.is_contiguous:
+        yield "strided"
+    if makers.follows_reduction(node):
         yield "reduced"
     if swaps_like_axes_of_a_product(node):
         yield "square"

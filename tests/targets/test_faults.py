@@ -52,6 +52,8 @@ CALLS = {
         lambda x: (x[0] > 9).float().nonzero(),
         lambda x: x.log_softmax(1, dtype=torch.float64),
         lambda x: x[0, 0].matrix_exp(),
+        lambda x: functional.group_norm(y := x.transpose(1, 2).reshape(2, 4, 3, 2, 2), 2) + y,
+        lambda x: functional.group_norm(y := x[0].transpose(1, 2), 2) + y.erf(),
         lambda x: x.scatter(0, (x > 0).int()[:1], -x[:1]),
     ],
     "litert": [
@@ -62,6 +64,9 @@ CALLS = {
         lambda x: functional.conv3d(x[None], x[:, None, None, 0, :2, :2], groups=2),
         lambda x: functional.grid_sample(x, x[..., :2], padding_mode="reflection", align_corners=False),
         lambda x: x.float_power(2).softmax(1).float(),
+        lambda x: x[0, :, :, :1].expand(3, 4, 4).permute(0, 2, 1) + x[1],
+        lambda x: x[0] @ x[1, :, :1].expand_as(x[0]).clone().float().mT,
+        lambda x: x[:1, :1, None].expand(2, 5, 3, 4, 4).movedim(1, 2).transpose(0, 3) * 2,
         attend_with_a_blind_row,
     ],
     "openvino": [

@@ -49,6 +49,13 @@ def divide_by_root_mean_square(x: Tensor, shape: Sizes, weight: Tensor | None, e
     return _scale_and_shift(rows * scale, weight, None, [-1]).reshape(x.shape)
 
 
+@rule(aten.group_norm.default)
+def normalize_a_flat_copy(x: Tensor, *options: Any) -> Any:
+    """PyTorch would clone the input, and XNNPACK cannot return both a value and its clone."""
+    require(not x.is_contiguous(), "")
+    return aten.group_norm(x.flatten().view(x.shape), *options)
+
+
 @rule(aten.native_group_norm.default)
 def standardize_groups(
     x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float

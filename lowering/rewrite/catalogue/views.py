@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lowering.analysis.layouts import has_strides_of_a_kernel, swaps_like_axes_of_a_product
+from lowering.analysis.makers import find_unexpanded_operand
 from lowering.analysis.memory import Memory
 from lowering.bridge import operators
 from lowering.bridge.recorder import is_certain
@@ -133,6 +134,20 @@ def as_squeezes(x: Tensor, *_: Any, result_shape: Shape) -> Tensor:
 def as_permute(x: Tensor, order: tuple[int, ...]) -> Tensor:
     moved = [axis for axis in order if not is_certain(x.shape[axis] == 1)]
     return reshaped(x, [x.shape[axis] for axis in order]) if moved == sorted(moved) else x.permute(order)
+
+
+def permute_before_expanding(x: Tensor, order: tuple[int, ...], shape: Shape) -> Tensor:
+    return as_plain_expand(as_permute(_with_rank(x, len(order)), order), None, result_shape=shape)
+
+
+@general(order=-1)
+def _expand_last(node: Node, memory: Memory) -> Match | None:
+    source, order = find_unexpanded_operand(node), views.permutation_of(node)
+    if source is None or order is None or source.tensor.device != node.result.tensor.device:
+        return None
+    if memory.is_written(source) or memory.is_written(node.result):
+        return None
+    return match_of(permute_before_expanding, node, (source, order, node.result.tensor.shape), {})
 
 
 def as_transposes(x: Tensor, order: tuple[int, ...]) -> Tensor:
