@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from lowering.ir.graph import Value
+from lowering.ir.ops import families
 from lowering.ir.program import Program
+
+_READING_NO_CONTENTS = families.aten("zeros_like ones_like full_like new_zeros new_ones new_full")
 
 
 class Dependence:
@@ -22,6 +25,8 @@ class Dependence:
         while value not in self._computed:
             last = pending[-1]
             operands = last.producer.operands if last.producer else ()
+            if last.producer and last.producer.packet in _READING_NO_CONTENTS:
+                operands = [operand for operand in operands if not operand.is_tensor]
             if unknown := [operand for operand in operands if operand not in self._computed]:
                 pending += unknown
             else:

@@ -6,7 +6,7 @@ default, `:negative`, `:float`, `:huge` (beyond 32 bits), `:tiny` and `:symbolic
 (it holds None), `:several` (tensors), `:unequal`, `:positive` and `:above1`. Of the whole call:
 
     bool, int64...  some tensor has this dtype         mixed      the operands differ in dtype
-    rank>4, rank>5  some tensor has more axes          converts   the result's dtype is no operand's
+    rank>1, rank>4  some tensor has more axes          converts   the result's dtype is no operand's
     dynamic         some size is not fixed             broadcast  element-wise, on operands of different shapes
     empty           some tensor has no elements        uneven     it resizes or pools by no whole factor
     idle            a squeeze or split with no effect  shrinks    it resizes or pools to a smaller size
@@ -65,7 +65,7 @@ def facts_of(node: Node, is_computed: Callable[[Value], bool]) -> Form:
 def _of_tensor(name: str, value: Value) -> Iterator[str]:
     tensor = value.tensor
     yield from (str(tensor.dtype), f"{name}:{tensor.dtype}", f"{name}:rank{tensor.rank}")
-    yield from (f"rank>{rank}" for rank in range(4, tensor.rank))
+    yield from (f"rank>{rank}" for rank in (1, *range(4, tensor.rank)) if tensor.rank > rank)
     if not tensor.is_static:
         yield "dynamic"
     if 0 in tensor.shape:

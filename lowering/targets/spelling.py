@@ -149,7 +149,7 @@ def _list_arguments(formals: list[ops.Parameter]) -> str:
 
 def _list_facts(names: list[str], quality: str) -> Iterator[str]:
     rank = int(re.sub(r"[^0-9]", "", quality)[:3] or 0)
-    yield from (*_OF_A_CALL, *DType.__members__, f"rank>{max(rank, 4)}")
+    yield from (*_OF_A_CALL, *DType.__members__, "rank>1", f"rank>{max(rank, 4)}")
     yield from (f"{name}:{known}" for name in names for known in (*_OF_AN_ARGUMENT, *DType.__members__, f"rank{rank}"))
 
 

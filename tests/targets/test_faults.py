@@ -64,6 +64,9 @@ CALLS = {
         lambda x: functional.conv3d(x[None], x[:, None, None, 0, :2, :2], groups=2),
         lambda x: functional.grid_sample(x, x[..., :2], padding_mode="reflection", align_corners=False),
         lambda x: x.float_power(2).softmax(1).float(),
+        lambda x: torch.cat([2 - x[0].mT, torch.tensor(2.0) / (x[1].abs() + 1).mT]),
+        lambda x: functional.avg_pool2d(functional.pad(x[0], (1, 1, 1, 1), "reflect"), 2),
+        lambda x: x[None].pow(2).sum() + x[0].topk(2, 0).values,
         lambda x: x[0, :, :, :1].expand(3, 4, 4).permute(0, 2, 1) + x[1],
         lambda x: x[0] @ x[1, :, :1].expand_as(x[0]).clone().float().mT,
         lambda x: x[:1, :1, None].expand(2, 5, 3, 4, 4).movedim(1, 2).transpose(0, 3) * 2,
@@ -79,6 +82,7 @@ CALLS = {
         lambda x: torch.stack([x.var(), x.var(correction=0.5), x.norm(), x.norm(0), x.sum().tile(())]),
         lambda x: functional.group_norm(x.flatten(1), 2),
         lambda x: torch.einsum("bii->bi", x[0]),
+        lambda x: functional.scaled_dot_product_attention(x[0, 0], x[0, 1], x[0, 2]),
         lambda x: x[:, :1].squeeze((1, 2)),
         attend_with_a_blind_row,
         lambda x: torch.zeros(2, 3, 2).select_scatter(x[..., 0, 0], 2, 0).select_scatter(x[..., 0, 1], 2, 1),
@@ -113,6 +117,31 @@ def check(backend, function, *shapes):
 @pytest.mark.parametrize("backend", reading.BUILT_IN)
 def test_calls_with_known_faults_work_after_lowering(backend):
     check(backend, lambda x: [call(x) for call in CALLS[backend]], (2, 3, 4, 4))
+
+
+# Each keeps the shape of a tensor of [4, 4, 4, 4]. With equal sizes, a mistaken axis is no error.
+BETWEEN_CONVOLUTIONS = [
+    lambda x: 1 - x.sigmoid(),
+    lambda x: torch.ones_like(x) - x,
+    lambda x: torch.arange(4.0) / (x * x + 1),
+    lambda x: (x * x + 1).reciprocal(),
+    lambda x: x * x.mean((2, 3), keepdim=True).expand_as(x),
+    lambda x: functional.normalize(x),
+    lambda x: x[:, :, :2].repeat(1, 1, 2, 1),
+    lambda x: x.topk(4).values,
+    lambda x: x.flip(1, 3),
+    lambda x: x[:, torch.arange(4).flip(0).unsqueeze(1), torch.arange(4)],
+    lambda x: x.select_scatter(x[:, 0] * 3, 2, 1),
+]
+
+
+def test_litert_is_right_where_it_puts_channels_last():
+    def run(x):
+        kernel = torch.arange(16.0).sin().view(4, 4, 1, 1)
+        inputs = (functional.conv2d(x * scale, kernel) for scale in range(1, 99))
+        return [functional.conv2d(call(next(inputs)), kernel) for call in BETWEEN_CONVOLUTIONS]
+
+    check("litert", run, (4, 4, 4, 4))
 
 
 def test_arithmetic_that_openvino_fuses_into_a_reduction_is_right():

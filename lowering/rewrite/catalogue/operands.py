@@ -206,6 +206,20 @@ def add_numbers_as_vectors(node: Node, memory: Memory) -> Match | None:
     return adjustment(with_number_as_vector, node, node.result.tensor.dtype) if is_epsilon else None
 
 
+def with_subtrahend_negated(op: str, given: Arguments, result: torch.dtype) -> Any:
+    first, second = (given["other"], given["self"]) if op.startswith("aten.rsub") else (given["self"], given["other"])
+    require(isinstance(second, Tensor) and second.dtype == result and given.get("alpha", 1) == 1, "")
+    return second.neg() + first
+
+
+@general(order=13)
+def add_the_negation(node: Node, memory: Memory) -> Match | None:
+    """A sum stays right where an optimizer swaps its operands."""
+    if node.packet not in ("aten.sub", "aten.rsub") or not is_elementwise(node):
+        return None
+    return adjustment(with_subtrahend_negated, node, node.result.tensor.dtype)
+
+
 def as_scalar_overload(op: str, given: Arguments, overload: str) -> Any:
     return operators.call(overload, (), given)
 
