@@ -11,6 +11,7 @@ default, `:negative`, `:float`, `:huge` (beyond 32 bits), `:tiny` and `:symbolic
     empty           some tensor has no elements        uneven     it resizes or pools by no whole factor
     idle            a squeeze or split with no effect  shrinks    it resizes or pools to a smaller size
     partial         a scatter of a part of its source, or a scatter or gather whose index is smaller on another axis
+    spreads         element-wise, and a constant broadcasts its one computed operand
     diagonal        an einsum that names an axis of one operand twice
     fragile         a view or reshape that relies on the strides that a kernel chose
     chained         a slice_scatter into the result of another
@@ -59,7 +60,16 @@ def facts_of(node: Node, is_computed: Callable[[Value], bool]) -> Form:
         if type(arg) is tuple:
             facts.update(_of_list(name, arg))
     facts.update(fact for value in node.results if value.is_tensor for fact in _of_tensor("result", value))
+    if _spreads(node, is_computed):
+        facts.add("spreads")
     return frozenset((*facts, *_of_call(node), *_of_neighbours(node)))
+
+
+def _spreads(node: Node, is_computed: Callable[[Value], bool]) -> bool:
+    if len(node.operands) != 2 or not is_element_wise(node) or not all(value.is_tensor for value in node.operands):
+        return False
+    computed, result = list(filter(is_computed, node.operands)), node.results[0].tensor
+    return len(computed) == 1 and result.rank > 1 and result.is_static and computed[0].tensor.numel < result.numel
 
 
 def _of_tensor(name: str, value: Value) -> Iterator[str]:

@@ -18,7 +18,7 @@ _USUAL_OVERLOADS = ("default", "Tensor", "Scalar")
 _NICKNAMES = {"half": "float16", "float": "float32", "double": "float64", "int": "int32", "long": "int64"}
 _OF_A_CALL = """
     dynamic empty mixed converts broadcast uneven shrinks idle partial fragile chained
-    blind diagonal expanded strided reduced masked unread grouped multi_query square weight_only unfused
+    blind diagonal spreads expanded strided reduced masked unread grouped multi_query square weight_only unfused
 """.split()
 _OF_AN_ARGUMENT = """
     computed constant number set negative float huge tiny symbolic none many gaps several unequal positive above1

@@ -34,6 +34,7 @@ _PROMOTING = COMPARISONS | aten("""
     clamp_min clamp_max where bitwise_and bitwise_or bitwise_xor __and__ __or__ __xor__ hypot copysign xlogy logaddexp
     addcmul addcdiv multiply divide subtract
 """)
+_ARITHMETIC = aten("add sub mul div")
 _CASTING_FIRST = aten("sum nansum mean prod cumsum cumprod softmax log_softmax")
 _OPERANDS = ("self", "other", "exponent", "min", "max", "tensor1", "tensor2")
 _TAKE_SCALAR_AS_ROW = _CASTING_FIRST | aten("""
@@ -273,6 +274,28 @@ def _match_broadcast(node: Node, *, expands: bool) -> Match | None:
 @general(order=-6)
 def align_ranks(node: Node, memory: Memory) -> Match | None:
     return _match_broadcast(node, expands=False)
+
+
+def with_operand_expanded(op: str, given: Arguments, name: str, shape: Shape) -> Any:
+    require(given[name].dim() or given["self"].dtype == given["other"].dtype, "")
+    require(not has_shape(given[name], shape), "")
+    return operators.call(op, (), given | {name: given[name].expand(list(shape))})
+
+
+def _match_expanded(node: Node, name: str) -> Match | None:
+    is_binary = node.packet in _ARITHMETIC and all(_is_tensor(node.arg(key)) for key in ("self", "other"))
+    return adjustment(with_operand_expanded, node, name, node.result.tensor.shape) if is_binary else None
+
+
+@general(order=24)
+def expand_first_operand(node: Node, memory: Memory) -> Match | None:
+    """Expanding both would store a large constant where one of them is a small one."""
+    return _match_expanded(node, "self")
+
+
+@general(order=25)
+def expand_second_operand(node: Node, memory: Memory) -> Match | None:
+    return _match_expanded(node, "other")
 
 
 @general(order=26)
