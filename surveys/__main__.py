@@ -36,8 +36,9 @@ static sizes. They are judged on other inputs than the export's. `run --target` 
 - **Drawn** ones come from a seeded shuffle of what the libraries offer, with a quota for each kind of model
   (`fixtures/drawing.py`). A model is passed over only if general rules cannot make it small, or if stock PyTorch cannot
   export it and load it again. So models that take several modalities at once are missing.
-- **Held-out** ones are the next of that shuffle, as far as each kind has more. No rule was written by looking at them,
-  though some are close kin of others.
+- **Held-out** ones are the next of that shuffle, as far as each kind has more. Some are close kin of others.
+  Rules were written by looking at three that failed: `AutoencoderKLCogVideoX` on ExecuTorch, and `deepseek_v32` and
+  `prophetnet` on LiteRT. Count those as failures to judge how models that nobody has tried will fare.
 - **Blockers** are small programs that fail as public bug reports describe, each on the back ends that its report names
   (`fixtures/blockers.py`).
 - **Operators** are PyTorch's float32 OpInfos that it can export and load again, each on one sample drawn with a seed

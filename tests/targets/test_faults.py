@@ -91,6 +91,7 @@ CALLS = {
     "coreml": [
         lambda x: functional.logsigmoid(x).clamp_min(0),
         lambda x: x[0, 0].tile(2, 1, 2),
+        lambda x: functional.pixel_shuffle(functional.avg_pool2d(x[0].transpose(0, 1), 2), 2),
         lambda x: x.scatter(0, (x > 0).long(), 1) + (x > 1).scatter(0, (x > 0).long(), True),
         lambda x: x.long().cos() + x.gather(0, x.long().clamp(torch.full((), 0), torch.full((), 1))),
         lambda x: torch.arange(4, dtype=torch.float32).expand(2, 4).select_scatter(x[0, 0, 0], 0, 1),
@@ -181,8 +182,12 @@ def test_executorch_convolves_with_weights_from_outside_the_state_dict():
     check("executorch", Filter(), (1, 4, 16))
 
 
-def test_executorch_convolves_with_a_folded_table():
-    check("executorch", lambda x: x.stft(16, 4, window=torch.hann_window(16), return_complex=True).abs(), (1, 64))
+def test_executorch_convolves_with_a_folded_table_and_clamps_the_result():
+    def run(x):
+        spectrum = x.stft(16, 4, window=torch.hann_window(16), return_complex=True).abs()
+        return spectrum, functional.conv2d(x.view(1, 4, 4, 4), torch.ones(4, 4, 3, 3)).clamp(min=0.2)
+
+    check("executorch", run, (1, 64))
 
 
 @pytest.mark.parametrize("backend", reading.BUILT_IN)
