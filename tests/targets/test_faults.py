@@ -152,6 +152,29 @@ def test_litert_is_right_where_it_puts_channels_last():
     check("litert", run, (4, 4, 4, 4))
 
 
+def test_litert_expands_a_table_that_was_filled_in_place():
+    def run(x):
+        table = torch.zeros(4, 4)
+        table[:, :2] = x[:, :2]
+        return table[None].expand(4, 4, 4).transpose(0, 2)
+
+    check("litert", run, (4, 4))
+
+
+def test_litert_is_given_expansions_by_dynamic_sizes():
+    class Spread(torch.nn.Module):
+        def forward(self, x, y):
+            return x[:, None].expand(-1, y.shape[0], -1), x.repeat(y.shape[0], 2), x.mT.reciprocal()
+
+    shapes = [{0: torch.export.Dim.DYNAMIC}] * 2
+    torch.export.save(
+        torch.export.export(Spread(), (torch.randn(3, 4), torch.randn(5)), None, dynamic_shapes=shapes), "in.pt2"
+    )
+    lower("in.pt2", "out.pt2", target=reading.find("litert"))
+    args = torch.randn(6, 4), torch.randn(2)
+    torch.testing.assert_close(torch.export.load("out.pt2").module()(*args), Spread()(*args))
+
+
 def test_arithmetic_that_openvino_fuses_into_a_reduction_is_right():
     def pool(x):
         return x.mean(1) / 3.7, x.amax(1, True) / torch.tensor(0.1), torch.arange(16.0) * x.sum(2)

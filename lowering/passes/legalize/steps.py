@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lowering.analysis import liveness
+from lowering.analysis.dependence import Dependence
 from lowering.analysis.memory import Memory
 from lowering.errors import CannotLower, Problem
 from lowering.ir import subgraphs
@@ -56,7 +57,8 @@ class Legalizer:
             editor.sharing.minds_shared_outputs = self._target.ops is None  # no back end returns views
             self._straighten()
             self._original = set(program.graph.walk())
-            editor.tracer.dependence = self._legality.dependence
+            # Without writes, a buffer of zeros that was filled from an input is seen to depend on it.
+            editor.tracer.dependence = self._legality.dependence = Dependence(program)
             self._rewrite()
             for _ in range(_MOST_ROUNDS):
                 if not self._substitute_dtypes():

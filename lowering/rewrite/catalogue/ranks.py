@@ -78,6 +78,14 @@ def merge_many_axes(node: Node, memory: Memory) -> Match | None:
     return _match_merge(node) if rank_of(node) > FEW else None
 
 
+@general(order=-7)
+def divide_a_number_on_one_axis(node: Node, memory: Memory) -> Match | None:
+    """Before any rule broadcasts the number: with dynamic sizes, that would hide that it is a constant."""
+    is_quotient = node.packet == "aten.div" and len(node.operands) == 2 and node.operands[0].is_tensor
+    is_number = is_quotient and all(size == 1 for size in node.operands[0].tensor.shape)
+    return _match_merge(node) if is_number and 1 < rank_of(node) <= FEW else None
+
+
 @general(order=40)
 def merge_few_axes(node: Node, memory: Memory) -> Match | None:
     return _match_merge(node) if 1 < rank_of(node) <= FEW else None

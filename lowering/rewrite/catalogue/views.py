@@ -270,6 +270,21 @@ def as_joined_copies(x: Tensor, repeats: Shape) -> Tensor:
     return x
 
 
+def _places_again(length: Any, count: Any, device: torch.device) -> Tensor:
+    if is_certain(length == 1):
+        return torch.full([count], 0, dtype=torch.int64, device=device)
+    return torch.arange(length, device=device).repeat(count)
+
+
+@rule(aten.repeat.default)
+def as_rows_again(x: Tensor, repeats: Shape) -> Tensor:
+    x = _with_rank(x, len(repeats))
+    for axis, count in enumerate(repeats):
+        if not is_certain(count == 1):
+            x = x.index_select(axis, _places_again(x.shape[axis], count, x.device))
+    return x
+
+
 @rule(aten.stack.default)
 def as_cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat([x.unsqueeze(dim) for x in tensors], dim % (tensors[0].dim() + 1))
