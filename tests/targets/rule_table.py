@@ -123,6 +123,7 @@ class Table:
         rules = list(dict.fromkeys(self.trace_rules(node, catalogue.load().matchers_of(node))))
         if own_rules(op) and not ops.is_core(op) and not list(self.trace_rules(node, own_rules(op))):
             rules.append(forecast.UNTRACED)
+        node.retarget(CUSTOM.get(op, op))  # the tracer keeps the sample, and the other op will ask for it too
         return " | ".join(rules) if rules else None
 
 
